@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint
+
+demo: .venv/.installed
+	$(BIN)/infoprune run
+
+test: .venv/.installed-dev
+	$(BIN)/pytest -n 2
+
+# mypy cannot follow the folders' install names, so it reads a copy laid out as installed.
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/typed && mkdir -p build/typed
+	cp -R pruner build/typed/infoprune && cp -R metrics stages build/typed/infoprune/
+	$(BIN)/mypy build/typed/infoprune pipeline.py
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install -e ".[dev]"
+	touch .venv/.installed $@
