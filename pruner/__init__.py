@@ -1,0 +1,33 @@
+"""Make a trained PyTorch image classifier shallower, and so faster."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = ["Unit", "find_units", "load", "remove_units", "score_units"]
+
+if TYPE_CHECKING:
+    from .saved import load
+    from .scoring import score_units
+    from .units import Unit, find_units, remove_units
+
+# Exported lazily: the command line must be able to answer without importing torch.
+_HOMES = {
+    "Unit": "units",
+    "find_units": "units",
+    "remove_units": "units",
+    "score_units": "scoring",
+    "load": "saved",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    if name in ("metrics", "stages"):
+        return import_module(f".{name}", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "metrics", "stages"]

@@ -1,0 +1,41 @@
+"""Measured latency."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.benchmark import timer
+
+from .modules import measuring
+
+_WARM_UP_PASSES = 2
+_FEWEST_PASSES = 5
+
+
+def interleaved_ms(tasks: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """Each task's median time. The tasks take turns, so that a busy spell slows all alike.
+
+    torch's benchmark clock waits for the GPU before it reads the time.
+    """
+    times: list[list[float]] = [[] for _ in tasks]
+    while len(times[0]) < _WARM_UP_PASSES + _FEWEST_PASSES or sum(map(sum, times)) < seconds:
+        for task, taken in zip(tasks, times, strict=True):
+            start = timer()
+            task()
+            taken.append(timer() - start)
+    return [1000 * statistics.median(taken[_WARM_UP_PASSES:]) for taken in times]
+
+
+def latencies_ms(
+    models: Sequence[nn.Module], example: Tensor, batch: int, seconds: float = 0.5
+) -> list[float]:
+    """The time that each model takes for one batch of images like `example`."""
+    images = example[:1].expand(batch, *example.shape[1:]).contiguous()
+    with ExitStack() as stack:
+        for model in models:
+            stack.enter_context(measuring(model))
+        with torch.no_grad():
+            return interleaved_ms([partial(model, images) for model in models], seconds)

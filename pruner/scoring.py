@@ -1,0 +1,151 @@
+"""Scoring every unit from one forward pass per round."""
+
+import math
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from .errors import InputError, RunError, suggestion
+from .inference import chunk_size, frozen_copy, to_fastest_layout
+from .metrics import energy_distance, fisher_divergence, mutual_information
+from .modules import device_of, measuring
+from .structure.branches import Branch, analyse
+from .structure.segments import split_into_segments
+from .structure.taps import tapped
+
+ESTIMATORS: dict[str, Callable[..., float]] = {
+    "energy": energy_distance,
+    "fisher": fisher_divergence,
+    "shannon": mutual_information,
+    "energy-ped": partial(energy_distance, biased=True, pairs="largest"),
+}
+_MOST_OPEN_BRANCHES = 4  # A step with more than this runs on the whole round, to keep memory flat.
+
+
+def score_units(
+    model: nn.Module, rounds: Iterable[tuple[Tensor, Tensor]], score: str = "energy"
+) -> np.ndarray:
+    """How much each unit's output tells about the label, as float64 `[rounds, units]`.
+
+    Args:
+        model: Measured in eval mode, and left as it was.
+        rounds: Pairs of normalised images and labels, with a few hundred images each.
+        score: `energy`, `fisher`, `shannon`, or `energy-ped` for the published energy form.
+    """
+    if score not in ESTIMATORS:
+        raise InputError(f"score must be one of {', '.join(ESTIMATORS)}.{suggestion(score, ESTIMATORS)}")
+    scorer, rows = None, []
+    for images, labels in rounds:
+        images = torch.as_tensor(images).to(device_of(model))
+        scorer = scorer or Scorer(model, images[:1], score)
+        rows.append(scorer(images, torch.as_tensor(labels)))
+    if not rows:
+        raise InputError("Scoring needs at least one round of (images, labels).")
+    return np.stack(rows)
+
+
+class Scorer:
+    """Scores rounds block by block: cache-sized chunks all pass one block before any goes on.
+
+    So a branch's output is reduced, and dropped, as soon as the whole round has produced it.
+    """
+
+    def __init__(self, model: nn.Module, example: Tensor, score: str) -> None:
+        structure = analyse(model, example)
+        self.score = score
+        self.names = list(structure.branches)
+        self.model = frozen_copy(model, structure.graph, example)
+        self.layout = to_fastest_layout(self.model, example)
+        self.segments = split_into_segments(self.model, structure, example)
+        self.chunk: int | None = chunk_size(structure.graph, example.device)
+        repeated = any(structure.graph.calls[each.site.module] > 1 for each in structure.branches.values())
+        if repeated or max(map(len, self.segments.branches)) > _MOST_OPEN_BRANCHES:
+            self.chunk = None
+
+    def __call__(self, images: Tensor, labels: Tensor) -> np.ndarray:
+        if len(images) != len(labels):
+            raise InputError(f"A round has {len(images)} images but {len(labels)} labels.")
+        scores: dict[str, float] = {}
+        outputs: dict[Branch, _Output] = {}
+
+        def collect(branch: Branch, features: Tensor, stream: list[Tensor]) -> None:
+            if branch.name in scores:
+                return  # A block that runs twice is scored on its first call.
+            output = outputs.setdefault(branch, _Output(len(images)))
+            count = features.numel() // math.prod(branch.features.shape)
+            joined = stream if self.score == "fisher" else []
+            output.add(_rows(features, branch, count), [_rows(part, branch, count) for part in joined])
+            if output.filled == len(images):
+                scores[branch.name] = self._reduce(branch, outputs.pop(branch), labels)
+
+        with measuring(self.model):
+            chunks = images.split(self.chunk or len(images))
+            states = [self.segments.start(chunk.contiguous(memory_format=self.layout)) for chunk in chunks]
+            for index, branches in enumerate(self.segments.branches):
+                if len(scores) == len(self.names):
+                    break
+                with tapped(self.model, branches, collect):
+                    for state in states:
+                        self.segments.advance(state, index)
+        return np.array([scores.get(name, math.nan) for name in self.names], dtype=np.float64)
+
+    def _reduce(self, branch: Branch, output: "_Output", labels: Tensor) -> float:
+        noise = output.stream_variance()
+        options = {"noise_variance": noise} if 0 < noise < math.inf else {}
+        try:
+            return ESTIMATORS[self.score](output.features, labels, **options)
+        except ValueError as error:
+            if "NaN" in str(error):
+                raise NonFiniteError(f"Unit {branch.name} puts out NaN or infinite values.") from error
+            raise InputError(str(error)) from error
+
+
+class NonFiniteError(RunError, ValueError):
+    """A unit's output cannot be scored."""
+
+
+class _Output:
+    """One branch's output over a round, filled chunk by chunk."""
+
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        self.filled = 0
+        self.features = torch.empty(0)
+        self.stream_sums: list[Tensor] = []
+        self.stream_origin = torch.empty(0)
+
+    def add(self, flat: Tensor, stream: list[Tensor]) -> None:
+        if len(flat) == self.rows:
+            self.features = flat
+        else:
+            if not self.filled:
+                self.features = flat.new_empty(self.rows, flat.shape[1])
+            self.features[self.filled : self.filled + len(flat)] = flat
+        if stream:
+            values = stream[0] if len(stream) == 1 else torch.cat(stream, 1)
+            # Sums about the first image keep their precision when the stream's mean is large.
+            if not self.filled:
+                self.stream_origin = values[0].float().clone()
+                self.stream_sums = [torch.zeros_like(self.stream_origin) for _ in range(2)]
+            values = values - self.stream_origin
+            self.stream_sums[0] += values.sum(0)
+            self.stream_sums[1] += values.square_().sum(0)
+        self.filled += len(flat)
+
+    def stream_variance(self) -> float:
+        if not self.stream_sums:
+            return 0.0
+        total, squares = (sums.double() for sums in self.stream_sums)
+        return float((squares - total.square() / self.rows).mean() / (self.rows - 1))
+
+
+def _rows(values: Tensor, branch: Branch, count: int) -> Tensor:
+    """One row for each of `count` images. Column order is free, so memory order saves a copy."""
+    # Sequence-first transformers keep the batch second; windowed ones fold windows into it.
+    sizes = zip(values.shape, branch.features.shape, strict=False)
+    batch = next((axis for axis, (size, single) in enumerate(sizes) if size == single * count), 0)
+    others = sorted(set(range(values.ndim)) - {batch}, key=lambda axis: -values.stride(axis))
+    return values.permute(batch, *others).reshape(count, -1)

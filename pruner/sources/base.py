@@ -1,0 +1,23 @@
+"""What every model source is asked for, and what it hands back."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Request:
+    classes: int | None = None  # None leaves the model its own number.
+    channels: int = 3  # Followed by built-in models only.
+    pretrained: bool = False  # Fetch the hub's weights, where the source has any.
+    config: dict[str, Any] | None = None  # `Built.config` of an earlier build.
+
+
+@dataclass
+class Built:
+    model: nn.Module
+    pretrained: bool = False
+    new_head: bool = False  # The hub's head was for other classes, so this one is untrained.
+    preprocessing: dict[str, Any] = field(default_factory=dict)  # What the source knows of it.
+    config: dict[str, Any] | None = None  # What the source needs to rebuild it without the hub.

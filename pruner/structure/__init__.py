@@ -1,0 +1,1 @@
+"""A model's structure, learnt by running it: its graph, its branches, and how to cut them out."""

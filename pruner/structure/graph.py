@@ -1,0 +1,217 @@
+"""The dataflow graph of one real forward pass."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.flop_counter import FlopCounterMode
+
+from ..errors import InputError, first_line
+from ..modules import logits_of, measuring, tensors_in
+
+_ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
+_CONCATENATIONS = {"cat", "concat", "concatenate"}
+# These take only a shape or type from a tensor: how many leading tensors they take values from.
+_VALUE_INPUTS = {"to": 1, "type_as": 1, "expand_as": 1, "view_as": 1, "reshape_as": 1}
+_VALUE_INPUTS |= dict.fromkeys(["new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"], 0)
+_VALUE_INPUTS |= dict.fromkeys(["zeros_like", "ones_like", "empty_like", "full_like"], 0)
+
+
+def function_name(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", "")
+
+
+def merge_operands(name: str, args: tuple[Any, ...]) -> list[Tensor] | None:
+    """The tensors that an operation adds or concatenates, if it is such a merge."""
+    if name in _ADDITIONS:
+        operands = args[:2]
+    elif name in _CONCATENATIONS and args:
+        operands = args[0]
+    else:
+        return None
+    floating = all(isinstance(operand, Tensor) and operand.is_floating_point() for operand in operands)
+    return list(operands) if floating and len(operands) >= 2 else None
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module."""
+
+    path: str
+    output: "Op | None" = None
+    merges: int = 0  # Merges so far in this call, its children's included.
+
+
+@dataclass(eq=False)
+class Op:
+    """One tensor operation."""
+
+    index: int
+    name: str
+    inputs: list["Op"]
+    shape: tuple[int, ...]
+    stack: tuple[Call, ...]
+    parameters: list[str] = field(default_factory=list)
+    macs: int = 0
+    merge: int | None = None  # For a merge of computed tensors: its number within `stack[-1]`.
+    from_images: bool = False
+    overwritten: bool = False  # A later operation changes the result in place.
+    consumers: list["Op"] = field(default_factory=list)
+
+    def __repr__(self) -> str:
+        return f"Op({self.index}, {self.name}, in {self.module!r})"
+
+    @property
+    def module(self) -> str:
+        return self.stack[-1].path if self.stack else ""
+
+    @property
+    def is_addition(self) -> bool:
+        return self.merge is not None and self.name in _ADDITIONS
+
+    @property
+    def is_concatenation(self) -> bool:
+        return self.merge is not None and self.name in _CONCATENATIONS
+
+
+@dataclass
+class Graph:
+    """The operations of a forward pass over one image, in order."""
+
+    ops: list[Op]
+    output: Op
+    calls: Counter[str]  # How often each module ran.
+    sizes: dict[str, int]  # The number of values in each parameter.
+
+    @property
+    def macs(self) -> int:
+        return sum(op.macs for op in self.ops)
+
+    @property
+    def params(self) -> int:
+        return sum(self.sizes.values())
+
+    @cached_property
+    def uses(self) -> Counter[str]:
+        return Counter(name for op in self.ops for name in op.parameters)
+
+    @cached_property
+    def head(self) -> str | None:
+        """The path of the last linear layer, if the logits come straight from it."""
+        weighted = [op for op in self.ops if op.macs and op.from_images]
+        if not weighted or weighted[-1].name != "linear" or weighted[-1].shape != self.output.shape:
+            return None
+        last = weighted[-1]
+        return last.module if f"{last.module}.weight" in last.parameters else None
+
+
+def ancestors(op: Op, skip: Callable[[Op, Op], bool] | None = None) -> set[Op]:
+    """`op` and all it is computed from, not following the (consumer, input) edges that `skip` picks."""
+    found, pending = {op}, [op]
+    while pending:
+        consumer = pending.pop()
+        for source in consumer.inputs:
+            if source not in found and not (skip and skip(consumer, source)):
+                found.add(source)
+                pending.append(source)
+    return found
+
+
+def record_graph(model: nn.Module, example: Tensor) -> Graph:
+    if not isinstance(example, Tensor) or example.ndim < 2 or len(example) == 0:
+        raise InputError("The example must be a batch of images, such as torch.randn(1, 3, 224, 224).")
+    counter = FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION)
+    with measuring(model), ExitStack() as hooks:
+        images = example[:1].detach().clone()
+        recorder = _Recorder(model, images, counter)
+        for path, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise InputError("TorchScript modules hide their structure. Pass the Python module instead.")
+            hooks.enter_context(module.register_forward_pre_hook(partial(recorder.enter, path)))
+            hooks.enter_context(module.register_forward_hook(recorder.leave))
+        try:
+            with counter, recorder:
+                output = model(images)
+        except Exception as error:
+            shape = "×".join(map(str, example.shape[1:]))
+            raise InputError(f"The model fails on an image of {shape} ({first_line(error)}).") from error
+    return recorder.graph(logits_of(output))
+
+
+def _attention_flops(query: Any, key: Any, value: Any, *_args: Any, **_kwargs: Any) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+# torch's counter has no formula for the CPU's fused attention.
+_CPU_ATTENTION = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, images: Tensor, counter: FlopCounterMode) -> None:
+        super().__init__()
+        self.counter = counter
+        self.names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
+        self.ops = [Op(0, "images", [], tuple(images.shape), (), from_images=True)]
+        self.producers = {id(images): self.ops[0]}
+        self.results = [(self.ops[0], images, images._version)]  # Also keeps ids from being reused.
+        self.stack: list[Call] = []
+        self.calls: Counter[str] = Counter()
+
+    def enter(self, path: str, _module: nn.Module, _args: Any) -> None:
+        self.stack.append(Call(path))
+        self.calls[path] += 1
+
+    def leave(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        self.stack.pop().output = self.producers.get(id(next(tensors_in(output), None)))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, flops = function_name(func), self.counter.get_total_flops()
+        given = list(tensors_in((args, kwargs)))
+        versions = [_version(tensor) for tensor in given]
+        result = func(*args, **(kwargs or {}))
+        changed = [tensor for tensor, old in zip(given, versions, strict=True) if _version(tensor) != old]
+        results = [args[0]] if name == "__setitem__" else list(tensors_in(result))
+        if not results or (not changed and len(given) == 1 and results[0] is given[0]):
+            return result
+
+        given = given[: _VALUE_INPUTS.get(name)]
+        inputs = [self.producers[id(tensor)] for tensor in given if id(tensor) in self.producers]
+        op = Op(len(self.ops), name, inputs, tuple(results[0].shape), tuple(self.stack))
+        op.parameters = [self.names[id(tensor)] for tensor in given if id(tensor) in self.names]
+        op.macs = (self.counter.get_total_flops() - flops) // 2
+        op.from_images = any(source.from_images for source in inputs)
+        if operands := merge_operands(name, args):
+            op.merge = self.stack[-1].merges if len(operands) == len(inputs) else None
+            for call in self.stack:
+                call.merges += 1
+        for source in inputs:
+            source.consumers.append(op)
+        self.ops.append(op)
+        for tensor in self._written(results, changed):
+            self.producers[id(tensor)] = op
+            self.results.append((op, tensor, _version(tensor)))
+        return result
+
+    def _written(self, results: list[Tensor], changed: list[Tensor]) -> Iterator[Tensor]:
+        yield from (tensor for tensor in results if id(tensor) not in self.names)
+        # Writing into a view also writes into the tensor that it is a view of.
+        yield from (tensor._base for tensor in changed if tensor._base is not None)
+
+    def graph(self, logits: Tensor) -> Graph:
+        for op, tensor, version in self.results:
+            op.overwritten |= _version(tensor) != version
+        if id(logits) not in self.producers:
+            raise InputError("The model's output is not computed from its input by torch operations.")
+        return Graph(self.ops, self.producers[id(logits)], self.calls, self.sizes)
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version

@@ -1,0 +1,207 @@
+"""Recording one module's forward pass as a `Program`, with its children as single steps.
+
+The module runs on real tensors, so its Python control flow just works. Sizes read from tensors are
+integers that remember where they came from, which keeps the batch size free.
+"""
+
+import operator
+import random
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..modules import cloned, map_nested, tensors_in
+from .graph import function_name, merge_operands
+from .program import ARGS, KWARGS, MODULE, Child, Method, Program, Ref, Step
+
+_READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}
+_READS_VALUES |= {"allclose", "is_nonzero", "__array__", "__contains__"}
+_RANDOM = {"rand", "randn", "randint", "rand_like", "bernoulli", "bernoulli_", "uniform_", "randperm"}
+
+
+class UnrecordableError(Exception):
+    """The steps would not hold for other inputs."""
+
+
+class RandomPathError(UnrecordableError):
+    """The module picks its steps at random."""
+
+
+def record_program(module: nn.Module, inputs: tuple[Any, Any], inline: Collection[str] = ()) -> Program:
+    """Run `module.forward(*args, **kwargs)`, stepping into the submodules whose paths are in `inline`."""
+    recorder = _Recorder(module)
+    args, kwargs = cloned(inputs)
+    args, kwargs = recorder.bind(args, Ref(ARGS)), recorder.bind(kwargs, Ref(KWARGS))
+    python_state = random.getstate()
+    with ExitStack() as stack, torch.random.fork_rng(devices=[]):
+        stack.callback(random.setstate, python_state)
+        for path, child in module.named_modules():
+            if path:
+                enter = partial(recorder.enter, path, path in inline)
+                stack.enter_context(child.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
+                stack.enter_context(child.register_forward_hook(recorder.leave))
+        with recorder:
+            output = module.forward(*args, **kwargs)
+        if random.getstate() != python_state:
+            raise RandomPathError("it picks its path at random")
+    return Program(recorder.steps, recorder.template(output))
+
+
+class _Size(int):
+    """An integer that records the arithmetic done with it."""
+
+    recorder: "_Recorder"
+    ref: Ref
+
+
+def _arithmetic(operation: Callable[..., int], reflected: bool) -> Callable[[_Size, Any], Any]:
+    def method(self: _Size, other: Any) -> Any:
+        if not isinstance(other, int):
+            return NotImplemented
+        left, right = (other, self) if reflected else (self, other)
+        return self.recorder.emit(operation, (left, right), {}, operation(int(left), int(right)))
+
+    return method
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    setattr(_Size, f"__{_name}__", _arithmetic(getattr(operator, _name), reflected=False))
+    setattr(_Size, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, torch.Size):
+        return torch.Size([int(size) for size in value])
+    return int(value) if isinstance(value, _Size) else value
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.refs: dict[int, tuple[Tensor, Ref]] = {}  # Holding the tensor keeps its id its own.
+        self.state = {
+            id(value): f"{path}.{name}".lstrip(".")
+            for path, child in module.named_modules()
+            for name, value in (vars(child) | child._parameters | child._buffers).items()
+            if isinstance(value, Tensor)
+        }
+        self.from_input = {ARGS, KWARGS}
+        self.from_chance: set[int] = set()
+        self.merges = 0
+        self.inlined = [("", 0)]  # Each with the merges counted before it began.
+        self.depth = 0  # Of calls inside the child that is running as one step.
+        self.child_call: tuple[Any, ...] = ()
+
+    def enter(self, path: str, inline: bool, _module: nn.Module, args: Any, kwargs: Any) -> Any:
+        if inline and not self.depth:
+            self.inlined.append((path, self.merges))
+            return None
+        self.depth += 1
+        if self.depth > 1:
+            return None
+        self.child_call = (Child(path), (Ref(MODULE), *args), kwargs)
+        return map_nested(_plain, (args, kwargs))
+
+    def leave(self, _module: nn.Module, _args: Any, output: Any) -> Any:
+        if not self.depth:
+            self.inlined.pop()
+            return None
+        self.depth -= 1
+        function, args, kwargs = self.child_call
+        return None if self.depth else self.emit(function, args, kwargs, output)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        merge = None
+        if merge_operands(name, args):
+            merge = (self.inlined[-1][0], self.merges - self.inlined[-1][1])
+            self.merges += 1
+        result = func(*args, **kwargs)
+        if self.depth:
+            return result
+        if name in _READS_VALUES:
+            slots = {self.refs[id(tensor)][1].slot for tensor in tensors_in(args) if id(tensor) in self.refs}
+            if slots & self.from_chance:
+                raise RandomPathError("it picks its path at random")
+            if slots & self.from_input:
+                raise UnrecordableError("it branches on the data")
+            return result
+        if name == "__setitem__":
+            self.emit(Method(name), args, kwargs, args[0])
+            return None
+        if result is None or isinstance(result, (bool, str)) or name in ("dim", "ndimension"):
+            return result
+        if name == "__get__":
+            if func.__self__.__name__ == "ndim":
+                return result
+            func, args = getattr, (args[0], func.__self__.__name__)
+        elif args and isinstance(args[0], Tensor) and getattr(Tensor, name, None) is func:
+            func = Method(name)
+        return self.emit(func, args, kwargs, result, merge)
+
+    def emit(self, function: Any, args: Any, kwargs: Any, result: Any, merge: Any = None) -> Any:
+        """Add a step, and return its result with each part tied to the step."""
+        ref = self._append(function, self.template(args), self.template(kwargs), merge)
+        if getattr(function, "name", function_name(function)) in _RANDOM:
+            self.from_chance.add(ref.slot)
+        if next(tensors_in(result), None) is None:
+            self.from_input.discard(ref.slot)  # A size tells nothing of the values.
+        return self.bind(result, ref)
+
+    def _append(self, function: Any, args: Any, kwargs: Any = None, merge: Any = None) -> Ref:
+        step = Step(KWARGS + 1 + len(self.steps), function, args, kwargs or {}, merge)
+        self.steps.append(step)
+        for origin in (self.from_input, self.from_chance):
+            if step.needs & origin:
+                origin.add(step.slot)
+        return Ref(step.slot)
+
+    def bind(self, value: Any, ref: Ref) -> Any:
+        if isinstance(value, Tensor):
+            self.refs[id(value)] = (value, ref)
+        elif isinstance(value, int) and not isinstance(value, bool):
+            value = _Size(value)
+            value.recorder, value.ref = self, ref
+            self.from_input.discard(ref.slot)
+        elif isinstance(value, (tuple, list, Mapping)):
+            keys = list(value) if isinstance(value, Mapping) else range(len(value))
+            parts = [self.bind(value[key], self._append(operator.getitem, (ref, key))) for key in keys]
+            if type(value) in (tuple, list, torch.Size):
+                return type(value)(parts)  # type: ignore[call-arg]
+            if type(value) is dict:
+                return dict(zip(keys, parts, strict=True))
+        return value
+
+    def template(self, value: Any) -> Any:
+        return map_nested(self._reference, value)
+
+    def _reference(self, leaf: Any) -> Any:
+        if isinstance(leaf, _Size):
+            return leaf.ref if leaf.recorder is self else int(leaf)
+        if isinstance(leaf, torch.Size):
+            return self.template(tuple(leaf))
+        if isinstance(leaf, (torch.dtype, torch.device)):
+            return self._like_input(leaf)
+        if isinstance(leaf, Tensor) and id(leaf) in self.refs:
+            return self.refs[id(leaf)][1]
+        if isinstance(leaf, Tensor) and id(leaf) in self.state:
+            return self._append(operator.attrgetter(self.state[id(leaf)]), (Ref(MODULE),))
+        return leaf
+
+    def _like_input(self, kind: torch.dtype | torch.device) -> Any:
+        """Read a device or type off the input, so that the steps follow the model when it moves."""
+        attribute = "dtype" if isinstance(kind, torch.dtype) else "device"
+        for tensor, ref in list(self.refs.values())[:1]:
+            with torch._C.DisableTorchFunction():
+                same = getattr(tensor, attribute) == kind
+            if same:
+                reference = self._append(getattr, (ref, attribute))
+                self.from_input.discard(reference.slot)
+                return reference
+        return kind

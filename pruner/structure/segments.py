@@ -1,0 +1,85 @@
+"""A model as a sequence of steps, so that a forward pass can be paused, forked and resumed."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from ..modules import agree, cloned, logits_of, measuring, varied_pair
+from .branches import Branch, Structure
+from .program import ARGS, KWARGS, MODULE, Child, Program, Ref, Step, Values, fill, slots_in
+from .recording import record_program
+
+
+@dataclass
+class Segments:
+    model: nn.Module
+    program: Program
+    branches: list[list[Branch]]  # Those that each step runs.
+    spent: list[set[int]]  # The slots that nothing needs after each step.
+
+    def __len__(self) -> int:
+        return len(self.program.steps)
+
+    def start(self, images: Tensor) -> Values:
+        return {MODULE: self.model, ARGS: (images.clone(),), KWARGS: {}}
+
+    def advance(self, state: Values, index: int) -> None:
+        self.program.steps[index].run(state)
+        for slot in self.spent[index]:
+            del state[slot]
+
+    def finish(self, state: Values, index: int) -> Tensor:
+        """The logits, from running steps `index` onwards on a copy of `state`."""
+        state = cloned(state)
+        for later in range(index, len(self)):
+            self.advance(state, later)
+        return logits_of(fill(self.program.output, state))
+
+
+def split_into_segments(model: nn.Module, structure: Structure, example: Tensor) -> Segments:
+    """One step per block where the model's outer code can be replayed; else the model as one step."""
+    branches = list(structure.branches.values())
+    owners = {branch.owner.path for branch in branches}
+    outer = {call.path for each in branches for call in each.features.stack if _contains(call.path, each)}
+    outer = {path for path in outer if not any(f"{path}.".startswith(f"{owner}.") for owner in owners)}
+    if "" not in owners:
+        with measuring(model):
+            try:
+                program = record_program(model, ((example[:1],), {}), outer).without_unused_steps()
+                segments = _segments(model, program, branches)
+                pair = varied_pair(example)
+                found = Counter(branch for step in segments.branches for branch in step)
+                if found == Counter(branches) and agree(
+                    segments.finish(segments.start(pair), 0), logits_of(model(pair))
+                ):
+                    return segments
+            except Exception:  # Splitting only saves time, so any model that resists it runs whole.
+                pass
+    whole = Step(KWARGS + 1, Child(""), (Ref(MODULE), Ref(KWARGS + 2)))
+    first = Step(KWARGS + 2, _first, (Ref(ARGS),))
+    return _segments(model, Program([first, whole], Ref(whole.slot)), branches)
+
+
+def _first(args: tuple[Tensor]) -> Tensor:
+    return args[0]
+
+
+def _contains(path: str, branch: Branch) -> bool:
+    return not path or f"{branch.owner.path}.".startswith(f"{path}.")
+
+
+def _segments(model: nn.Module, program: Program, branches: list[Branch]) -> Segments:
+    inside = [
+        [
+            each
+            for each in branches
+            if isinstance(step.function, Child) and _contains(step.function.path, each)
+        ]
+        for step in program.steps
+    ]
+    needed, spent = slots_in(program.output), []
+    for step in reversed(program.steps):
+        spent.append(step.needs - needed)
+        needed |= step.needs
+    return Segments(model, program, inside, spent[::-1])
