@@ -1,13 +1,13 @@
 """Measured latency."""
 
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.utils.benchmark import timer
 
 from .modules import measuring
 
@@ -15,17 +15,21 @@ _WARM_UP_PASSES = 2
 _FEWEST_PASSES = 5
 
 
-def interleaved_ms(tasks: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    """Each task's median time. The tasks take turns, so that a busy spell slows all alike.
+def _clock() -> float:
+    # As torch.utils.benchmark's timer, whose import is slow and warns on machines without CUDA.
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
-    torch's benchmark clock waits for the GPU before it reads the time.
-    """
+
+def interleaved_ms(tasks: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """Each task's median time. The tasks take turns, so that a busy spell slows all alike."""
     times: list[list[float]] = [[] for _ in tasks]
     while len(times[0]) < _WARM_UP_PASSES + _FEWEST_PASSES or sum(map(sum, times)) < seconds:
         for task, taken in zip(tasks, times, strict=True):
-            start = timer()
+            start = _clock()
             task()
-            taken.append(timer() - start)
+            taken.append(_clock() - start)
     return [1000 * statistics.median(taken[_WARM_UP_PASSES:]) for taken in times]
 
 

@@ -51,9 +51,6 @@ class RunFiles:
             )
         return self._unsealed(path, record)
 
-    def units(self) -> list[Record]:
-        return json.loads(self._checked(self.path / "units.json", self.run()["units_checksum"]))
-
     def manifest(self, stage: int) -> Record:
         """The stage's complete files, timings and result. A file that it does not list does not count."""
         path = self.stage_path(stage) / "stage.json"
@@ -84,7 +81,6 @@ class RunFiles:
         return self._unsealed(path, self._json(path)) if path.exists() else {"status": "running"}
 
     def verify(self) -> None:
-        self.units()
         for stage in range(len(self.results()) + 1):
             for name in self.manifest(stage)["files"]:
                 self.read(stage, name)

@@ -1,4 +1,4 @@
-"""Built-in networks for small images: ResNets (He et al., 2015 and 2016) and DenseNets (Huang et al., 2017)."""
+"""For small images: ResNets (He et al., 2015 and 2016) and DenseNets (Huang et al., 2017)."""
 
 from collections import OrderedDict
 from collections.abc import Callable

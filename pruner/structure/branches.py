@@ -95,8 +95,8 @@ def _residual_branch(graph: Graph, addition: Op, live: set[Op]) -> Branch | None
     ]
     operand = int(weights[1] > weights[0])
     features, shortcut = addition.inputs[operand], addition.inputs[1 - operand]
-    shortcut_layers = weights[1 - operand][0]
-    projection = shortcut_layers <= 1 or shortcut_layers == 2 < weights[operand][0]
+    layers, macs, _ = weights[1 - operand]
+    projection = layers <= 1 or (layers == 2 and (weights[operand][0] > 2 or weights[operand][1] > macs))
     if (
         not projection
         or weights[0] == weights[1]

@@ -1,0 +1,51 @@
+"""The pipeline as a Python call."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from infoprune.errors import InputError, RunError
+
+from .launch import launch
+from .running import execute
+from .settings import IN_MEMORY, as_flags, default_folder, make_config, overridden, read_toml
+
+
+def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = None, **settings: Any) -> Path:
+    """Prune a model stage by stage, or continue that work, and return the run folder.
+
+    Args:
+        model: Whatever `--model` takes, or a trained `nn.Module`, which is left unchanged.
+        data: Whatever `--data` takes, or a `Dataset` of (image, label) pairs.
+        val: Validation images, likewise. By default they are cut from `data`.
+        test: Test images, likewise. They are reported on, and decide nothing.
+        **settings: The flags of `infoprune run`, with underscores: `remove=15, stages=3`.
+
+    Raises:
+        ValueError: The input is unusable. Nothing has been written.
+        RuntimeError: The work could not go on. The same call continues it.
+    """
+    given = {"model": model, "data": data, "val": val, "test": test}
+    named = {name: value for name, value in given.items() if isinstance(value, (str, os.PathLike))}
+    objects = {name: value for name, value in given.items() if value is not None and name not in named}
+    if not isinstance(objects.get("model", nn.Module()), nn.Module):
+        raise InputError(f"model must be a name, a path or an nn.Module, not {type(model).__name__}.")
+    file = settings.pop("config", None)
+    config = make_config(
+        overridden(
+            read_toml(Path(file)) if file else {}, settings | named | dict.fromkeys(objects, IN_MEMORY)
+        )
+    )
+    if config.nproc == 1 or "RANK" in os.environ:
+        return execute(config, objects)
+    if objects:
+        raise InputError(
+            "nproc cannot hand objects to other processes. Start your script with torchrun instead, "
+            "or pass the model as 'file.py:factory' and the data as a path."
+        )
+    if status := launch(["run", *as_flags(config)], config.nproc):
+        kind = {1: RunError, 2: InputError}.get(status, KeyboardInterrupt)
+        raise kind("The workers stopped; their message is above.")
+    return Path(config.out or default_folder(config))

@@ -1,0 +1,126 @@
+"""Batches of normalised images on the device."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from infoprune.errors import InputError
+
+from ..chance import Key
+from ..launch import usable_cores
+from ..signals import exit_with_parent
+from .base import Data, Images, Read, Reader, Split
+from .preprocessing import Preprocessing, augmented
+
+
+class Order(NamedTuple):
+    """A batch to fetch."""
+
+    positions: np.ndarray  # In the split.
+    moves: np.ndarray | None = None  # For `augmented`.
+    key: Key = ()  # Seeds a Dataset's own random transforms.
+
+
+@dataclass
+class Feed:
+    split: Split
+    reader: Reader
+    preprocessing: Preprocessing
+    device: torch.device
+    loader_workers: int
+
+    def __len__(self) -> int:
+        return len(self.split)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.split.labels
+
+    def batches(
+        self, orders: Iterable[Order], layout: torch.memory_format = torch.contiguous_format
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        source = _Batches(self.reader.read, self.split.rows, self.split.labels)
+        fetched: Iterable[tuple[Tensor, ...] | InputError] = map(source.__getitem__, orders)
+        if self.reader.streams and self.loader_workers:
+            fetched = DataLoader(
+                source,
+                batch_size=None,
+                sampler=orders,
+                num_workers=self.loader_workers,
+                pin_memory=self.device.type == "cuda",
+                worker_init_fn=_start_loader,
+                generator=torch.Generator(),  # Or it would draw from the global one.
+            )
+        for batch in fetched:
+            if isinstance(batch, InputError):
+                raise batch
+            yield self._prepared(layout, *(part.to(self.device, non_blocking=True) for part in batch))
+
+    def batch(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
+        pixels = self.reader.read(self.split.rows[positions], ()).to(self.device)
+        return self._prepared(torch.contiguous_format, pixels, torch.from_numpy(self.labels[positions]))
+
+    def _prepared(
+        self, layout: torch.memory_format, pixels: Tensor, labels: Tensor, moves: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        pixels = self.preprocessing.fit(pixels)
+        pixels = pixels if moves is None else augmented(pixels, moves)
+        # Unlike `contiguous`, this also fixes the ambiguous strides of one-channel images.
+        return self.preprocessing.normalise(pixels).clone(memory_format=layout), labels
+
+
+@dataclass
+class _Batches(Dataset):
+    read: Read
+    rows: np.ndarray
+    labels: np.ndarray
+
+    def __getitem__(self, order: Order) -> tuple[Tensor, ...] | InputError:
+        try:
+            pixels = self.read(self.rows[order.positions], order.key)
+        except InputError as error:
+            return error  # Raised in a loader process, it would arrive wrapped in a traceback.
+        moves = [] if order.moves is None else [torch.from_numpy(order.moves)]
+        return pixels, torch.from_numpy(self.labels[order.positions]), *moves
+
+
+def _start_loader(_number: int) -> None:
+    exit_with_parent()
+    if hasattr(os, "setpgid"):
+        os.setpgid(0, 0)  # Signals to the run's process group must not end it before the checkpoint.
+
+
+def open_feeds(
+    data: Data,
+    names: Iterable[str],
+    preprocessing: Preprocessing,
+    cache: Path,
+    device: torch.device,
+    loader_workers: int | None,
+) -> dict[str, Feed]:
+    if loader_workers is None:
+        loader_workers = min(8, max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
+    readers: dict[Images, Reader] = {}
+    feeds = {}
+    for name in names:
+        images = data.splits[name].images
+        channels = (images.shape() or (3,))[0]
+        if (
+            channels != len(preprocessing.mean)
+            and channels != 1
+            and (channels, len(preprocessing.mean)) != (3, 1)
+        ):
+            raise InputError(
+                f"The {name} images have {channels} channels; the model takes {len(preprocessing.mean)}."
+            )
+        if images not in readers:
+            readers[images] = images.open(preprocessing, cache, device)
+        feeds[name] = Feed(data.splits[name], readers[images], preprocessing, device, loader_workers)
+    return feeds

@@ -1,0 +1,95 @@
+"""The report's charts, as inline SVG."""
+
+import io
+import math
+import warnings
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from infoprune.runfiles import Record
+
+KEPT = "#3d6fa8"
+_REMOVED = ("#c8452f", "#b8740a", "#8d4fa8", "#2a8577", "#b5487e", "#6b7524")
+_WIDTH = 9.6
+_MOST_LABELS = 60
+
+
+def stage_colour(stage: int) -> str:
+    return _REMOVED[(stage - 1) % len(_REMOVED)] if stage else KEPT
+
+
+def _panels(rows: int, columns: int, height: float, sharex: bool = False) -> tuple[Figure, list[Axes]]:
+    figure = Figure((_WIDTH, height), layout="constrained")
+    panels = list(figure.subplots(rows, columns, squeeze=False, sharex=sharex).flat)
+    for axes in panels:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="#e1e6ec")
+        axes.set_axisbelow(True)
+    return figure, panels
+
+
+def _svg(figure: Figure, name: str) -> str:
+    buffer = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": name}), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # The browser draws the text, with its own fonts.
+        figure.savefig(buffer, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
+    return "<svg" + buffer.getvalue().partition("<svg")[2]
+
+
+def scores_chart(stages: dict[int, list[Record]], labels: list[str]) -> str:
+    figure, panels = _panels(
+        len(stages), 1, 1.7 * len(stages) + 0.4 + 0.06 * max(map(len, labels)), sharex=True
+    )
+    for axes, (stage, rows) in zip(panels, stages.items(), strict=True):
+        axes.bar(
+            range(len(rows)),
+            [row["score"] or 0 for row in rows],
+            yerr=[math.nan if row["standard_error"] is None else row["standard_error"] for row in rows],
+            color=[stage_colour(stage if row["state"] == "removed" else 0) for row in rows],
+            error_kw={"linewidth": 1},
+        )
+        axes.set_ylabel(f"stage {stage}")
+        axes.set_xlim(-1, len(rows))
+    every = math.ceil(len(labels) / _MOST_LABELS)
+    panels[-1].set_xticks(
+        range(0, len(labels), every), labels[::every], rotation=90, fontsize=8, parse_math=False
+    )
+    return _svg(figure, "scores")
+
+
+def trade_off_chart(results: list[Record]) -> str:
+    figure, panels = _panels(1, 2, 3)
+    costs = {
+        "MACs (millions)": [result["macs"] / 1e6 for result in results],
+        # Each stage was timed in turns with stage 0, so ratios are steadier than separate timings.
+        "latency (ms)": [results[0]["latency_ms"] / result["speedup"] for result in results],
+    }
+    for axes, (label, cost) in zip(panels, costs.items(), strict=True):
+        for key, name, colour in (("val_top1", "validation", "#98a4b3"), ("test_top1", "test", KEPT)):
+            if results[0][key] is not None:
+                accuracies = [result[key] for result in results]
+                axes.plot(cost, accuracies, "o-", color=colour, label=name)
+        for stage, point in enumerate(zip(cost, accuracies, strict=True)):
+            axes.annotate(str(stage), point, xytext=(0, 6), textcoords="offset points", ha="center")
+        axes.set(xlabel=label, ylabel="top-1 (%)", xlim=(0, 1.08 * max(cost)))
+        axes.margins(y=0.2)
+    panels[0].legend(frameon=False)
+    return _svg(figure, "trade-off")
+
+
+def training_chart(logs: dict[int, np.ndarray], results: list[Record]) -> str:
+    """`logs` has rows of step, epoch, rate, loss and validation accuracy."""
+    figure, (losses, accuracies) = _panels(1, 2, 3)
+    for stage, log in logs.items():
+        bins = np.array([part.mean(0) for part in np.array_split(log[:, [1, 3]], min(len(log), 150))])
+        losses.plot(*bins.T, "-" if len(bins) > 1 else "o", color=stage_colour(stage), label=f"stage {stage}")
+        if np.isnan(log[-1, 4]):
+            log[-1, 4] = results[stage]["val_top1"]
+        accuracies.plot(*log[np.isfinite(log[:, 4])][:, [1, 4]].T, ".-", color=stage_colour(stage))
+    losses.set(xlabel="epoch of the stage", ylabel="training loss", yscale="log")
+    accuracies.set(xlabel="epoch of the stage", ylabel="validation top-1 (%)")
+    losses.legend(frameon=False)
+    return _svg(figure, "training")

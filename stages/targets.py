@@ -1,0 +1,121 @@
+"""How much to remove: the target, and each stage's part of it."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from infoprune.errors import InputError, first_line, suggestion
+from infoprune.runfiles import Record
+from infoprune.structure.branches import Structure
+from infoprune.units import Unit
+
+from .config import Config
+from .settings import is_protected
+
+NO_UNITS = "This model has no skip connections, so it has no units to remove."
+_DEFAULT_CUT = 0.5
+_TIMING_MARGIN = 1.03  # Aim past a speed-up, so that timing noise does not undo it.
+
+Speedup = Callable[[Sequence[str]], float]  # Measures the model without these units.
+
+
+@dataclass(frozen=True)
+class Target:
+    kind: str  # "units", "macs", "params" or "speedup".
+    amount: float  # To take away; for a speed-up, the factor.
+    stages: int
+    candidates: list[str]  # The units that may go, in forward order.
+    structure: Structure
+
+    def is_met(self, removed: Sequence[str], stage: int, speedup: Speedup) -> bool:
+        """Whether `removed` is enough for the end of `stage`. Stages take equal parts of the target."""
+        share = min(1.0, stage / self.stages)
+        if len(removed) == len(self.candidates):
+            return True
+        if self.kind == "speedup":
+            return 1 - 1 / speedup(removed) >= share * (1 - 1 / (self.amount * _TIMING_MARGIN))
+        taken = len(removed) if self.kind == "units" else getattr(self.structure.saving(removed), self.kind)
+        return taken >= share * self.amount - 1e-9
+
+    def is_reached(self, result: Record) -> bool:
+        """Whether a finished stage ends the run. A speed-up counts as timed on its final weights."""
+        if self.kind == "speedup" and len(result["removed"]) < len(self.candidates):
+            return result["stage"] > 0 and result["speedup"] >= self.amount
+        return self.is_met(result["removed"], self.stages, lambda _: 1.0)
+
+
+def make_target(config: Config, units: list[Unit], structure: Structure, policy: list[int] | None) -> Target:
+    """Refuses a target that is out of reach; a speed-up is checked later, by timing."""
+    candidates = _candidates(config, units)
+    graph, most = structure.graph, structure.saving(candidates)
+    if policy is not None:
+        wanted = [unit.name for unit, kept in zip(units, policy, strict=True) if not kept]
+        if refused := [name for name in wanted if name not in candidates]:
+            raise InputError(f"--policy removes {refused[0]}, which is protected or cannot be removed.")
+        kind, amount, candidates = "units", float(len(wanted)), wanted
+    elif config.remove:
+        kind, amount = "units", config.remove
+    elif config.cut_params:
+        kind, amount = "params", config.cut_params * graph.params
+    elif config.speedup:
+        kind, amount = "speedup", config.speedup
+    elif config.cut_macs:
+        kind, amount = "macs", config.cut_macs * graph.macs
+    elif config.max_drop is None and most.macs > _DEFAULT_CUT * graph.macs:
+        kind, amount = "macs", _DEFAULT_CUT * graph.macs
+    else:
+        kind, amount = "units", len(candidates)
+    if amount > {"units": len(candidates), "speedup": math.inf, **most._asdict()}[kind]:
+        raise InputError(f"The target is out of reach. {deepest_cut(structure, candidates)}")
+    stages = config.stages or (1 if config.max_drop is None else 5)
+    return Target(
+        kind, amount, min(stages, int(amount) if kind == "units" else len(candidates)), candidates, structure
+    )
+
+
+def deepest_cut(structure: Structure, names: list[str]) -> str:
+    most, graph = structure.saving(names), structure.graph
+    macs, params = (
+        math.floor(1000 * part / max(whole, 1)) / 10
+        for part, whole in zip(most, (graph.macs, graph.params), strict=True)
+    )
+    return f"The most that can go is {len(names)} units: {macs}% of the MACs and {params}% of the parameters."
+
+
+def _candidates(config: Config, units: list[Unit]) -> list[str]:
+    if not units:
+        raise InputError(NO_UNITS)
+    names = [unit.name for unit in units]
+    protected: set[str] = set()
+    for pattern in config.keep or ():
+        matches = {name for name in names if is_protected(name, [pattern])}
+        if not matches:
+            raise InputError(
+                f"--keep {pattern} matches no unit.{suggestion(pattern, names)} See `infoprune units`."
+            )
+        protected |= matches
+    candidates = [unit.name for unit in units if unit.removable and unit.name not in protected]
+    if not candidates:
+        raise InputError(
+            "Every unit is protected by --keep or cannot be removed, so the most that can go is 0 units. "
+            "`infoprune units` gives the reasons."
+        )
+    return candidates
+
+
+def read_policy(path: Path, count: int) -> list[int]:
+    try:
+        policy = np.load(path, mmap_mode="r", allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"--policy {path} is not a readable .npy file ({first_line(error)}).") from error
+    if getattr(policy, "shape", None) != (count,) or not np.isin(policy, (0, 1)).all():
+        raise InputError(
+            f"--policy {path} must hold a 1 (keep) or 0 (remove) for each of the model's {count} units; "
+            f"it has shape {getattr(policy, 'shape', None)}."
+        )
+    if policy.all():
+        raise InputError(f"--policy {path} keeps every unit. Mark those to remove with 0.")
+    return policy.astype(int).tolist()

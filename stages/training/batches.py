@@ -1,0 +1,63 @@
+"""Which images each training step sees, and which worker takes which of them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..chance import Draw, generator
+from ..data.base import Data
+from ..data.feed import Order
+from ..data.preprocessing import shift_limits
+
+
+def resolve_augment(choice: str, data: Data) -> str:
+    if choice != "auto":
+        return choice
+    if data.any_images.normalised:
+        return "none"  # Ready tensors have been through the user's own transforms.
+    names = [name.lower() for name in data.classes]
+    symbols = all(name.isdigit() or len(name) == 1 or name[1:4] == " - " for name in names)
+    sided = any("left" in name for name in names) and any("right" in name for name in names)
+    return "crop" if symbols or sided else "crop-flip"
+
+
+@dataclass(frozen=True)
+class Batches:
+    """The images of a step, and their augmentation, depend on the seed, stage and step alone."""
+
+    images: int
+    size: int  # Over all workers.
+    augment: str
+    image_size: tuple[int, int]
+    seed: int
+    stage: int
+
+    @property
+    def per_epoch(self) -> int:
+        return self.images // self.size
+
+    def parts(self, rank: int, workers: int, accumulate: int) -> list[tuple[np.ndarray, float]]:
+        """This worker's passes: positions within the step's batch, and their share of its loss.
+
+        BatchNorm needs two images a pass. A worker left without any repeats the first pass with a
+        share of zero, so that it still takes part in the gradient exchange.
+        """
+        parts = np.array_split(np.arange(self.size), max(1, min(workers * accumulate, self.size // 2)))
+        return [(part, len(part) / self.size) for part in parts[rank::workers]] or [(parts[0], 0.0)]
+
+    def orders(self, steps: range, parts: list[np.ndarray]) -> Iterator[Order]:
+        for step in steps:
+            epoch, within = divmod(step, self.per_epoch)
+            key = (self.seed, Draw.EPOCH, self.stage, epoch)
+            if within == 0 or step == steps.start:
+                order, moves = self._draw_epoch(generator(*key))
+            for part in parts:
+                chosen = order[within * self.size + part]
+                yield Order(chosen, None if self.augment == "none" else moves[chosen], key)
+
+    def _draw_epoch(self, chance: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        down, right = shift_limits(self.image_size) if "crop" in self.augment else (0, 0)
+        order = chance.permutation(self.images)
+        highest = (down, right, int("flip" in self.augment))
+        return order, chance.integers((-down, -right, 0), highest, (self.images, 3), endpoint=True)

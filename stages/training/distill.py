@@ -1,0 +1,96 @@
+"""Learning from the original model: its logits, and its feature maps at the end of each group."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from infoprune.inference import chunk_size, frozen_copy, to_fastest_layout
+from infoprune.modules import logits_of, tensors_in
+from infoprune.structure.branches import Structure
+
+_TEMPERATURE = 4.0
+_LAST_MAP_WEIGHT = 150.0
+_EARLY_MAPS_WEIGHT = 30.0  # Shared among them.
+
+
+def feature_places(original: Structure) -> list[str]:
+    """Modules whose output has the same meaning and shape before and after any removal.
+
+    Residual units give the last block of each run of equal shapes. Dense layers change the width
+    of their own block, so they give the layer that reads the finished block.
+    """
+    places = []
+    inside = {op for branch in original.branches.values() for op in branch.ops}
+    for _, group in groupby(original.branches.values(), lambda each: each.merge.shape[2 * each.is_dense :]):
+        last = list(group)[-1]
+        if last.is_dense:
+            after = [each.op for each in last.readers if not each.is_norm and each.op not in inside]
+            places += [op.module for op in after[:1] if len(op.shape) == 4]
+        elif last.owner.output is not None and last.owner.output.shape == last.merge.shape:
+            places.append(last.owner.path)
+    return [path for path in dict.fromkeys(places) if path and original.graph.calls[path] == 1]
+
+
+class Teacher:
+    def __init__(self, original: nn.Module, structure: Structure, example: Tensor) -> None:
+        self.model = frozen_copy(original, structure.graph, example)
+        self.layout = to_fastest_layout(self.model, example)
+        self.chunk = chunk_size(structure.graph, example.device)
+        self.places = feature_places(structure)
+        self.student_maps: dict[str, Tensor] = {}
+
+    @contextmanager
+    def watching(self, student: nn.Module) -> Iterator[None]:
+        with _collecting(student, self.places, self.student_maps):
+            yield
+
+    def targets(self, images: Tensor) -> list[Tensor]:
+        """The teacher's maps, then its logits."""
+        maps: dict[str, Tensor] = {}
+        chunks = []
+        with torch.no_grad(), _collecting(self.model, self.places, maps):
+            for chunk in images.split(self.chunk):
+                logits = logits_of(self.model(chunk.clone(memory_format=self.layout)))
+                chunks.append([*(maps[place] for place in self.places), logits])
+        return [self._joined(parts, len(images)) for parts in zip(*chunks, strict=True)]
+
+    def _joined(self, parts: tuple[Tensor, ...], count: int) -> Tensor:
+        if len(parts) == 1:
+            return parts[0].float()
+        # Sequence-first transformers keep the batch on the second axis.
+        sizes = [min(self.chunk, count - start) for start in range(0, count, self.chunk)]
+        second = parts[0].ndim > 1 and [len(each) for each in parts] != sizes == [
+            each.shape[1] for each in parts
+        ]
+        return torch.cat(parts, int(second)).float()
+
+    def loss(self, logits: Tensor, targets: list[Tensor]) -> Tensor:
+        *maps, teacher_logits = targets
+        softened = [functional.log_softmax(each / _TEMPERATURE, 1) for each in (logits, teacher_logits)]
+        loss = _TEMPERATURE**2 * functional.kl_div(
+            softened[0], softened[1], reduction="batchmean", log_target=True
+        )
+        for place, wanted in zip(self.places, maps, strict=True):
+            weight = _LAST_MAP_WEIGHT if place == self.places[-1] else _EARLY_MAPS_WEIGHT / (len(maps) - 1)
+            variance = (wanted.square().mean() - wanted.mean().square()).clamp(min=1e-12)
+            loss = loss + functional.mse_loss(self.student_maps.pop(place).float(), wanted) * (
+                weight / variance
+            )
+        return loss
+
+
+@contextmanager
+def _collecting(model: nn.Module, places: list[str], maps: dict[str, Tensor]) -> Iterator[None]:
+    def keep(place: str, _module: nn.Module, _args: Any, output: Any) -> None:
+        maps[place] = next(tensors_in(output)).clone()  # The next layer may work in place.
+
+    with ExitStack() as hooks:
+        for place in places:
+            hooks.enter_context(model.get_submodule(place).register_forward_hook(partial(keep, place)))
+        yield

@@ -1,0 +1,86 @@
+"""Optimizers and learning rates."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from torch import nn, optim
+
+from .muon import Muon
+
+
+class _Choice(NamedTuple):
+    make: Callable[..., optim.Optimizer]
+    lr: float  # For a small network with BatchNorm.
+    weight_decay: float = 0.0
+
+
+OPTIMIZERS = {
+    "muon": _Choice(Muon, 0.01),
+    "sgd": _Choice(partial(optim.SGD, momentum=0.9, nesterov=True, fused=True), 0.02, 5e-4),
+    "adam": _Choice(partial(optim.Adam, fused=True), 0.003),
+    "adamw": _Choice(partial(optim.AdamW, fused=True), 0.003, 0.01),
+    "radam": _Choice(optim.RAdam, 0.003),
+    "rmsprop": _Choice(optim.RMSprop, 0.001),
+    "adagrad": _Choice(optim.Adagrad, 0.01),
+    "adadelta": _Choice(optim.Adadelta, 1.0),
+}
+_ADAM_PER_MUON = 0.25  # The rate of biases, norms, thin matrices and the head, relative to Muon's.
+_THINNEST_MATRIX = 16
+_SMALL_NETWORK = 2_000_000
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: float
+    optimizer: str
+    lr: float
+    weight_decay: float | None = None
+    schedule: str = "linear"
+    warmup: float = 0.05
+    milestones: tuple[float, ...] = ()
+
+    def rate_factor(self, step: int, steps: int) -> float:
+        """The share of the peak rate at `step`, counted from 0."""
+        rising = round(self.warmup * steps)
+        if step < rising:
+            return (step + 1) / (rising + 1)
+        falling = (step - rising) / (steps - rising)
+        return {
+            "linear": 1 - falling,
+            "cosine": (1 + math.cos(math.pi * falling)) / 2,
+            "step": 0.1 ** (3 * step // steps),
+            "multistep": 0.1 ** sum(step >= milestone * steps for milestone in self.milestones),
+        }[self.schedule]
+
+    def optimizers(self, model: nn.Module, head: str | None) -> list[optim.Optimizer]:
+        choice = OPTIMIZERS[self.optimizer]
+        decay = choice.weight_decay if self.weight_decay is None else self.weight_decay
+        trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+        if self.optimizer != "muon":
+            matrices = [each for each in trained.values() if each.ndim > 1]
+            vectors = [each for each in trained.values() if each.ndim <= 1]
+            groups = [{"params": matrices, "weight_decay": decay}, {"params": vectors, "weight_decay": 0.0}]
+            return [choice.make(groups, lr=self.lr)]
+        hidden = [
+            name
+            for name, each in trained.items()
+            if each.ndim > 1
+            and min(len(each), each[0].numel()) >= _THINNEST_MATRIX
+            and name != f"{head}.weight"
+        ]
+        weights = [trained.pop(name) for name in hidden]
+        optimizers: list[optim.Optimizer] = [Muon(weights, self.lr, decay)] if weights else []
+        if trained:
+            optimizers.append(optim.Adam(trained.values(), self.lr * _ADAM_PER_MUON, fused=True))
+        return optimizers
+
+
+def default_rate(optimizer: str, original: nn.Module) -> float:
+    """Large pretrained networks, and those without BatchNorm to absorb a step, need gentler ones."""
+    size = sum(parameter.numel() for parameter in original.parameters())
+    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in original.modules())
+    factor = min(1.0, math.sqrt(_SMALL_NETWORK / size)) * (1 if has_batch_norm else 0.4)
+    return OPTIMIZERS[optimizer].lr * factor
