@@ -35,7 +35,8 @@ class Sample:
         columns = max(_NARROW, _BLOCK_VALUES.get(self.features.device.type, 2**22) // rows)
         for block in self.features.split(columns, dim=1):
             block = block.to(torch.float64 if exact else torch.float32)
-            yield block - block.mean(0)
+            block = block - block[0]  # Makes a constant column exactly zero; a rounded mean would not.
+            yield block.sub_(block.mean(0))
 
 
 def labelled_sample(features: Array, labels: Array) -> Sample:

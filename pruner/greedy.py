@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .inference import to_fastest_layout
 from .modules import batch_statistics, measuring
 from .scoring import ESTIMATORS, NonFiniteError
-from .structure.branches import analyse
+from .structure.branches import Branch, analyse
 from .structure.segments import split_into_segments
 from .structure.surgery import cut_out
 from .structure.taps import masked
@@ -64,9 +64,10 @@ class Greedy:
                 segments.advance(state, index)
             reached = target
             head_inputs.clear()
-            with masked(self.model, [self.structure.branches[name]] if name else []):
+            silenced = [self.structure.branches[name]] if name else []
+            with masked(self.model, silenced):
                 logits = segments.finish(state, reached)
-            features = head_inputs[-1] if head_inputs else logits
+            features = self._still_read(head_inputs[-1], silenced) if head_inputs else logits
             if not features.isfinite().all():
                 raise NonFiniteError(f"Without {name or 'any change'}, the model puts out NaN or infinity.")
             return np.array([self.estimator(features, self.labels)])
@@ -88,3 +89,14 @@ class Greedy:
                 whole = values[-1] if whole is None else whole
                 losses |= {name: float(whole - value) for name, value in zip(shortlist, values, strict=False)}
                 stale -= set(shortlist)
+
+    def _still_read(self, head_input: Tensor, silenced: list[Branch]) -> Tensor:
+        """A silenced dense layer's channels still reach the head, which only stops reading them."""
+        readers = [each for branch in silenced for each in branch.readers]
+        gone = {
+            channel
+            for each in readers
+            if each.op.module == self.structure.graph.head
+            for channel in each.channels
+        }
+        return head_input[:, [channel for channel in range(head_input.shape[1]) if channel not in gone]]

@@ -79,7 +79,7 @@ class PruningSettings:
     """pruning"""
 
     score: str = setting(
-        "energy",
+        "shannon",
         "scoring",
         "estimator; shannon is mutual information, energy-ped the published energy form",
         choices=("energy", "fisher", "shannon", "energy-ped"),

@@ -121,7 +121,8 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
             + "</tr>"
         )
 
-    return f'<div class="scroll"><table>{row("th", header)}{"".join(row("td", cells) for cells in rows)}</table></div>'
+    body = "".join(row("td", cells) for cells in rows)
+    return f'<div class="scroll"><table>{row("th", header)}{body}</table></div>'
 
 
 def _map(names: list[str], labels: list[str], scores: dict[int, list[Record]], view: Record) -> str:

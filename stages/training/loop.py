@@ -130,5 +130,6 @@ def _read_losses(job: Job, unread: list[Tensor], stage: int, taken: int) -> list
 def _diverged(stage: int, step: int, what: str) -> RunError:
     return RunError(
         f"Stage {stage}: the {what} NaN or infinite at step {step}, and nothing after that was saved. "
-        f"Try a lower {'--lr' if stage else '--train-lr'}; if stage_{stage:02d}/progress exists, delete it first."
+        f"Try a lower {'--lr' if stage else '--train-lr'}; "
+        f"if stage_{stage:02d}/progress exists, delete it first."
     )

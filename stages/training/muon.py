@@ -1,5 +1,6 @@
 """Muon (Jordan et al., 2024), with each step sized relative to the weights that it changes."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
@@ -52,11 +53,14 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     tall = matrices.shape[1] > matrices.shape[2]
     wide = _unit_norm(matrices.mT if tall else matrices)
     first, second, third = _NEWTON_SCHULZ
+    # Iterating on the small Gram matrix touches the wide one only twice.
+    gram = wide @ wide.mT
+    factors: list[Tensor] = []
     for _ in range(_ITERATIONS):
-        gram = wide @ wide.mT
-        wide = torch.baddbmm(
-            wide, torch.baddbmm(gram, gram, gram, beta=second, alpha=third), wide, beta=first
-        )
+        gram = factors[-1] @ gram @ factors[-1] if factors else gram
+        factors.append(torch.baddbmm(gram, gram, gram, beta=second, alpha=third))
+        factors[-1].diagonal(dim1=1, dim2=2).add_(first)
+    wide = functools.reduce(torch.matmul, reversed(factors)) @ wide
     return _unit_norm(wide.mT if tall else wide).contiguous()
 
 

@@ -13,7 +13,7 @@ from .muon import Muon
 
 class _Choice(NamedTuple):
     make: Callable[..., optim.Optimizer]
-    lr: float  # For a small network with BatchNorm.
+    lr: float  # For a network with BatchNorm.
     weight_decay: float = 0.0
 
 
@@ -29,7 +29,7 @@ OPTIMIZERS = {
 }
 _ADAM_PER_MUON = 0.25  # The rate of biases, norms, thin matrices and the head, relative to Muon's.
 _THINNEST_MATRIX = 16
-_SMALL_NETWORK = 2_000_000
+_WITHOUT_BATCH_NORM = 0.1
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,7 @@ class Recipe:
         return optimizers
 
 
-def default_rate(optimizer: str, original: nn.Module) -> float:
-    """Large pretrained networks, and those without BatchNorm to absorb a step, need gentler ones."""
-    size = sum(parameter.numel() for parameter in original.parameters())
-    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in original.modules())
-    factor = min(1.0, math.sqrt(_SMALL_NETWORK / size)) * (1 if has_batch_norm else 0.4)
-    return OPTIMIZERS[optimizer].lr * factor
+def default_rate(optimizer: str, model: nn.Module) -> float:
+    """A network without BatchNorm to absorb a step, such as a transformer, gets gentler ones."""
+    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
+    return OPTIMIZERS[optimizer].lr * (1 if has_batch_norm else _WITHOUT_BATCH_NORM)

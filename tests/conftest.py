@@ -1,0 +1,72 @@
+import os
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+from harness import QUICK, write_digits
+from hypothesis import settings
+
+from infoprune.stages import run
+from infoprune.stages.cli import main
+
+settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs the command line in this process."""
+
+    def call(*words):
+        capsys.readouterr()
+        code = main([str(word) for word in words])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(code=code, out=out, err=err)
+
+    return call
+
+
+@pytest.fixture
+def refused(cli):
+    """Checks that a command exits 2 with one message, and returns that message."""
+
+    def call(*words):
+        result = cli(*words)
+        assert (result.code, result.out) == (2, ""), result.err
+        assert result.err.count("error: ") == 1
+        return result.err
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def digits(tmp_path_factory):
+    return write_digits(tmp_path_factory.mktemp("data") / "digits.npz")
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory, digits, private_cache):
+    """A finished two-stage run of ResNet-20. Tests that change it take `run_copy`."""
+    out = tmp_path_factory.mktemp("runs") / "finished"
+    return run(
+        "resnet20", digits, out=out, **QUICK | {"train_epochs": 6, "remove": 4, "stages": 2, "epochs": 4}
+    )
+
+
+@pytest.fixture
+def run_copy(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "copy")
+
+
+@pytest.fixture(scope="session")
+def trained(finished, digits):
+    """Settings that start from trained weights."""
+    weights = finished / "stage_00" / "model.safetensors"
+    return QUICK | {"model": "resnet20", "weights": weights, "data": digits, "train_epochs": None}

@@ -1,0 +1,73 @@
+"""A small user's model that, on request, harms the process it runs in.
+
+HARM="ACTION FUNCTION N RANK" acts on worker RANK the N-th time that the model runs a block, or a file
+is synced, somewhere below a function of that name. With HARM_ONCE=FILE it acts only if FILE is missing,
+and writes its process id there.
+"""
+
+import os
+import resource
+import signal
+import sys
+import time
+from pathlib import Path
+
+from torch import nn
+
+calls = 0
+
+
+def act(action):
+    if action == "raise":
+        raise ZeroDivisionError("the model's own fault")
+    if action == "fill-disk":
+        resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
+    elif action == "linger":
+        time.sleep(200)
+    else:
+        os.kill(os.getpid(), getattr(signal, action))
+
+
+def maybe_harm():
+    global calls
+    action, function, count, rank = os.environ.get("HARM", "- - 0 -").split()
+    frame = sys._getframe() if rank == os.environ.get("RANK", "0") else None
+    while frame and frame.f_code.co_name != function:
+        frame = frame.f_back
+    calls += frame is not None
+    if frame and calls == int(count):
+        if once := os.environ.get("HARM_ONCE"):
+            if Path(once).exists():
+                return
+            Path(once).write_text(str(os.getpid()))
+        act(action)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(
+            nn.Conv2d(16, 16, 3, padding=1, bias=False),
+            nn.BatchNorm2d(16),
+            nn.ReLU(),
+            nn.Dropout(0.1),
+            Tripwire(),
+        )
+
+    def forward(self, x):
+        return x + self.body(x)
+
+
+class Tripwire(nn.Module):
+    def forward(self, x):
+        maybe_harm()
+        return x
+
+
+def build(num_classes=10):
+    if "write_atomically" in os.environ.get("HARM", ""):
+        os.fsync = lambda descriptor, sync=os.fsync: (maybe_harm(), sync(descriptor))
+    blocks = [Block() for _ in range(5)]
+    return nn.Sequential(
+        nn.Conv2d(1, 16, 3, padding=1), *blocks, nn.AvgPool2d(4), nn.Flatten(), nn.Linear(64, num_classes)
+    )
