@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from .inference import to_fastest_layout
 from .modules import batch_statistics, measuring
 from .scoring import ESTIMATORS, NonFiniteError
-from .structure.branches import Branch, analyse
+from .structure.branches import Branch
+from .structure.discovery import analyse
 from .structure.segments import split_into_segments
 from .structure.surgery import cut_out
 from .structure.taps import masked
@@ -35,7 +36,7 @@ class Greedy:
     def remove(self, names: Collection[str]) -> None:
         if names:
             branches = [self.structure.branches[name] for name in names]
-            self.model = cut_out(self.model, self.structure.graph, branches, self.example)
+            self.model = cut_out(self.model, self.structure, branches, self.example)
             to_fastest_layout(self.model, self.example)
             self.structure = analyse(self.model, self.example)
 

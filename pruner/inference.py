@@ -24,7 +24,7 @@ def to_fastest_layout(model: nn.Module, example: Tensor) -> torch.memory_format:
     """Switch the model to channels-last unless its code relies on the default layout."""
     if example.ndim == 4:
         try:
-            model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)
             with measuring(model):
                 model(varied_pair(example).contiguous(memory_format=torch.channels_last))
             return torch.channels_last

@@ -12,7 +12,8 @@ from .errors import InputError, RunError, suggestion
 from .inference import chunk_size, frozen_copy, to_fastest_layout
 from .metrics import energy_distance, fisher_divergence, mutual_information
 from .modules import device_of, measuring
-from .structure.branches import Branch, analyse
+from .structure.branches import Branch
+from .structure.discovery import analyse
 from .structure.segments import split_into_segments
 from .structure.taps import tapped
 
@@ -147,5 +148,5 @@ def _rows(values: Tensor, branch: Branch, count: int) -> Tensor:
     # Sequence-first transformers keep the batch second; windowed ones fold windows into it.
     sizes = zip(values.shape, branch.features.shape, strict=False)
     batch = next((axis for axis, (size, single) in enumerate(sizes) if size == single * count), 0)
-    others = sorted(set(range(values.ndim)) - {batch}, key=lambda axis: -values.stride(axis))
+    others = sorted(set(range(values.ndim)) - {batch}, key=lambda axis: -values.stride()[axis])
     return values.permute(batch, *others).reshape(count, -1)

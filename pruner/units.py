@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from .errors import InputError, first_line, suggestion
 from .modules import agree, logits_of, measuring, varied_pair
-from .structure.branches import Branch, Structure, analyse
+from .structure.branches import Branch, Structure
+from .structure.discovery import analyse
 from .structure.recording import UnrecordableError
 from .structure.surgery import cut_out
 from .structure.taps import masked
@@ -96,7 +97,7 @@ def _checked_cut(
     if not expected.isfinite().all():
         raise InputError("The model's output holds NaN or infinite values. Check its weights.")
     try:
-        pruned = cut_out(model, structure.graph, branches, example)
+        pruned = cut_out(model, structure, branches, example)
         with measuring(pruned):
             actual = logits_of(pruned(pair.clone()))
     except (UnrecordableError, MemoryError):

@@ -108,7 +108,7 @@ class RunFolder(RunFiles):
 
     def add(self, stage: int, files: dict[str, bytes], **entries: object) -> None:
         """Write the files, and then the manifest that makes them count."""
-        manifest = self.manifest(stage) | entries
+        manifest: Record = self.manifest(stage) | entries
         for name, content in files.items():
             write_atomically(self.stage_path(stage) / name, content)
             manifest["files"][name] = checksum(content)

@@ -110,7 +110,9 @@ def stage_cells(view: Record) -> list[tuple[object, ...]]:
             count(stage["params"]),
             figure(stage["val_top1"], ".2f"),
             figure(stage["test_top1"], ".2f"),
-            figure(stage["latency_ms"], ".2f"),
+            # A pruned model is timed in turns with the original, whose time then stands beside it.
+            f"{stage['latency_ms']:.2f}"
+            + f" of {stage['latency_ms'] * stage['speedup']:.2f}" * bool(stage["stage"]),
             f"{stage['speedup']:.2f}×",
             "past --max-drop"
             if not stage["held"]

@@ -15,7 +15,8 @@ from infoprune.errors import InputError
 from infoprune.runfiles import FORMAT_VERSION, Record, checksum
 from infoprune.sources import is_own_code
 from infoprune.sources.weights import fingerprint
-from infoprune.structure.branches import Structure, analyse
+from infoprune.structure.branches import Structure
+from infoprune.structure.discovery import analyse
 from infoprune.units import checked_units
 
 from .config import Config
@@ -69,7 +70,7 @@ def prepare(config: Config, objects: dict[str, Any], workers: Workers) -> Job:
         policy = stored["policy"] if stored and gone else read_policy(Path(config.policy), len(units))
     target = make_target(config, units, structure, policy)
 
-    record = _record(config, workers, start, data) | {
+    record: Record = _record(config, workers, start, data) | {
         "policy": policy,
         "units": [asdict(unit) for unit in units],
     }

@@ -7,7 +7,7 @@ from torch import nn
 
 from infoprune.inference import chunk_size, frozen_copy, to_default_layout, to_fastest_layout
 from infoprune.refit import reestimate_batch_norm, refit
-from infoprune.structure.branches import analyse
+from infoprune.structure.discovery import analyse
 
 from .chance import Draw, generator
 from .console import progress, say
@@ -34,7 +34,7 @@ def train_start(job: Job) -> str:
     if origin == "new head":
         say(
             f"Stage 0: the hub model knows other classes, so it gets a new head for these "
-            f"{len(job.data.classes)}, and is fine-tuned for {epochs:g} epochs"
+            f"{len(job.data.classes)}" + f", and is fine-tuned for {epochs:g} epochs" * (epochs > 0)
         )
     elif epochs:
         say(

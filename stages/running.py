@@ -48,10 +48,11 @@ def execute(config: Config, objects: dict[str, Any]) -> Path:
                 workers.agree()  # torchrun ends all workers as soon as one exits.
                 raise
             except Exception as error:
+                cause = workers.root_cause(error)
                 _note(
                     job,
                     "failed",
-                    str(error) if isinstance(error, (InputError, RunError)) else first_line(error),
+                    str(cause) if isinstance(cause, (InputError, RunError)) else first_line(cause),
                 )
                 raise
             workers.on_first(lambda: _conclude(job, status))

@@ -4,7 +4,6 @@ import codecs
 import hashlib
 import json
 import math
-import numbers
 import operator
 import os
 import re
@@ -81,7 +80,7 @@ def _checked(name: str, value: Any) -> Any:
     kind, several = kind_of(name)
     if not several:
         return _checked_item(name, kind, value)
-    items = list(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) else [value]
+    items = list(value) if isinstance(value, (list, tuple)) or len(getattr(value, "shape", ())) else [value]
     if not items:
         raise InputError(f"{flag(name)} needs at least one value.")
     if name != "keep" and all(isinstance(item, str) for item in items) and len(items) == 1:
@@ -89,18 +88,18 @@ def _checked(name: str, value: Any) -> Any:
     return tuple(_checked_item(name, kind, item) for item in items)
 
 
-def _checked_item(name: str, kind: type, value: Any) -> Any:
+def _checked_item(name: str, kind: Any, value: Any) -> Any:
     rules = FIELDS[name].metadata
     try:
         if kind is str and isinstance(value, (str, os.PathLike)):
             value = os.fspath(value)
-        elif kind in (int, float) and isinstance(value, (str, numbers.Real)) and not isinstance(value, bool):
+        elif kind in (int, float) and type(value) is not bool:
             if not math.isfinite(float(value)) or float(kind(value)) != float(value):
                 raise ValueError
             value = kind(value)
         if type(value) is not kind or value == "":
             raise ValueError
-    except ValueError:
+    except (TypeError, ValueError):
         raise InputError(f"{flag(name)} must be {_KINDS[kind]}, not {value!r}.") from None
     if value not in (choices := rules.get("choices", [value])):
         raise InputError(

@@ -65,7 +65,7 @@ def starting_model(config: Config, data: Data | None, module: nn.Module | None =
     model = built.model.to("cpu", torch.float32).eval().requires_grad_()
     first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     channels = first.in_channels if first and first.in_channels in (1, 3) else request.channels
-    architecture = {
+    architecture: Record = {
         "source": None if module is not None else source,
         "classes": request.classes,
         "channels": channels,

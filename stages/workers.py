@@ -28,6 +28,8 @@ class Workers:
     rank: int = 0
     count: int = 1
     control: Any = None  # A gloo group: agreeing on things never makes a GPU wait.
+    store: dist.Store | None = None
+    timeout_seconds: float = 0
     stop: StopRequest = field(default_factory=StopRequest)
 
     @property
@@ -73,6 +75,26 @@ class Workers:
             dist.broadcast(packed, 0)
             tensor.copy_(packed)
 
+    def root_cause(self, error: Exception) -> Exception:
+        """Publish this worker's error, unless another's came first: then that is what ended this one."""
+        if isinstance(error, dist.DistError) or "/gloo/" in str(error):
+            error = RunError(
+                f"A worker died, or gave no answer within --timeout ({self.timeout_seconds:g} s). "
+                "Run the same command to continue."
+            )
+        known = isinstance(error, (InputError, RunError))
+        message = str(error) if known else f"Worker {self.rank} failed: {first_line(error)}"
+        node = os.environ.get("GROUP_RANK")
+        first = own = json.dumps([self.rank, node, isinstance(error, InputError), message])
+        with suppress(RuntimeError):
+            first = self.store.compare_set("error", "", own).decode() if self.store else own
+        if first == own:
+            return error
+        _, first_node, bad_input, message = json.loads(first)
+        relayed = InputError(message) if bad_input else RunError(message)
+        vars(relayed)["already_shown"] = first_node == node or os.environ.get("LOCAL_RANK") != "0"
+        return relayed
+
 
 def pick_device(name: str) -> torch.device:
     local = int(os.environ.get("LOCAL_RANK", 0))
@@ -94,54 +116,35 @@ def pick_device(name: str) -> torch.device:
 @contextmanager
 def joined(device_name: str, timeout_seconds: float) -> Iterator[Workers]:
     """Join the group that torchrun describes in the environment, if there is one."""
-    device = pick_device(device_name)
+    workers = Workers(pick_device(device_name), timeout_seconds=timeout_seconds)
     timeout = timedelta(seconds=timeout_seconds)
-    if dist.is_available() and dist.is_initialized():  # The calling script's own group.
-        yield Workers(device, dist.get_rank(), dist.get_world_size(), dist.new_group(None, timeout, "gloo"))
+    callers_group = dist.is_available() and dist.is_initialized()
+    if not callers_group and int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield workers
         return
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield Workers(device)
-        return
-    store = None
     try:
-        # Workers may start far apart, so joining has time to spare whatever the time-out.
-        store, rank, count = next(dist.rendezvous("env://", timeout=max(timeout, timedelta(minutes=2))))
-        # torchrun's store outlives a restart, and still holds the dead workers' addresses.
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"infoprune/{attempt}/{next(_JOINS)}", store)
-        store.set(f"here/{rank}", "")
-        store.wait([f"here/{other}" for other in range(count)])
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
-        yield Workers(
-            device, rank, count, dist.new_group(None, timeout, "gloo") if backend == "nccl" else None
-        )
+        if not callers_group:
+            workers.store = _start_group("nccl" if workers.device.type == "cuda" else "gloo", timeout)
+        workers.rank, workers.count = dist.get_rank(), dist.get_world_size()
+        if callers_group or workers.device.type == "cuda":
+            workers.control = dist.new_group(None, timeout, "gloo")
+        yield workers
     except Exception as error:
-        if (shared := _first_error(store, error, timeout_seconds)) is error:
+        if (cause := workers.root_cause(error)) is error:
             raise
-        raise shared from error
+        raise cause from error
     finally:
-        if dist.is_initialized():
+        if dist.is_initialized() and not callers_group:
             dist.destroy_process_group()
 
 
-def _first_error(store: dist.Store | None, error: Exception, timeout_seconds: float) -> Exception:
-    """Publish this worker's error, unless another's came first: then that is what ended this one."""
-    if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
-        error = RunError(
-            f"A worker died, or gave no answer within --timeout ({timeout_seconds:g} s). "
-            "Run the same command to continue."
-        )
-    known = isinstance(error, (InputError, RunError))
-    message = str(error) if known else f"Worker {os.environ.get('RANK')} failed: {first_line(error)}"
-    node = os.environ.get("GROUP_RANK")
-    own = json.dumps([os.environ.get("RANK"), node, isinstance(error, InputError), message])
-    first = own
-    with suppress(RuntimeError):
-        first = store.compare_set("error", "", own).decode() if store else own
-    if first == own:
-        return error
-    _, first_node, bad_input, message = json.loads(first)
-    relayed = InputError(message) if bad_input else RunError(message)
-    vars(relayed)["already_shown"] = first_node == node or os.environ.get("LOCAL_RANK") != "0"
-    return relayed
+def _start_group(backend: str, timeout: timedelta) -> dist.Store:
+    # Workers may start far apart, so joining has time to spare whatever the time-out.
+    store, rank, count = next(dist.rendezvous("env://", timeout=max(timeout, timedelta(minutes=2))))
+    # torchrun's store outlives a restart, and still holds the dead workers' addresses.
+    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    store = dist.PrefixStore(f"infoprune/{attempt}/{next(_JOINS)}", store)
+    store.set(f"here/{rank}", "")
+    store.wait([f"here/{other}" for other in range(count)])
+    dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
+    return store

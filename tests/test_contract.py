@@ -15,7 +15,7 @@ from zoo import ZOO, randomise
 from infoprune import find_units, remove_units, score_units
 from infoprune.modules import logits_of, relative_error
 from infoprune.sources.weights import plain_state
-from infoprune.structure.branches import analyse
+from infoprune.structure.discovery import analyse
 from infoprune.structure.graph import record_graph
 
 

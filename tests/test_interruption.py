@@ -92,7 +92,8 @@ def test_a_signal_saves_the_very_step(digits, tmp_path, unbroken, name, workers)
     assert code == 128 + getattr(signal, name) and "Traceback" not in output
     assert output.count(f"infoprune resume {out}") == 1
     assert summary(out)["status"] == "interrupted"
-    assert "resuming at step 7 " in finish(["resume", out])
+    # The model has 5 blocks, and runs once before training: call 33 is in the sixth step.
+    assert "resuming at step 6 " in finish(["resume", out])
     assert differences(out, unbroken(workers)) == []
 
 
@@ -153,6 +154,7 @@ def test_a_stopped_rank_times_out(digits, tmp_path):
     os.kill(int(marker.read_text()), signal.SIGKILL)  # torchrun would, 30 s later.
     code, output = wait(launcher)
     assert code == 1 and "no answer within --timeout (8 s)" in output
+    assert "--timeout" in summary(out)["message"]
 
 
 def test_an_error_on_one_rank_ends_all_with_its_message(digits, tmp_path):

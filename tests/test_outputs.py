@@ -112,7 +112,8 @@ session = onnxruntime.InferenceSession("model.onnx")
 extras = {"classes": "", "preprocessing": ""}
 module = torch.export.load("model.pt2", extra_files=extras).module()
 for size in (1, 5):
-    for logits in session.run(None, {"images": images[:size]})[0], module(torch.tensor(images[:size])).detach():
+    batch = images[:size]
+    for logits in session.run(None, {"images": batch})[0], module(torch.tensor(batch)).detach():
         numpy.testing.assert_allclose(logits, expected[:size], rtol=1e-3, atol=1e-4)
 for metadata in session.get_modelmeta().custom_metadata_map, extras:
     assert json.loads(metadata["classes"]) == list("0123456")
@@ -151,7 +152,7 @@ def test_the_export_command_keeps_only_a_file_that_matches(finished, tmp_path, c
     path = tmp_path / "model.pt2"
     assert "× as fast" in cli("export", finished, *flags(format="pt2", to=path)).out
     before, honest = path.read_bytes(), exporting.FORMATS["pt2"]
-    skewed = honest._replace(open=lambda content: lambda images, run=honest.open(content): 1.01 * run(images))
+    skewed = honest._replace(open=lambda content: lambda images: 1.01 * honest.open(content)(images))
     monkeypatch.setitem(exporting.FORMATS, "pt2", skewed)
     result = cli("export", finished, "--stage", 1, "--to", path)
     assert result.code == 1 and "was not kept" in result.err and path.read_bytes() == before

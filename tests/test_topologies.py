@@ -168,7 +168,34 @@ def test_a_long_skip_leaves_the_blocks_inside_it_removable():
         "1.body.1": None,
         "1": "its skip connection goes around other units",
     }
-    same_after_removal(model, ["1.body.1"], "1.body.1")
+    pruned = same_after_removal(model, ["1.body.1"], "1.body.1")
+    assert listing(pruned) == {"1.body.0": None, "1": "its skip connection goes around other units"}
+
+
+def test_a_view_of_a_parameter_handed_to_a_module():
+    block = Block(
+        lambda self, x: x + self.a(x) * self.b(self.token.expand_as(x)),
+        a=conv(),
+        b=conv(),
+        token=nn.Parameter(torch.ones(8, 1, 1)),
+    )
+    assert not list(same_after_removal(network(block), ["1"], "1.a")[1].parameters())
+
+
+def test_a_unit_that_feeds_only_other_branches_is_not_removable():
+    def fuse(self, x):
+        side = x + self.a(x)
+        return (x + self.b(side)) * (x + self.c(side))
+
+    assert listing(network(Block(fuse, a=conv(), b=conv(), c=conv())))["1.a"] == "it feeds only other units"
+
+
+def test_half_of_a_split_is_no_skip_connection():
+    def shuffle(self, x):
+        left, right = x.chunk(2, 1)
+        return torch.cat([left, self.a(right)], 1)
+
+    assert listing(network(Block(shuffle, a=conv(4, 4)))) == {}
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

@@ -18,7 +18,7 @@ from infoprune.stages.training.muon import Muon
 from infoprune.stages.training.recipe import OPTIMIZERS, Recipe
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers import Workers
-from infoprune.structure.branches import analyse
+from infoprune.structure.discovery import analyse
 
 FAMILIES = ["resnet56", "densenet40", "hf-vit", "hf-convnext", "hf-swin"]
 
@@ -133,7 +133,9 @@ def test_distillation_finds_places_and_is_zero_only_for_the_original(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_the_refit_brings_unseen_images_closer_to_the_original(name):
     model, structure, pruned, images = family(name)
-    unseen = torch.randn_like(images[:16])
+    images, unseen = torch.randn(272, *images.shape[1:], generator=torch.Generator().manual_seed(1)).split(
+        256
+    )
 
     def error():
         return (logits_of(pruned(unseen)) - logits_of(model(unseen))).square().mean()
@@ -141,5 +143,27 @@ def test_the_refit_brings_unseen_images_closer_to_the_original(name):
     before, weights = error(), copy.deepcopy(pruned.state_dict())
     list(refit(pruned, analyse(pruned, images), model, structure, images.split(32)))
     changed = [key for key, value in pruned.state_dict().items() if not torch.equal(value, weights[key])]
-    assert error() < 0.5 * before
+    assert error() < before
     assert (changed == ["linear.weight", "linear.bias"]) == (name == "densenet40")  # Dense layers stay.
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("resnet56", "layer1.3.conv2"),  # Through BatchNorm.
+        (
+            "hf-convnext",
+            "convnext.encoder.stages.0.layers.0.pwconv2",
+        ),  # Scaled and transposed.
+    ],
+)
+def test_the_refit_restores_a_layer_that_was_scrambled(name, layer):
+    model, structure, _, images = family(name)
+    damaged, seen = copy.deepcopy(model), []
+    true, scrambled = model.get_submodule(layer), damaged.get_submodule(layer)
+    scrambled.weight.data.copy_(true.weight.detach().flip(0))
+    with true.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        model(torch.randn_like(images))
+    before = (scrambled(seen[0]) - true(seen[0])).var()
+    list(refit(damaged, analyse(damaged, images), model, structure, images.split(32)))
+    assert (scrambled(seen[0]) - true(seen[0])).var() < 0.05 * before

@@ -1,6 +1,5 @@
 """The dataflow graph of one real forward pass."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from ..errors import InputError, first_line
 from ..modules import logits_of, measuring, tensors_in
+from .macs import MacCounter
 
 _ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
 _CONCATENATIONS = {"cat", "concat", "concatenate"}
@@ -62,6 +61,7 @@ class Op:
     macs: int = 0
     merge: int | None = None  # For a merge of computed tensors: its number within `stack[-1]`.
     from_images: bool = False
+    splits: bool = False  # It has several results, which the graph does not tell apart.
     overwritten: bool = False  # A later operation changes the result in place.
     consumers: list["Op"] = field(default_factory=list)
 
@@ -127,7 +127,7 @@ def ancestors(op: Op, skip: Callable[[Op, Op], bool] | None = None) -> set[Op]:
 def record_graph(model: nn.Module, example: Tensor) -> Graph:
     if not isinstance(example, Tensor) or example.ndim < 2 or len(example) == 0:
         raise InputError("The example must be a batch of images, such as torch.randn(1, 3, 224, 224).")
-    counter = FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION)
+    counter = MacCounter()
     with measuring(model), ExitStack() as hooks:
         images = example[:1].detach().clone()
         recorder = _Recorder(model, images, counter)
@@ -145,16 +145,8 @@ def record_graph(model: nn.Module, example: Tensor) -> Graph:
     return recorder.graph(logits_of(output))
 
 
-def _attention_flops(query: Any, key: Any, value: Any, *_args: Any, **_kwargs: Any) -> int:
-    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
-
-
-# torch's counter has no formula for the CPU's fused attention.
-_CPU_ATTENTION = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-
-
 class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, images: Tensor, counter: FlopCounterMode) -> None:
+    def __init__(self, model: nn.Module, images: Tensor, counter: MacCounter) -> None:
         super().__init__()
         self.counter = counter
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -173,7 +165,7 @@ class _Recorder(TorchFunctionMode):
         self.stack.pop().output = self.producers.get(id(next(tensors_in(output), None)))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, flops = function_name(func), self.counter.get_total_flops()
+        name, macs = function_name(func), self.counter.macs
         given = list(tensors_in((args, kwargs)))
         versions = [_version(tensor) for tensor in given]
         result = func(*args, **(kwargs or {}))
@@ -186,7 +178,8 @@ class _Recorder(TorchFunctionMode):
         inputs = [self.producers[id(tensor)] for tensor in given if id(tensor) in self.producers]
         op = Op(len(self.ops), name, inputs, tuple(results[0].shape), tuple(self.stack))
         op.parameters = [self.names[id(tensor)] for tensor in given if id(tensor) in self.names]
-        op.macs = (self.counter.get_total_flops() - flops) // 2
+        op.macs = self.counter.macs - macs
+        op.splits = len(results) > 1
         op.from_images = any(source.from_images for source in inputs)
         if operands := merge_operands(name, args):
             op.merge = self.stack[-1].merges if len(operands) == len(inputs) else None

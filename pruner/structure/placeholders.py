@@ -21,8 +21,3 @@ class NoChannels(nn.Module):
 
     def forward(self, *inputs: Any) -> Tensor:
         return next(tensors_in(inputs))[:, :0]
-
-
-def has_lost_units(block: nn.Module) -> bool:
-    """Whether `block` held more units once, so that the names of those left keep their suffix."""
-    return "forward" in vars(block) or any(isinstance(child, NoChannels) for child in block.modules())

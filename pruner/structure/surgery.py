@@ -9,15 +9,18 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..modules import cloned, measuring, replace_module
-from .branches import Branch
+from .branches import Branch, Structure
 from .channels import channels_by_op, slice_inputs
 from .graph import Graph, Op, function_name, record_graph
+from .naming import remember
 from .placeholders import NoChannels, Removed
 from .program import Child, Method, Program, PrunedForward, Ref, Step, slots_in
 from .recording import RandomPathError, UnrecordableError, record_program
 
 
-def cut_out(model: nn.Module, graph: Graph, branches: Collection[Branch], example: Tensor) -> nn.Module:
+def cut_out(
+    model: nn.Module, structure: Structure, branches: Collection[Branch], example: Tensor
+) -> nn.Module:
     """A copy of `model` without these branches, or any parameter that only they used."""
     model = copy.deepcopy(model)
     merged = [branch for branch in branches if branch.site.merge is not None]
@@ -31,7 +34,8 @@ def cut_out(model: nn.Module, graph: Graph, branches: Collection[Branch], exampl
     for branch in branches:
         if branch.site.merge is None:
             replace_module(model, branch.site.module, NoChannels())
-    _drop_unused(model, graph, record_graph(model, example))
+    _drop_unused(model, structure.graph, record_graph(model, example))
+    remember(model, (branch for branch in structure.branches.values() if branch not in branches))
     return model
 
 

@@ -9,7 +9,7 @@ from dataclasses import fields
 from infoprune.errors import InputError
 from infoprune.latency import latencies_ms
 from infoprune.runfiles import Record, RunFiles
-from infoprune.structure.branches import analyse
+from infoprune.structure.discovery import analyse
 
 from ..config import DataSettings
 from ..console import count, is_first_worker, table, warn

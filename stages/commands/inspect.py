@@ -24,7 +24,8 @@ def main(arguments: Namespace) -> None:
     if arguments.json and arguments.csv:
         raise InputError("Give --json or --csv, not both.")
     path = Path(arguments.folder)
-    view, keep = None, []
+    view: Record | None = None
+    keep: list[str] = []
     stages: dict[int | None, list[Record]]
     if path.is_file():
         stages = {None: _bare_scores(path)}
@@ -101,7 +102,7 @@ def _unit_table(rows: list[Record]) -> str:
 
 
 def _print_csv(stages: dict[int | None, list[Record]]) -> None:
-    rows = [{"stage": stage} | row for stage, rows in stages.items() for row in rows]
+    rows: list[Record] = [{"stage": stage} | row for stage, rows in stages.items() for row in rows]
     writer = csv.DictWriter(sys.stdout, list(rows[-1]) if rows else ["stage", "name"], lineterminator="\n")
     writer.writeheader()
     for row in rows:

@@ -6,7 +6,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from infoprune.structure.branches import analyse
+from infoprune.structure.discovery import analyse
 from infoprune.units import checked_units
 
 from ..console import count, say, table

@@ -44,14 +44,13 @@ def render(folder: RunFolder, status: str | None) -> str:
         _map(names, labels, scores, view),
     )
     if scores:
-        rule = "The given policy" if config["policy"] else f"The {config['select']} rule"
-        basis = ", which judges a unit by what the whole network loses without it" * (
-            rule == "The greedy rule"
-        )
+        rule = "the given policy" if config["policy"] else f"the {config['select']} rule"
         note = (
             f"Each unit's {config['score']} score, with the standard error over {config['rounds']} rounds. "
-            f"Higher means that its output tells more about the label. {rule} chose those not in blue{basis}."
+            f"Higher means that its output tells more about the label. Blue units were kept by {rule}."
         )
+        if rule == "the greedy rule":
+            note += " That rule does not rank these bars: it measures what the whole network loses."
         section("Scores", note, charts.scores_chart(scores, labels))
     if len(results) > 1:
         section("Accuracy against cost", "Points are numbered by stage.", charts.trade_off_chart(results))
@@ -181,7 +180,9 @@ def _class_losses(folder: RunFolder, stage: int, classes: list[str]) -> list[tup
 
 
 def _command(stored: Record) -> str:
-    settings = {name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()}
+    settings: Record = {
+        name: tuple(value) if isinstance(value, list) else value for name, value in stored.items()
+    }
     if IN_MEMORY not in settings.values():
         return shlex.join(["infoprune", "run", *as_flags(Config(**settings))])
     changed = {name: value for name, value in settings.items() if value != getattr(Config(), name)}

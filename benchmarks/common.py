@@ -1,0 +1,62 @@
+"""Arguments, inputs and timing that the benchmarks share."""
+
+import argparse
+import platform
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from infoprune.stages.job import Job
+from infoprune.stages.preparation import prepare
+from infoprune.stages.running import keep_freed_memory
+from infoprune.stages.settings import make_config
+from infoprune.stages.workers import Workers, pick_device
+
+
+def parser(description: str | None, parts: list[str]) -> argparse.ArgumentParser:
+    arguments = argparse.ArgumentParser(description=description)
+    arguments.add_argument("parts", nargs="*", default=parts, metavar="PART", help=f"of: {', '.join(parts)}")
+    arguments.add_argument("--data", type=Path, required=True, help="CIFAR-10, as train/ and test/ folders")
+    arguments.add_argument(
+        "--checkpoints", type=Path, required=True, help="holds resnet56-*.th, resnet20-*.th"
+    )
+    arguments.add_argument("--device", default="cpu")
+    return arguments
+
+
+def cifar_settings(arguments: argparse.Namespace, model: str = "resnet56") -> dict[str, Any]:
+    weights = next(arguments.checkpoints.glob(f"{model}-*.th"))
+    return {"model": model, "weights": weights, "data": arguments.data, "device": arguments.device}
+
+
+def cifar_job(arguments: argparse.Namespace, workers: Workers | None = None, **settings: Any) -> Job:
+    keep_freed_memory()  # Baselines get the same allocator settings as the product.
+    config = make_config(cifar_settings(arguments) | {"out": tempfile.mkdtemp()} | settings)
+    return prepare(config, {}, workers or Workers(pick_device(config.device)))
+
+
+def seconds(task: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    task()
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def medians(tasks: dict[str, Callable[[], object]], repeats: int) -> dict[str, float]:
+    """Median seconds for each task. The tasks take turns."""
+    turns = [{name: seconds(task) for name, task in tasks.items()} for _ in range(repeats)]
+    times = {name: statistics.median(turn[name] for turn in turns) for name in tasks}
+    for name, taken in times.items():
+        print(f"  {name}: {taken:.3f} s", flush=True)
+    return times
+
+
+def print_hardware(device: str) -> None:
+    chip = torch.cuda.get_device_name() if device != "cpu" else torch.backends.cpu.get_cpu_capability()
+    print(f"{platform.machine()} {chip}, {torch.get_num_threads()} threads, torch {torch.__version__}")

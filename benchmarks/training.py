@@ -1,0 +1,138 @@
+"""Retraining ResNet-56 less 15 units, against what one would write by hand."""
+
+import copy
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from common import cifar_job, medians, parser, print_hardware, seconds
+from torch import Tensor, nn
+from torch.nn import functional
+from torchvision import datasets, transforms
+
+from infoprune import remove_units
+from infoprune.stages.choosing import score
+from infoprune.stages.job import Job
+from infoprune.stages.training.distill import Teacher
+from infoprune.stages.training.loop import train
+from infoprune.stages.training.recipe import Recipe
+from infoprune.stages.workers import joined
+
+STEPS = 40
+REMOVED = [f"layer{group}.{block}" for group in (1, 2, 3) for block in (1, 2, 4, 6, 7)]
+
+
+def student(job: Job) -> nn.Module:
+    return remove_units(job.original, REMOVED, job.example)
+
+
+def ours(
+    job: Job, model: nn.Module, optimizer: str, teacher: Teacher | None = None, steps: int = STEPS
+) -> None:
+    """The product's whole loop, with its set-up and closing checkpoint."""
+    job.workers.on_first(lambda: job.folder.drop_progress(1))
+    epochs = steps / (len(job.feeds["train"]) // job.config.batch_size)
+    train(job, 1, model, Recipe(epochs, optimizer, 0.001), teacher)
+
+
+def by_hand(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> None:
+    optimizer = torch.optim.SGD(
+        model.train().parameters(), 0.001, 0.9, weight_decay=5e-4, nesterov=True, fused=True
+    )
+    for images, labels in itertools.islice(batches, STEPS):
+        functional.cross_entropy(model(images.to(device)), labels.to(device)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def loop(arguments: Namespace) -> None:
+    job = cifar_job(arguments)
+    device, size, preprocessing = job.workers.device, job.config.batch_size, job.feeds["train"].preprocessing
+    steps = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+    transform = transforms.Compose([*steps, transforms.Normalize(preprocessing.mean, preprocessing.std)])
+    loader = torch.utils.data.DataLoader(
+        datasets.ImageFolder(arguments.data / "train", transform), size, shuffle=True
+    )
+    images, labels = next(iter(loader))
+    resident = itertools.repeat((images.to(device, memory_format=torch.channels_last), labels.to(device)))
+    tasks = {
+        "ours": partial(ours, job, student(job), "sgd"),
+        "plain": partial(by_hand, student(job), loader, device),
+        "bare": partial(by_hand, student(job).to(memory_format=torch.channels_last), resident, device),
+        "ours with Muon": partial(ours, job, student(job), "muon"),
+    }
+    times = medians(tasks, 3)
+    print(
+        f"{STEPS * size / times['ours']:.0f} images/s: {times['plain'] / times['ours']:.2f}× the plain loop, "
+        f"{times['bare'] / times['ours']:.2f}× the bare step"
+    )
+
+
+def distillation(arguments: Namespace) -> None:
+    """Both teachers give the same targets, so accuracy after equal steps is the same."""
+    job = cifar_job(arguments)
+    fast, straightforward = (Teacher(job.original, job.structure, job.example) for _ in range(2))
+    straightforward.model = copy.deepcopy(job.original).to(memory_format=torch.channels_last)
+    straightforward.chunk = job.config.batch_size
+    teachers = {"ours": fast, "straightforward": straightforward, "no teacher": None}
+    times = medians(
+        {name: partial(ours, job, student(job), "muon", each, 20) for name, each in teachers.items()}, 3
+    )
+    print(
+        f"{20 * job.config.batch_size / times['ours']:.0f} images/s: "
+        f"{times['straightforward'] / times['ours']:.2f}× as fast"
+    )
+
+
+def one_group(arguments: Namespace) -> None:
+    """What each worker of the `workers` part runs."""
+    with joined(arguments.device, 600) as group:
+        job = cifar_job(arguments, group)
+        model = student(job)
+        ours(job, model, "sgd", steps=2)
+        times = {
+            "scoring": seconds(partial(score, job, 1, job.original)),
+            "retraining": seconds(partial(ours, job, model, "sgd")),
+        }
+        if group.is_first:
+            print(json.dumps(times))
+
+
+def workers(arguments: Namespace) -> None:
+    def measure(count: int) -> dict[str, float]:
+        launcher = [
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            str(count),
+            "--master-addr",
+            "127.0.0.1",
+        ]
+        options = [f"--{name}={getattr(arguments, name)}" for name in ("data", "checkpoints", "device")]
+        command = [sys.executable, *launcher, __file__, "one-group", *options]
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
+
+    turns = [[measure(count) for count in (1, 2)] for _ in range(3)]
+    for work in ("scoring", "retraining"):
+        one, two = (statistics.median(turn[index][work] for turn in turns) for index in (0, 1))
+        print(f"{work}: {one:.2f} s on one worker, {two:.2f} s on two: {one / two:.2f}×")
+
+
+PARTS = {"loop": loop, "distillation": distillation, "workers": workers}
+
+if __name__ == "__main__":
+    options = parser(__doc__, list(PARTS)).parse_args()
+    if options.parts == ["one-group"]:
+        one_group(options)
+    else:
+        print_hardware(options.device)
+        for part in options.parts:
+            PARTS[part](options)
