@@ -13,7 +13,9 @@ from .modules import logits_of
 from .runfiles import RunFiles
 from .sources import Request, build, is_own_code
 from .sources.weights import load_weights
-from .units import remove_units
+from .structure.discovery import analyse
+from .structure.surgery import cut_out
+from .units import branches_named
 
 
 def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | None = None) -> nn.Module:
@@ -58,7 +60,11 @@ def load_unwrapped(files: RunFiles, stage: int | None, model: nn.Module | None) 
             )
             model = build(source, request).model
     removed = architecture["removed_before"] + results[stage]["removed"]
-    model = remove_units(model, removed, example_for(files)) if removed else model
+    if removed:
+        # The run has checked these removals. The weights here are arbitrary, and might overflow.
+        example = example_for(files)
+        structure = analyse(model, example)
+        model = cut_out(model, structure, branches_named(structure, removed), example)
     weights = safetensors.torch.load(files.read(stage, "model.safetensors"))
     load_weights(model, weights, files.stage_path(stage))
     return model.eval()

@@ -42,13 +42,7 @@ def find_units(model: nn.Module, example: Tensor) -> list[Unit]:
 def remove_units(model: nn.Module, names: Iterable[str], example: Tensor) -> nn.Module:
     """A smaller, trainable copy of `model`, checked against the original with these units silenced."""
     structure = analyse(model, example)
-    branches = []
-    for name in dict.fromkeys([names] if isinstance(names, str) else names):
-        if name not in structure.branches:
-            raise InputError(f"The model has no unit {name!r}.{suggestion(name, structure.branches)}")
-        if reason := structure.branches[name].reason:
-            raise InputError(f"{name} cannot be removed: {reason}.")
-        branches.append(structure.branches[name])
+    branches = branches_named(structure, [names] if isinstance(names, str) else names)
     try:
         return _checked_cut(model, structure, branches, example)
     except UnrecordableError as error:
@@ -56,6 +50,17 @@ def remove_units(model: nn.Module, names: Iterable[str], example: Tensor) -> nn.
         culprit = next((branch for branch in branches if branch.reason), None)
         name, reason = (culprit.name, culprit.reason) if culprit else ("This set of units", str(error))
         raise InputError(f"{name} cannot be removed: {reason}.") from error
+
+
+def branches_named(structure: Structure, names: Iterable[str]) -> list[Branch]:
+    branches = []
+    for name in dict.fromkeys(names):
+        if name not in structure.branches:
+            raise InputError(f"The model has no unit {name!r}.{suggestion(name, structure.branches)}")
+        if reason := structure.branches[name].reason:
+            raise InputError(f"{name} cannot be removed: {reason}.")
+        branches.append(structure.branches[name])
+    return branches
 
 
 def checked_units(model: nn.Module, structure: Structure, example: Tensor) -> list[Unit]:

@@ -61,6 +61,28 @@ def test_without_split_folders_the_split_is_seeded_and_stratified(tmp_path):
     assert first["val"].rows.tolist() == again["val"].rows.tolist() != other["val"].rows.tolist()
 
 
+def test_a_class_may_be_called_train(tmp_path):
+    assert read(fill(tmp_path, ["bus", "train"])).classes == ["bus", "train"]
+
+
+def test_pixels_and_normalised_floats_do_not_mix(tmp_path):
+    ready = torch.utils.data.TensorDataset(torch.randn(4, 3, 8, 8), torch.arange(4) % 2)
+    with pytest.raises(ValueError, match="in one form"):
+        run("resnet20", fill(tmp_path, "ab"), val=ready)
+
+
+def test_a_dataset_with_random_transforms_gives_the_same_run_on_any_loader(tmp_path):
+    steps = [torchvision.transforms.RandomCrop(8, 2), torchvision.transforms.ToTensor()]
+    data = torchvision.datasets.ImageFolder(
+        fill(tmp_path / "images", "abc", 14), torchvision.transforms.Compose(steps)
+    )
+    runs = [
+        run("resnet20", data, out=tmp_path / str(count), loader_workers=count, remove=1, **QUICK)
+        for count in (0, 2)
+    ]
+    assert differences(*runs) == []
+
+
 def test_explicit_val_and_test_folders(tmp_path):
     train, val = fill(tmp_path / "a", "xyz"), fill(tmp_path / "b", "z", 2)
     data = read(train, val=val, test=fill(tmp_path / "c", "yz", 1))

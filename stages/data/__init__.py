@@ -39,6 +39,10 @@ def read_data(config: Config, datasets: dict[str, Any]) -> Data:
             data.splits[role] = _renumbered(
                 other.splits[role], other.classes, data.classes, f"The {role} data"
             )
+    if len({split.images.normalised for split in data.splits.values()}) > 1:
+        raise InputError(
+            "Some splits hold normalised floats and others raw pixels. Give them all in one form."
+        )
     if config.classes:
         data = in_class_order(data, list(config.classes), "--classes")
     if "val" not in data.splits and "train" in data.splits:
@@ -69,7 +73,8 @@ def _read(source: Any, role: str, config: Config) -> Data:
         return read_published(source, data_home(config))
     path = Path(source)
     if path.is_dir():
-        return read_official_files(path) or read_folder(path, role)
+        official = None if (path / "train").is_dir() else read_official_files(path)
+        return official or read_folder(path, role)
     if not path.exists():
         raise InputError(f"The data {path} does not exist.{suggestion(path.name, NAMED_DATA)}")
     if path.suffix.lower() != ".npz":

@@ -27,7 +27,9 @@ def read_folder(root: Path, role: str) -> Data:
     found = {
         name: [each for each in children if each.name.lower() in words] for name, words in SPLIT_NAMES.items()
     }
-    has_splits = found["train"] or (children and sum(map(len, found.values())) == len(children))
+    # Among vehicles, `train` is a class: it holds images, not class folders.
+    has_train = any(_entries(folder, folders=True) for folder in found["train"])
+    has_splits = has_train or (children and sum(map(len, found.values())) == len(children))
     if not has_splits and len(children) == 1 and _entries(children[0], folders=True):
         return read_folder(children[0], role)  # An archive that unpacked into a folder of its own.
     listings: dict[str, Listing] = {}

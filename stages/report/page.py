@@ -28,7 +28,10 @@ def render(folder: RunFolder, status: str | None) -> str:
     names = [unit["name"] for unit in run["units"]]
     shared = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""  # noqa: RUF071
     labels = [name[len(shared) :].lstrip(".") for name in names]
-    title = escape(f"{Path(config['model'] or 'resnet20').name} on {Path(config['data'] or 'digits').name}")
+    model, data = (
+        Path(config[name] or default).name for name, default in (("model", "resnet20"), ("data", "digits"))
+    )
+    title = escape(f"{model.replace(IN_MEMORY, 'Your model')} on {data.replace(IN_MEMORY, 'your data')}")
     parts = [
         f"<h1>{title}</h1>",
         _answer(view, run),

@@ -70,7 +70,9 @@ def train(
 
     def save() -> None:
         nonlocal saved_at
-        if not all(tensor.isfinite().all() for tensor in model.state_dict().values()):
+        # A buffer may hold infinities on purpose, as an attention mask does.
+        finite = all(weight.isfinite().all() for weight in model.parameters())
+        if not finite or any(buffer.isnan().any() for buffer in model.buffers()):
             raise _diverged(stage, len(history.losses), "weights became")
         checkpoints.save(len(history.losses), stepper.state() | {"history": vars(history)})
         saved_at = time.monotonic()

@@ -1,0 +1,46 @@
+"""The docs' examples, run as written."""
+
+import re
+import shlex
+
+import pytest
+from harness import ROOT, summary
+
+from infoprune.stages.cli import make_parser
+from infoprune.stages.settings import make_config, read_toml
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S)
+
+
+@pytest.mark.filterwarnings("ignore:The model's accuracy")
+def test_the_python_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for code in blocks("docs/python.md", "python"):
+        exec(code, {})
+    (folder,) = (tmp_path / "output").iterdir()
+    assert len(summary(folder)["stages"][-1]["removed"]) == 3
+
+
+def test_the_walk_through_and_what_reads_its_files(tmp_path, monkeypatch, cli):
+    monkeypatch.chdir(tmp_path)
+    for line in blocks("docs/commands.md", "sh")[0].splitlines():
+        result = cli(*shlex.split(line, comments=True)[1:])
+        assert result.code == 0, result.err
+    for code in blocks("docs/commands.md", "python") + blocks("docs/run-folder.md", "python"):
+        exec(code, {})
+    (tmp_path / "example.toml").write_text(blocks("docs/commands.md", "toml")[0])
+    assert make_config(read_toml(tmp_path / "example.toml")).cut_macs == 0.4
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_flags_exist(page):
+    text = page.read_text("utf-8")
+    assert [
+        link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()
+    ] == []
+    known = {flag for command in make_parser()[1].values() for flag in command._option_string_actions}
+    assert set(re.findall(r"`(--[a-z-]+)", text)) <= known
