@@ -3,6 +3,7 @@
 import json
 import platform
 from dataclasses import asdict, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,7 @@ def prepare(config: Config, objects: dict[str, Any], workers: Workers) -> Job:
         raise InputError("--weights needs --data: the images that the model classifies.")
     # An object has no name to find its run by, so that folder is named from the content, below.
     folder = RunFolder(config.out or default_folder(config)) if config.out or not objects else None
-    stored = workers.on_first(lambda: _stored_run(folder, config)) if folder else None
+    stored = workers.on_first(partial(_stored_run, folder, config)) if folder else None
 
     data = read_data(config, objects)
     if "train" not in data.splits:
@@ -60,14 +61,12 @@ def prepare(config: Config, objects: dict[str, Any], workers: Workers) -> Job:
     model, example = start.model.to(workers.device), start.example(workers.device)
     structure = analyse(model, example)
     check_outputs(structure, data)
+    units = checked_units(model, structure, example)
     if start.origin == "new head" and structure.graph.head:
+        # Zeros keep random values out of the fingerprint. Before the check, they would hide any fault.
         for parameter in model.get_submodule(structure.graph.head).parameters():
             nn.init.zeros_(parameter)
-    units = checked_units(model, structure, example)
-    policy = None
-    if config.policy and units:
-        gone = stored and stored["config"]["policy"] == config.policy and not Path(config.policy).exists()
-        policy = stored["policy"] if stored and gone else read_policy(Path(config.policy), len(units))
+    policy = _policy(config.policy, stored, len(units)) if config.policy and units else None
     target = make_target(config, units, structure, policy)
 
     record: Record = _record(config, workers, start, data) | {
@@ -108,13 +107,18 @@ def check_outputs(structure: Structure, data: Data) -> None:
         raise class_count_error(shape[1], len(data.classes))
 
 
-def _stored_run(folder: RunFolder | None, config: Config) -> Record | None:
-    assert folder
+def _stored_run(folder: RunFolder, config: Config) -> Record | None:
     folder.check_usable()
     if not folder.exists():
         return None
     check_settings(folder, config)
     return folder.run()
+
+
+def _policy(path: str, stored: Record | None, count: int) -> list[int]:
+    if stored and stored["config"]["policy"] == path and not Path(path).exists():
+        return stored["policy"]
+    return read_policy(Path(path), count)
 
 
 def _source_is_gone(config: Config) -> bool:

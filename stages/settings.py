@@ -131,10 +131,14 @@ def _absolute(name: str, value: str) -> str:
 
 def read_toml(path: Path) -> dict[str, Any]:
     """Settings from a TOML file. Keys are the flags' names, with dashes or underscores."""
+    text = _read_text(path)
     try:
-        table = tomllib.loads(_read_text(path))
+        table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Put Windows paths in single quotes.") from error
+        hint = " Put Windows paths in single quotes." if "\\" in text else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
+    if not table:
+        raise InputError(f"{path} holds no settings. Fill it in, or leave out --config.")
     settings: dict[str, Any] = {}
     for key, value in table.items():
         name = key.replace("-", "_")

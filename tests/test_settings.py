@@ -34,7 +34,8 @@ def test_toml_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("remove = 1.5", "whole number"),
         ("distill = 'no'", "true or false"),
         ("[training]\nepochs = 3", "top level"),
-        ("epochs = ", "not valid TOML"),
+        ('data = "C:\\Users\\me"', "single quotes"),
+        ("", "holds no settings"),
         pytest.param("#" * 2**21, "limit of 1 MiB", id="huge"),
     ],
 )
