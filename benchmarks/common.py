@@ -10,11 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from infoprune.stages.job import Job
 from infoprune.stages.preparation import prepare
 from infoprune.stages.running import keep_freed_memory
 from infoprune.stages.settings import make_config
+from infoprune.stages.training.distill import Teacher
+from infoprune.stages.training.loop import train
+from infoprune.stages.training.recipe import Recipe
 from infoprune.stages.workers import Workers, pick_device
 
 
@@ -38,6 +42,13 @@ def cifar_job(arguments: argparse.Namespace, workers: Workers | None = None, **s
     keep_freed_memory()  # Baselines get the same allocator settings as the product.
     config = make_config(cifar_settings(arguments) | {"out": tempfile.mkdtemp()} | settings)
     return prepare(config, {}, workers or Workers(pick_device(config.device)))
+
+
+def train_steps(job: Job, model: nn.Module, optimizer: str, teacher: Teacher | None, steps: int) -> None:
+    """The product's whole loop, with its set-up and closing checkpoint."""
+    job.workers.on_first(lambda: job.folder.drop_progress(1))
+    epochs = steps / (len(job.feeds["train"]) // job.config.batch_size)
+    train(job, 1, model, Recipe(epochs, optimizer, 0.001), teacher)
 
 
 def seconds(task: Callable[[], object]) -> float:

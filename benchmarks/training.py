@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from functools import partial
 
 import torch
-from common import cifar_job, medians, parser, print_hardware, seconds
+from common import cifar_job, medians, parser, print_hardware, seconds, train_steps
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision import datasets, transforms
@@ -21,8 +21,6 @@ from infoprune import remove_units
 from infoprune.stages.choosing import score
 from infoprune.stages.job import Job
 from infoprune.stages.training.distill import Teacher
-from infoprune.stages.training.loop import train
-from infoprune.stages.training.recipe import Recipe
 from infoprune.stages.workers import joined
 
 STEPS = 40
@@ -31,15 +29,6 @@ REMOVED = [f"layer{group}.{block}" for group in (1, 2, 3) for block in (1, 2, 4,
 
 def student(job: Job) -> nn.Module:
     return remove_units(job.original, REMOVED, job.example)
-
-
-def ours(
-    job: Job, model: nn.Module, optimizer: str, teacher: Teacher | None = None, steps: int = STEPS
-) -> None:
-    """The product's whole loop, with its set-up and closing checkpoint."""
-    job.workers.on_first(lambda: job.folder.drop_progress(1))
-    epochs = steps / (len(job.feeds["train"]) // job.config.batch_size)
-    train(job, 1, model, Recipe(epochs, optimizer, 0.001), teacher)
 
 
 def by_hand(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> None:
@@ -63,10 +52,10 @@ def loop(arguments: Namespace) -> None:
     images, labels = next(iter(loader))
     resident = itertools.repeat((images.to(device, memory_format=torch.channels_last), labels.to(device)))
     tasks = {
-        "ours": partial(ours, job, student(job), "sgd"),
+        "ours": partial(train_steps, job, student(job), "sgd", None, STEPS),
         "plain": partial(by_hand, student(job), loader, device),
         "bare": partial(by_hand, student(job).to(memory_format=torch.channels_last), resident, device),
-        "ours with Muon": partial(ours, job, student(job), "muon"),
+        "ours with Muon": partial(train_steps, job, student(job), "muon", None, STEPS),
     }
     times = medians(tasks, 3)
     print(
@@ -83,7 +72,8 @@ def distillation(arguments: Namespace) -> None:
     straightforward.chunk = job.config.batch_size
     teachers = {"ours": fast, "straightforward": straightforward, "no teacher": None}
     times = medians(
-        {name: partial(ours, job, student(job), "muon", each, 20) for name, each in teachers.items()}, 3
+        {name: partial(train_steps, job, student(job), "muon", each, 20) for name, each in teachers.items()},
+        3,
     )
     print(
         f"{20 * job.config.batch_size / times['ours']:.0f} images/s: "
@@ -96,10 +86,10 @@ def one_group(arguments: Namespace) -> None:
     with joined(arguments.device, 600) as group:
         job = cifar_job(arguments, group)
         model = student(job)
-        ours(job, model, "sgd", steps=2)
+        train_steps(job, model, "sgd", None, 2)
         times = {
             "scoring": seconds(partial(score, job, 1, job.original)),
-            "retraining": seconds(partial(ours, job, model, "sgd")),
+            "retraining": seconds(partial(train_steps, job, model, "sgd", None, STEPS)),
         }
         if group.is_first:
             print(json.dumps(times))

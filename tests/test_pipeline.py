@@ -86,7 +86,8 @@ def test_keep_and_policy(trained, tmp_path):
     ("words", "message"),
     [
         ("--remove 10", "most that can go is 9 units"),
-        ("--cut-macs 0.9 --keep layer3", "most that can go is 6 units: 68.3% of the MACs"),
+        # 11.5 convolutions of 147,456 MACs, out of 17 such, a stem of 9,216 and a head of 640.
+        ("--cut-macs 0.9 --keep layer3", "most that can go is 6 units: 67.3% of the MACs"),
         ("--speedup 500", "the deepest cut is"),
         ("--keep *", "most that can go is 0 units"),
         ("--keep layer4", "matches no unit"),
