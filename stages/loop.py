@@ -31,7 +31,7 @@ def run_stages(job: Job) -> str:
     _load_weights(job, 0, job.original)
     _warn_of_start(job, results[0])
 
-    while results[-1]["held"] and not job.target.is_reached(results[-1]):
+    while not _ends_run(job, results[-1]):
         stage, before = len(results), results[-1]["removed"]
         # Each stage starts from the saved weights, so that a resumed run takes the very same path.
         model = remove_units(job.original, before, job.example)
@@ -48,6 +48,10 @@ def run_stages(job: Job) -> str:
         log = recover(job, stage, model, epochs)
         results.append(_finish_stage(job, results, model, before + chosen, epochs, log))
     return "finished"
+
+
+def _ends_run(job: Job, result: Record) -> bool:
+    return not result["held"] or job.target.is_reached(result)
 
 
 def _epochs_for(job: Job, results: list[Record], removed: list[str]) -> float:
@@ -105,7 +109,7 @@ def _finish_stage(
                 np.stack([reported.labels, reported.ranked[:, 0]], 1).astype(np.int32)
             ),
         }
-        job.folder.add(stage, files, result=result)
+        job.folder.add(stage, files, result=result, is_last=_ends_run(job, result))
         job.folder.drop_progress(stage)
         job.folder.write_summary("running")
         return result

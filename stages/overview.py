@@ -16,20 +16,26 @@ def overview(folder: RunFolder, status: str | None = None) -> Record:
     summary = {"status": status} if status else folder.summary()
     if summary["status"] == "running" and not folder.is_being_written():
         summary = {"status": "interrupted"}
-    stage = len(results)
-    done = [folder.has(stage, name) for name in ("scores.npy", "policy.npy")]
-    work = "training" if not stage else "retraining" if done[1] else "selection" if done[0] else "scoring"
     return {
         "folder": str(folder.path),
         "status": summary["status"],
         "message": summary.get("message"),
-        "next": None if summary["status"] == "finished" else f"stage {stage} {work}",
+        "next": None if summary["status"] == "finished" else _next_work(folder, len(results)),
         "result_stage": folder.result_stage(),
         "latency_batch": run["config"]["latency_batch"],
         "unit_count": len(run["units"]),
         "stages": results,
         "change": _change(folder, results),
     }
+
+
+def _next_work(folder: RunFolder, stage: int) -> str:
+    if not stage:
+        return "stage 0 training"
+    if folder.manifest(stage - 1).get("is_last"):
+        return "the report"
+    scored, selected = (folder.has(stage, name) for name in ("scores.npy", "policy.npy"))
+    return f"stage {stage} {'retraining' if selected else 'selection' if scored else 'scoring'}"
 
 
 def _change(folder: RunFolder, results: list[Record]) -> Record | None:

@@ -97,6 +97,15 @@ def test_a_signal_saves_the_very_step(digits, tmp_path, unbroken, name, workers)
     assert differences(out, unbroken(workers)) == []
 
 
+def test_killed_after_the_last_stage(tmp_path, unbroken, cli):
+    out = shutil.copytree(unbroken(1), tmp_path / "run")
+    (out / "report.html").unlink()
+    RunFolder(out).write_summary("running")
+    assert "Next is the report." in cli("inspect", out).out
+    finish(["resume", out])
+    assert differences(out, unbroken(1)) == [] and (out / "report.html").exists()
+
+
 def test_sigterm_to_the_launcher(digits, tmp_path):
     out = tmp_path / "run"
     launcher = start(victim_run(digits, out, nproc=2, train_epochs=1000))
