@@ -1,6 +1,7 @@
 """Scoring and greedy selection on ResNet-56, against what one would write by hand."""
 
 import copy
+import cProfile
 import itertools
 from argparse import Namespace
 from functools import partial
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from infoprune import remove_units, score_units
 from infoprune.inference import frozen_copy
 from infoprune.modules import batch_statistics
-from infoprune.scoring import ESTIMATORS
+from infoprune.scoring import ESTIMATORS, Scorer
 from infoprune.sources.cifar import ResNet
 from infoprune.stages.chance import Draw, generator
 from infoprune.stages.choosing import select
@@ -59,12 +60,22 @@ def cost(arguments: Namespace) -> None:
         "folded": partial(forward, folded, rounds, **fastest.keywords),
     }
     scores = ("energy", "fisher", "shannon")
-    times = medians(tasks | {score: partial(score_units, job.original, rounds, score) for score in scores}, 3)
+    times = medians(tasks | {score: partial(score_units, job.original, rounds, score) for score in scores}, 5)
     for score in scores:
         print(
             f"{score}: {times[score] / times['plain']:.2f}× a plain forward pass, "
-            f"{times[score] / times['folded']:.2f}× one with BatchNorm folded"
+            f"{times[score] / times['folded']:.2f}× one with BatchNorm folded; {shares(job, rounds, score)}"
         )
+
+
+def shares(job: Job, rounds: list[Round], score: str) -> str:
+    with cProfile.Profile() as profile:
+        score_units(job.original, rounds, score)
+    spent = {entry.code: entry.totaltime for entry in profile.getstats()}
+    whole, estimator, set_up = (
+        spent[function.__code__] for function in (score_units, ESTIMATORS[score], Scorer.__init__)
+    )
+    return f"{estimator / whole:.0%} in the estimator, {set_up / whole:.0%} in the set-up"
 
 
 def against_dcor(arguments: Namespace) -> None:
@@ -109,7 +120,7 @@ def growth(arguments: Namespace) -> None:
         "90 units": (deep, 2),
     }
     times = medians(
-        {name: partial(score_units, model, rounds[:count]) for name, (model, count) in cases.items()}, 3
+        {name: partial(score_units, model, rounds[:count]) for name, (model, count) in cases.items()}, 5
     )
     print(f"10× the rounds and images: {times['20 rounds'] / times['2 rounds']:.1f}× the time")
     print(f"10× the units: {times['90 units'] / times['9 units']:.1f}× the time")

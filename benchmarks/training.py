@@ -8,9 +8,11 @@ import statistics
 import subprocess
 import sys
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterable
 from functools import partial
 
+import numpy as np
 import torch
 from common import cifar_job, medians, parser, print_hardware, seconds, train_steps
 from torch import Tensor, nn
@@ -55,9 +57,8 @@ def loop(arguments: Namespace) -> None:
         "ours": partial(train_steps, job, student(job), "sgd", None, STEPS),
         "plain": partial(by_hand, student(job), loader, device),
         "bare": partial(by_hand, student(job).to(memory_format=torch.channels_last), resident, device),
-        "ours with Muon": partial(train_steps, job, student(job), "muon", None, STEPS),
     }
-    times = medians(tasks, 3)
+    times = medians(tasks, 5)
     print(
         f"{STEPS * size / times['ours']:.0f} images/s: {times['plain'] / times['ours']:.2f}× the plain loop, "
         f"{times['bare'] / times['ours']:.2f}× the bare step"
@@ -72,13 +73,25 @@ def distillation(arguments: Namespace) -> None:
     straightforward.chunk = job.config.batch_size
     teachers = {"ours": fast, "straightforward": straightforward, "no teacher": None}
     times = medians(
-        {name: partial(train_steps, job, student(job), "muon", each, 20) for name, each in teachers.items()},
-        3,
+        {name: partial(train_steps, job, student(job), "muon", each, 10) for name, each in teachers.items()},
+        9,
     )
     print(
-        f"{20 * job.config.batch_size / times['ours']:.0f} images/s: "
+        f"{10 * job.config.batch_size / times['ours']:.0f} images/s: "
         f"{times['straightforward'] / times['ours']:.2f}× as fast"
     )
+
+
+def profile(arguments: Namespace) -> None:
+    job = cifar_job(arguments)
+    teacher = Teacher(job.original, job.structure, job.example)
+    for name, optimizer, each in (("retraining", "sgd", None), ("distillation", "muon", teacher)):
+        model = student(job)
+        train_steps(job, model, optimizer, each, 2)
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recorded:
+            whole = seconds(partial(train_steps, job, model, optimizer, each, 20))
+        shares = Counter({op.key: op.self_cpu_time_total / 1e6 / whole for op in recorded.key_averages()})
+        print(f"{name}:", ", ".join(f"{op} {share:.0%}" for op, share in shares.most_common(7)))
 
 
 def one_group(arguments: Namespace) -> None:
@@ -87,9 +100,13 @@ def one_group(arguments: Namespace) -> None:
         job = cifar_job(arguments, group)
         model = student(job)
         train_steps(job, model, "sgd", None, 2)
+        images, labels = job.feeds["train"].batch(np.arange(job.config.batch_size // group.count))
+        resident = itertools.repeat((images.contiguous(memory_format=torch.channels_last), labels))
+        alone = student(job).to(memory_format=torch.channels_last)
         times = {
             "scoring": seconds(partial(score, job, 1, job.original)),
             "retraining": seconds(partial(train_steps, job, model, "sgd", None, STEPS)),
+            "bare steps that exchange nothing": seconds(partial(by_hand, alone, resident, group.device)),
         }
         if group.is_first:
             print(json.dumps(times))
@@ -107,16 +124,20 @@ def workers(arguments: Namespace) -> None:
         ]
         options = [f"--{name}={getattr(arguments, name)}" for name in ("data", "checkpoints", "device")]
         command = [sys.executable, *launcher, __file__, "one-group", *options]
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+        environment = os.environ | {
+            "OMP_NUM_THREADS": "1",
+            "GLOO_SOCKET_IFNAME": "lo",
+            "TORCH_CPP_LOG_LEVEL": "ERROR",
+        }
         return json.loads(subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout)
 
     turns = [[measure(count) for count in (1, 2)] for _ in range(3)]
-    for work in ("scoring", "retraining"):
+    for work in turns[0][0]:
         one, two = (statistics.median(turn[index][work] for turn in turns) for index in (0, 1))
         print(f"{work}: {one:.2f} s on one worker, {two:.2f} s on two: {one / two:.2f}×")
 
 
-PARTS = {"loop": loop, "distillation": distillation, "workers": workers}
+PARTS = {"loop": loop, "distillation": distillation, "workers": workers, "profile": profile}
 
 if __name__ == "__main__":
     options = parser(__doc__, list(PARTS)).parse_args()
