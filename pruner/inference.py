@@ -11,13 +11,15 @@ from .modules import agree, logits_of, measuring, replace_module, varied_pair
 from .structure.graph import Graph
 
 _CACHE_VALUES = 2**19  # Activations of this size stay in a CPU's cache from one layer to the next.
+_THREADED_VALUES = 2**22  # Threads meet after each layer, which costs more than the cache saves.
 _GPU_VALUES = 2**28
 
 
-def chunk_size(graph: Graph, device: torch.device) -> int:
+def chunk_size(graph: Graph, device: torch.device, threads: int | None = None) -> int:
     """How many images to push through the model at once."""
+    on_cpu = _CACHE_VALUES if (threads or torch.get_num_threads()) == 1 else _THREADED_VALUES
     largest = max(math.prod(op.shape) for op in graph.ops if op.from_images)
-    return min(1024, max(4, (_CACHE_VALUES if device.type == "cpu" else _GPU_VALUES) // largest))
+    return min(1024, max(4, (on_cpu if device.type == "cpu" else _GPU_VALUES) // largest))
 
 
 def to_fastest_layout(model: nn.Module, example: Tensor) -> torch.memory_format:

@@ -74,7 +74,8 @@ def _refit(job: Job, stage: int, model: nn.Module) -> None:
     chosen = generator(job.config.seed, Draw.REFIT, stage).permutation(len(feed))[:count]
     teacher = frozen_copy(job.original, job.structure.graph, job.example)
     layouts = [to_fastest_layout(each, job.example) for each in (teacher, model)]
-    size = max(32, chunk_size(job.structure.graph, feed.device))
+    # BatchNorm's statistics depend on the batch size, so the thread count must not set it.
+    size = max(32, chunk_size(job.structure.graph, feed.device, threads=1))
     parts = np.array_split(chosen, max(1, len(chosen) // size))
     batches = [feed.batch(part)[0].contiguous(memory_format=layouts[1]) for part in parts]
     structure = analyse(model, job.example)
