@@ -49,7 +49,7 @@ def score_units(
 
 
 class Scorer:
-    """Scores rounds block by block: cache-sized chunks all pass one block before any goes on.
+    """Scores rounds block by block: chunks of images all pass one block before any goes on.
 
     So a branch's output is reduced, and dropped, as soon as the whole round has produced it.
     """
