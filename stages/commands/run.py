@@ -1,7 +1,11 @@
 """`infoprune run` and `infoprune resume`."""
 
+import atexit
+import gc
 import os
+import sys
 from argparse import Namespace
+from importlib import import_module
 from pathlib import Path
 
 from infoprune.runfiles import RunFiles
@@ -20,6 +24,7 @@ def main(arguments: Namespace) -> int:
             "out": arguments.folder
         }
     config = make_config(settings)
+    _import_torch()
     if config.nproc > 1 and "RANK" not in os.environ:
         return launch(arguments.words, config.nproc)
 
@@ -29,3 +34,16 @@ def main(arguments: Namespace) -> int:
     if is_first_worker():
         print(describe(overview(RunFolder(path))))
     return 0
+
+
+def _import_torch() -> None:
+    """Torch's objects last as long as the process, and sweeping them for garbage costs seconds."""
+    if "torch" in sys.modules:
+        return
+    gc.disable()
+    try:
+        import_module("torch")
+    finally:
+        gc.freeze()
+        gc.enable()
+    atexit.register(gc.freeze)
