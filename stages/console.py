@@ -60,5 +60,9 @@ def count(value: float) -> str:
     return f"{value:.0f}"
 
 
+def counted(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'s' * (number != 1)}"
+
+
 def figure(value: float | None, form: str) -> str | None:
     return None if value is None else format(value, form)

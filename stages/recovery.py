@@ -10,7 +10,7 @@ from infoprune.refit import reestimate_batch_norm, refit
 from infoprune.structure.discovery import analyse
 
 from .chance import Draw, generator
-from .console import progress, say
+from .console import counted, progress, say
 from .job import Job
 from .training.distill import Teacher
 from .training.head import fit_head
@@ -34,12 +34,12 @@ def train_start(job: Job) -> str:
     if origin == "new head":
         say(
             f"Stage 0: the hub model knows other classes, so it gets a new head for these "
-            f"{len(job.data.classes)}" + f", and is fine-tuned for {epochs:g} epochs" * (epochs > 0)
+            f"{len(job.data.classes)}" + f", and is fine-tuned for {counted(epochs, 'epoch')}" * (epochs > 0)
         )
     elif epochs:
         say(
             f"Stage 0: {'training from scratch' if origin == 'scratch' else 'fine-tuning'} "
-            f"for {epochs:g} epochs (--train-epochs)"
+            f"for {counted(epochs, 'epoch')} (--train-epochs)"
         )
     if epochs:
         rate = job.config.train_lr or _STARTING_RATE[origin] * default_rate("muon", model)

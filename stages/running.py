@@ -16,7 +16,7 @@ from infoprune.errors import InputError, RunError, first_line
 from .chance import globals_restored
 from .choosing import time_cut
 from .config import Config
-from .console import say
+from .console import counted, say
 from .continuity import warn_if_inexact, work_begun
 from .job import Job
 from .loop import run_stages
@@ -81,7 +81,7 @@ def _take_folder(job: Job, stack: ExitStack) -> None:
     say(f"{'Continuing' if folder.exists() else 'Starting'} the run in {folder.path}")
     sizes = ", ".join(f"{count:,} {name}" for name, count in record["images"].items())
     shape = "×".join(map(str, job.example.shape[1:]))
-    say(f"{len(job.units)} units; {len(job.data.classes)} classes; images of {shape}: {sizes}")
+    say(f"{counted(len(job.units), 'unit')}; {len(job.data.classes)} classes; images of {shape}: {sizes}")
     folder.write_run(record)
     for result in folder.results():
         folder.drop_progress(result["stage"])

@@ -13,6 +13,7 @@ from infoprune.structure.branches import Structure
 from infoprune.units import Unit
 
 from .config import Config
+from .console import counted
 from .settings import is_protected
 
 NO_UNITS = "This model has no skip connections, so it has no units to remove."
@@ -82,7 +83,8 @@ def deepest_cut(structure: Structure, names: list[str]) -> str:
         math.floor(1000 * part / max(whole, 1)) / 10
         for part, whole in zip(most, (graph.macs, graph.params), strict=True)
     )
-    return f"The most that can go is {len(names)} units: {macs}% of the MACs and {params}% of the parameters."
+    units = counted(len(names), "unit")
+    return f"The most that can go is {units}: {macs}% of the MACs and {params}% of the parameters."
 
 
 def _candidates(config: Config, units: list[Unit]) -> list[str]:

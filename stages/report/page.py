@@ -13,7 +13,7 @@ import numpy as np
 from infoprune.runfiles import Record
 
 from ..config import Config
-from ..console import count
+from ..console import count, counted
 from ..folder import RunFolder
 from ..overview import STAGE_COLUMNS, overview, scored_stages, stage_cells
 from ..settings import IN_MEMORY, as_flags
@@ -49,7 +49,8 @@ def render(folder: RunFolder, status: str | None) -> str:
     if scores:
         rule = "the given policy" if config["policy"] else f"the {config['select']} rule"
         note = (
-            f"Each unit's {config['score']} score, with the standard error over {config['rounds']} rounds. "
+            f"Each unit's {config['score']} score, with the standard error over "
+            f"{counted(config['rounds'], 'round')}. "
             f"Higher means that its output tells more about the label. Blue units were kept by {rule}."
         )
         if rule == "the greedy rule":
