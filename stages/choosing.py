@@ -1,6 +1,7 @@
 """A stage's scores and policy, shared among workers and saved as they come."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -31,9 +32,17 @@ def score(job: Job, stage: int, model: nn.Module) -> np.ndarray:
     saved = checkpoints.latest()
     rows = saved["rows"].numpy() if saved else np.zeros((0, len(scorer.names)))
 
+    def draw(number: int) -> np.ndarray:
+        return draw_round(feed.labels, config.round_size, generator(config.seed, Draw.ROUND, stage, number))
+
+    @cache
+    def score_first() -> np.ndarray:
+        return scorer(*feed.batch(draw(0)))
+
     def score_round(number: int) -> np.ndarray:
-        chance = generator(config.seed, Draw.ROUND, stage, number)
-        return scorer(*feed.batch(draw_round(feed.labels, config.round_size, chance)))
+        # A round can hold a small data set whole, and then there is nothing new to score.
+        positions = draw(number)
+        return score_first() if set(positions) == set(draw(0)) else scorer(*feed.batch(positions))
 
     with progress(f"Stage {stage}: scoring", config.rounds, "round", len(rows)) as bar:
         while len(rows) < config.rounds:

@@ -58,11 +58,12 @@ def _change(folder: RunFolder, results: list[Record]) -> Record | None:
 
 
 def score_rows(scores: np.ndarray, units: list[Record]) -> list[Record]:
-    """Each unit with its mean score and that mean's standard error."""
+    """Each unit with its mean score and that mean's standard error, if there are rounds that differ."""
     rows = []
+    has_spread = np.nan_to_num(scores - scores[:1]).any()
     for unit, column in zip(units, scores.T, strict=True):
         scored = bool(np.isfinite(column).all())
-        error = float(column.std(ddof=1)) / math.sqrt(len(column)) if scored and len(column) > 1 else None
+        error = float(column.std(ddof=1)) / math.sqrt(len(column)) if scored and has_spread else None
         rows.append(
             {
                 "name": unit["name"],

@@ -45,6 +45,13 @@ def test_inspect_gives_the_arrays_figures(finished, cli, refused):
     assert "Scored stages: 1, 2" in refused("inspect", finished, "--stage", 7)
 
 
+def test_rounds_that_hold_every_image_claim_no_precision(trained, tmp_path, cli):
+    out = run(out=tmp_path / "run", **trained | {"round_size": 5000, "rounds": 3, "stop_after": "score"})
+    units = json.loads(cli("inspect", out, "--json").out)["scores"][0]["units"]
+    assert len({unit["score"] for unit in units}) == 9
+    assert [unit["standard_error"] for unit in units] == [None] * 9
+
+
 def test_inspect_bare_scores(finished, tmp_path, cli, refused):
     assert "layer2.1" in cli("inspect", finished / "stage_01/scores.npy").out
     np.save(tmp_path / "scores.npy", [[1, np.nan], [3, np.nan], [np.nan, np.nan]])
