@@ -26,6 +26,7 @@ ROWS: dict[str, tuple[dict[str, Any], int]] = {
         if (rule, score) != ("greedy", "shannon")
     },
     "3-stages": (SHORT | {"stages": 3}, 1),
+    "speedup": ({"speedup": 2, "epochs": 0.35}, 1),
     "resnet20": ({"model": "resnet20", "remove": 3, "epochs": 3}, 1),
 }
 
