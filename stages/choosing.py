@@ -35,14 +35,16 @@ def score(job: Job, stage: int, model: nn.Module) -> np.ndarray:
     def draw(number: int) -> np.ndarray:
         return draw_round(feed.labels, config.round_size, generator(config.seed, Draw.ROUND, stage, number))
 
+    first = draw(0)
+
     @cache
     def score_first() -> np.ndarray:
-        return scorer(*feed.batch(draw(0)))
+        return scorer(*feed.batch(first))
 
     def score_round(number: int) -> np.ndarray:
         # A round can hold a small data set whole, and then there is nothing new to score.
         positions = draw(number)
-        return score_first() if set(positions) == set(draw(0)) else scorer(*feed.batch(positions))
+        return score_first() if set(positions) == set(first) else scorer(*feed.batch(positions))
 
     with progress(f"Stage {stage}: scoring", config.rounds, "round", len(rows)) as bar:
         while len(rows) < config.rounds:
