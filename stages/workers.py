@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -20,6 +21,9 @@ from .signals import Interrupted, StopRequest
 
 T = TypeVar("T")
 _JOINS = itertools.count()  # A script may call `run` several times under one torchrun.
+# Gloo raises plain RuntimeErrors. They name its source file, except from an operation that was
+# still pending when another one timed out.
+_GLOO_ERROR = re.compile(r"[/\\]gloo[/\\]|timeout caused pair closure")
 
 
 @dataclass
@@ -77,7 +81,7 @@ class Workers:
 
     def root_cause(self, error: Exception) -> Exception:
         """Publish this worker's error, unless another's came first: then that is what ended this one."""
-        if isinstance(error, dist.DistError) or "/gloo/" in str(error):
+        if isinstance(error, dist.DistError) or _GLOO_ERROR.search(str(error)):
             error = RunError(
                 f"A worker died, or gave no answer within --timeout ({self.timeout_seconds:g} s). "
                 "Run the same command to continue."

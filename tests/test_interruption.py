@@ -159,11 +159,10 @@ def test_a_stopped_rank_times_out(digits, tmp_path):
     launcher = start(
         victim_run(digits, out, nproc=2, timeout=8), HARM="SIGSTOP train_start 33 1", HARM_ONCE=str(marker)
     )
-    wait_until(lambda: marker.exists() and summary(out)["status"] == "failed")
+    assert any("no answer within --timeout (8 s)" in line for line in launcher.stdout)
     os.kill(int(marker.read_text()), signal.SIGKILL)  # torchrun would, 30 s later.
-    code, output = wait(launcher)
-    assert code == 1 and "no answer within --timeout (8 s)" in output
-    assert "--timeout" in summary(out)["message"]
+    assert wait(launcher)[0] == 1
+    assert summary(out)["status"] == "failed" and "--timeout" in summary(out)["message"]
 
 
 def test_an_error_on_one_rank_ends_all_with_its_message(digits, tmp_path):
