@@ -20,7 +20,7 @@ ROWS: dict[str, tuple[dict[str, Any], int]] = {
     "20-units": ({"remove": 20}, 1),
     "random": (SHORT | {"select": "random"}, 5),
     **{
-        f"{rule}-{score}": (SHORT | {"select": rule, "score": score}, 1)
+        f"{rule}-{score}": (SHORT | {"select": rule, "score": score}, 3 if rule == "ckmeans" else 1)
         for rule in ("greedy", "ckmeans", "rank")
         for score in ("energy", "fisher", "shannon")
         if (rule, score) != ("greedy", "shannon")
