@@ -2,10 +2,9 @@
 
 import statistics
 import warnings
-from pathlib import Path
 from typing import Any
 
-from common import cifar_settings, parser, print_hardware
+from common import cifar_settings, options_with_out, print_hardware
 
 from infoprune.runfiles import RunFiles
 from infoprune.stages import run
@@ -31,9 +30,7 @@ ROWS: dict[str, tuple[dict[str, Any], int]] = {
 }
 
 if __name__ == "__main__":
-    arguments = parser(__doc__, list(ROWS))
-    arguments.add_argument("--out", type=Path, default=Path("output/accuracy"))
-    options = arguments.parse_args()
+    options = options_with_out(__doc__, list(ROWS), "output/accuracy")
     print_hardware(options.device)
     warnings.filterwarnings("ignore", "The validation images")
     for name in options.parts:

@@ -33,6 +33,13 @@ def parser(description: str | None, parts: list[str]) -> argparse.ArgumentParser
     return arguments
 
 
+def options_with_out(description: str | None, parts: list[str], out: str) -> argparse.Namespace:
+    """The parsed options of a benchmark that keeps its runs, by default in `out`."""
+    arguments = parser(description, parts)
+    arguments.add_argument("--out", type=Path, default=Path(out))
+    return arguments.parse_args()
+
+
 def cifar_settings(arguments: argparse.Namespace, model: str = "resnet56") -> dict[str, Any]:
     weights = next(arguments.checkpoints.glob(f"{model}-*.th"))
     return {"model": model, "weights": weights, "data": arguments.data, "device": arguments.device}

@@ -7,11 +7,10 @@ import copy
 import json
 from argparse import Namespace
 from functools import partial
-from pathlib import Path
 
 import torch
 import torch_pruning
-from common import cifar_job, cifar_settings, medians, parser, print_hardware, seconds, train_steps
+from common import cifar_job, cifar_settings, medians, options_with_out, print_hardware, seconds, train_steps
 from latency import milliseconds
 from torch import nn
 
@@ -106,9 +105,7 @@ def width_latency(arguments: Namespace) -> None:
 PARTS = {"budget": budget, "ped": ped, "torch-pruning": by_width, "width-latency": width_latency}
 
 if __name__ == "__main__":
-    arguments = parser(__doc__, list(PARTS))
-    arguments.add_argument("--out", type=Path, default=Path("output/peers"))
-    options = arguments.parse_args()
+    options = options_with_out(__doc__, list(PARTS), "output/peers")
     print_hardware(options.device)
     for part in options.parts:
         PARTS[part](options)

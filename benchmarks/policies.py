@@ -2,11 +2,10 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 from accuracy import SHORT
-from common import cifar_job, cifar_settings, parser, print_hardware
+from common import cifar_job, cifar_settings, options_with_out, print_hardware
 from torch import Tensor, nn
 
 from infoprune import remove_units
@@ -40,9 +39,8 @@ class Search:
         job = self.job
         greedy = Greedy(job.original, self.images, self.labels, job.config.score, job.workers.share)
         greedy.remove(removed)
-        return greedy.step([name for name in job.target.candidates if name not in removed], earlier, "macs")[
-            1
-        ]
+        left = [name for name in job.target.candidates if name not in removed]
+        return greedy.step(left, earlier, "macs")[1]
 
     def score_after_refit(self, removed: Sequence[str]) -> float:
         job = self.job
@@ -86,15 +84,14 @@ def after_refit(search: Search) -> list[str]:
 PARTS: dict[str, Callable[[Search], list[str]]] = {"swaps": with_swaps, "after-refit": after_refit}
 
 if __name__ == "__main__":
-    arguments = parser(__doc__, list(PARTS))
-    arguments.add_argument("--out", type=Path, default=Path("output/policies"))
-    options = arguments.parse_args()
+    options = options_with_out(__doc__, list(PARTS), "output/policies")
     print_hardware(options.device)
     warnings.filterwarnings("ignore", "The validation images")
     options.out.mkdir(parents=True, exist_ok=True)
     for part in options.parts:
-        job, policy = cifar_job(options), options.out / f"{part}.npy"
+        policy = options.out / f"{part}.npy"
         if not policy.exists():
+            job = cifar_job(options)
             removed = PARTS[part](Search(job))
             np.save(policy, np.array([name not in removed for name in job.names], np.uint8))
         folder = run(out=options.out / part, policy=policy, epochs=SHORT["epochs"], **cifar_settings(options))
