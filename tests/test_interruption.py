@@ -159,6 +159,7 @@ def test_a_stopped_rank_times_out(digits, tmp_path):
     launcher = start(
         victim_run(digits, out, nproc=2, timeout=8), HARM="SIGSTOP train_start 33 1", HARM_ONCE=str(marker)
     )
+    wait_until(lambda: marker.exists() and summary(out)["status"] == "failed")
     assert any("no answer within --timeout (8 s)" in line for line in launcher.stdout)
     os.kill(int(marker.read_text()), signal.SIGKILL)  # torchrun would, 30 s later.
     assert wait(launcher)[0] == 1
