@@ -4,6 +4,8 @@ import itertools
 import json
 import os
 import re
+import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -39,6 +41,11 @@ class Workers:
     @property
     def is_first(self) -> bool:
         return self.rank == 0
+
+    @property
+    def model_group(self) -> Any:
+        """The group for weights and gradients. On GPUs that is the default one."""
+        return None if self.device.type == "cuda" else self.control
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on the first worker, which alone touches the run folder, and give all its result."""
@@ -76,7 +83,7 @@ class Workers:
         """BatchNorm statistics differ between workers after training; the first one's count."""
         for tensor in model.state_dict().values() if self.count > 1 else ():
             packed = tensor.contiguous()
-            dist.broadcast(packed, 0)
+            dist.broadcast(packed, 0, group=self.model_group)
             tensor.copy_(packed)
 
     def root_cause(self, error: Exception) -> Exception:
@@ -130,14 +137,15 @@ def joined(device_name: str, timeout_seconds: float) -> Iterator[Workers]:
         if not callers_group:
             workers.store = _start_group("nccl" if workers.device.type == "cuda" else "gloo", timeout)
         workers.rank, workers.count = dist.get_rank(), dist.get_world_size()
-        if callers_group or workers.device.type == "cuda":
-            workers.control = dist.new_group(None, timeout, "gloo")
+        # Not the default group, which cannot be freed: torch's lazy imports keep it as a default argument.
+        workers.control = dist.new_group(None, timeout, "gloo")
         yield workers
     except Exception as error:
         if (cause := workers.root_cause(error)) is error:
             raise
         raise cause from error
     finally:
+        _free_control_group(workers)
         if dist.is_initialized() and not callers_group:
             dist.destroy_process_group()
 
@@ -152,3 +160,18 @@ def _start_group(backend: str, timeout: timedelta) -> dist.Store:
     store.wait([f"here/{other}" for other in range(count)])
     dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
     return store
+
+
+def _free_control_group(workers: Workers) -> None:
+    """End gloo's threads now: one that drops its last tensor while Python exits aborts the process.
+
+    They end only with the last reference to their group. DDP holds one, and a traceback may hold DDP.
+    """
+    if workers.control is None:
+        return
+    error = sys.exception()
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    dist.destroy_process_group(workers.control)
+    workers.control = None

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -85,7 +85,7 @@ def train(
         history.accuracies[len(history.losses)] = accuracy
 
     model.train()
-    with progress(f"Stage {stage}: training", steps, "step", remaining.start) as bar:
+    with closing(stepper), progress(f"Stage {stage}: training", steps, "step", remaining.start) as bar:
         for step in remaining:
             if step and step % batches.per_epoch == 0 and step not in history.accuracies:
                 try:

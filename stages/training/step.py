@@ -40,7 +40,9 @@ class Stepper:
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first
         # step, which would change the order of sums, and so the bits, of a resumed run.
         self.shared = (
-            DistributedDataParallel(model, find_unused_parameters=True) if workers.count > 1 else None
+            DistributedDataParallel(model, process_group=workers.model_group, find_unused_parameters=True)
+            if workers.count > 1
+            else None
         )
 
     def __call__(
@@ -73,6 +75,10 @@ class Stepper:
             logits = logits_of((self.model if self.shared is None else self.shared)(images)).float()
         loss = functional.cross_entropy(logits, labels)
         return loss + self.teacher.loss(logits, targets) if self.teacher else loss
+
+    def close(self) -> None:
+        """Let go of the workers' group, which must be freed even while a traceback holds this object."""
+        self.shared = None
 
     def state(self) -> dict[str, Any]:
         return {
