@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from types import FrameType
 
 LAUNCHER_PID = "INFOPRUNE_LAUNCHER_PID"
+_watched_parent: int | None = None
 
 
 class Interrupted(KeyboardInterrupt):
@@ -55,11 +56,18 @@ def deferring_signals(request: StopRequest) -> Iterator[None]:
 
 def exit_with_parent(parent: int | None = None) -> None:
     """A SIGKILLed launcher cannot end its workers, and they would hold the folder's lock."""
-    parent = parent or os.getppid()
+    global _watched_parent
+    _watched_parent = parent or os.getppid()
 
     def watch() -> None:
-        while os.getppid() == parent:
+        while True:
+            exit_if_orphaned()
             time.sleep(0.2)
-        os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def exit_if_orphaned() -> None:
+    """Act at once on what `exit_with_parent` would notice at its next look."""
+    if _watched_parent not in (None, os.getppid()):
+        os._exit(1)

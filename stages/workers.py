@@ -19,7 +19,7 @@ from torch import nn
 
 from infoprune.errors import InputError, RunError, first_line
 
-from .signals import Interrupted, StopRequest
+from .signals import Interrupted, StopRequest, exit_if_orphaned
 
 T = TypeVar("T")
 _JOINS = itertools.count()  # A script may call `run` several times under one torchrun.
@@ -88,6 +88,7 @@ class Workers:
 
     def root_cause(self, error: Exception) -> Exception:
         """Publish this worker's error, unless another's came first: then that is what ended this one."""
+        exit_if_orphaned()  # A worker that followed a killed launcher out is not the cause.
         if isinstance(error, dist.DistError) or _GLOO_ERROR.search(str(error)):
             error = RunError(
                 f"A worker died, or gave no answer within --timeout ({self.timeout_seconds:g} s). "

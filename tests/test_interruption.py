@@ -135,6 +135,13 @@ def test_one_writer_readers_and_a_killed_launcher(digits, tmp_path, unbroken, cl
     assert differences(out, unbroken(2)) == []
 
 
+def test_a_killed_launcher_is_not_blamed_on_the_first_worker_to_follow_it(digits, tmp_path, cli):
+    out = tmp_path / "run"
+    code, output = wait(start(victim_run(digits, out, nproc=2), HARM="kill-launcher train_start 33 1"))
+    assert code == -signal.SIGKILL and "A worker died" not in output
+    assert "Status: interrupted" in cli("inspect", out).out
+
+
 def test_torchrun_restarts_a_killed_rank(digits, tmp_path, unbroken):
     launcher = torchrun(
         "--nproc-per-node", 2, "--max-restarts", 1, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"

@@ -24,6 +24,12 @@ def act(action):
         resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, 10_000))
     elif action == "linger":
         time.sleep(200)
+    elif action == "kill-launcher":  # And be the first worker to notice.
+        launcher = os.getppid()
+        os.kill(launcher, signal.SIGKILL)
+        while os.getppid() == launcher:
+            time.sleep(0.001)
+        os._exit(1)
     else:
         os.kill(os.getpid(), getattr(signal, action))
 
