@@ -47,6 +47,8 @@ def main(kills: int, seed: int, scratch: Path) -> None:
             if not (place := overview(folder)["next"] if folder.exists() else "stage 0 training"):
                 break
             places[place] += 1
+            if place == "the report":  # It has no checkpoints, so it could take every remaining kill.
+                break
         finish(words)
         if changed := differences(folder.path, scratch / f"unbroken-{workers}"):
             sys.exit(f"On {workers} workers, these differ from the unbroken run: {changed}")
