@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test sweep lint
 
 demo: .venv/.installed
 	$(BIN)/infoprune run
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2
+
+sweep: .venv/.installed-dev
+	$(BIN)/pytest -n 2 -m sweep
 
 # mypy cannot follow the folders' install names, so it reads a copy laid out as installed.
 lint: .venv/.installed-dev

@@ -6,7 +6,7 @@ from typing import Any
 
 from common import cifar_settings, options_with_out, print_hardware
 
-from infoprune.runfiles import RunFiles
+from infoprune.saved.files import RunFiles
 from infoprune.stages import run
 
 SHORT = {"remove": 15, "epochs": 0.35}
@@ -40,8 +40,8 @@ if __name__ == "__main__":
             RunFiles(run(out=options.out / f"{name}-{seed}", seed=seed, **settings)).results()
             for seed in range(seeds)
         ]
-        test, val = ([stages[-1][key] for stages in runs] for key in ("test_top1", "val_top1"))
-        cut = statistics.mean(1 - stages[-1]["macs"] / stages[0]["macs"] for stages in runs)
+        test, val = ([getattr(stages[-1], key) for stages in runs] for key in ("test_top1", "val_top1"))
+        cut = statistics.mean(1 - stages[-1].macs / stages[0].macs for stages in runs)
         print(
             f"{name}: test {statistics.mean(test):.2f} {test}, "
             f"validation {statistics.mean(val):.2f}, MACs −{cut:.1%}"

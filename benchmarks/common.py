@@ -12,14 +12,17 @@ from typing import Any
 import torch
 from torch import nn
 
-from infoprune.stages.job import Job
-from infoprune.stages.preparation import prepare
-from infoprune.stages.running import keep_freed_memory
-from infoprune.stages.settings import make_config
+from infoprune.stages.config.parsing import make_config
+from infoprune.stages.method import Method
+from infoprune.stages.setup.assembly import assemble
+from infoprune.stages.store.stage import Stage
+from infoprune.stages.tasks.evaluation import evaluate
 from infoprune.stages.training.distill import Teacher
-from infoprune.stages.training.loop import train
 from infoprune.stages.training.recipe import Recipe
-from infoprune.stages.workers import Workers, pick_device
+from infoprune.stages.workers.group import Workers, pick_device
+from infoprune.stages.workers.process import keep_freed_memory
+
+keep_freed_memory()  # As the command line does. Baselines get it too.
 
 
 def parser(description: str | None, parts: list[str]) -> argparse.ArgumentParser:
@@ -45,17 +48,32 @@ def cifar_settings(arguments: argparse.Namespace, model: str = "resnet56") -> di
     return {"model": model, "weights": weights, "data": arguments.data, "device": arguments.device}
 
 
-def cifar_job(arguments: argparse.Namespace, workers: Workers | None = None, **settings: Any) -> Job:
-    keep_freed_memory()  # Baselines get the same allocator settings as the product.
+def cifar_method(
+    arguments: argparse.Namespace, workers: Workers | None = None, **settings: Any
+) -> tuple[Method, Stage]:
+    """The steps for ResNet-56, and a first stage in a scratch folder."""
     config = make_config(cifar_settings(arguments) | {"out": tempfile.mkdtemp()} | settings)
-    return prepare(config, {}, workers or Workers(pick_device(config.device)))
+    workers = workers or Workers(pick_device(config.device))
+    folder, _, method = assemble(config, {}, workers)
+    return method, Stage(1, folder, workers)
 
 
-def train_steps(job: Job, model: nn.Module, optimizer: str, teacher: Teacher | None, steps: int) -> None:
+def teacher_of(method: Method) -> Teacher:
+    return Teacher(method.original, method.recovery.structure, method.example, method.measure.task)
+
+
+def train_steps(
+    method: Method, stage: Stage, model: nn.Module, optimizer: str, teacher: Teacher | None, steps: int
+) -> None:
     """The product's whole loop, with its set-up and closing checkpoint."""
-    job.workers.on_first(lambda: job.folder.drop_progress(1))
-    epochs = steps / (len(job.feeds["train"]) // job.config.batch_size)
-    train(job, 1, model, Recipe(epochs, optimizer, 0.001), teacher)
+    trainer = method.recovery.trainer
+    stage.workers.on_first(lambda: stage.folder.drop_progress(stage.number))
+    epochs = steps / (len(trainer.feed) // trainer.settings.batch_size)
+    trainer.train(stage, model, Recipe(epochs, optimizer, 0.001), teacher)
+
+
+def top1(method: Method, stage: Stage, model: nn.Module) -> float:
+    return evaluate(model, method.measure.task, method.measure.feeds["test"], stage.workers, "Testing").metric
 
 
 def seconds(task: Callable[[], object]) -> float:

@@ -10,12 +10,12 @@ import time
 from collections import Counter
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 
 from harness import differences, finish, start, victim_run, write_digits
 
-from infoprune.stages.folder import RunFolder
-from infoprune.stages.overview import overview
+from infoprune.stages.report.overview import overview
+from infoprune.stages.store.folder import RunFolder
 
 
 def start_working(words: list[str]) -> subprocess.Popen:
@@ -44,7 +44,7 @@ def main(kills: int, seed: int, scratch: Path) -> None:
             children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
             subprocess.run(["kill", "-KILL", chance.choice([str(process.pid), *children])], check=False)
             process.communicate()
-            if not (place := overview(folder)["next"] if folder.exists() else "stage 0 training"):
+            if not (place := overview(folder).next if folder.exists() else "stage 0 training"):
                 break
             places[place] += 1
             if place == "the report":  # It has no checkpoints, so it could take every remaining kill.

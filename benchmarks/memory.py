@@ -10,9 +10,9 @@ import torchvision
 
 from infoprune import score_units
 from infoprune.sources.cifar import ResNet
-from infoprune.stages.config import Config
+from infoprune.stages.config.settings import Config
 from infoprune.stages.data.rounds import draw_round
-from infoprune.stages.running import keep_freed_memory
+from infoprune.stages.workers.process import keep_freed_memory
 
 # The model, the image side, and the numbers of classes and rounds.
 CASES = {

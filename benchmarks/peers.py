@@ -10,18 +10,25 @@ from functools import partial
 
 import torch
 import torch_pruning
-from common import cifar_job, cifar_settings, medians, options_with_out, print_hardware, seconds, train_steps
+from common import (
+    cifar_method,
+    cifar_settings,
+    medians,
+    options_with_out,
+    print_hardware,
+    seconds,
+    teacher_of,
+    top1,
+    train_steps,
+)
 from latency import milliseconds
 from torch import nn
 
 from infoprune import remove_units
-from infoprune.runfiles import RunFiles
+from infoprune.saved.files import RunFiles
 from infoprune.stages import run
-from infoprune.stages.choosing import score, select
-from infoprune.stages.evaluation import predict
-from infoprune.stages.job import Job
-from infoprune.stages.recovery import recover
-from infoprune.stages.training.distill import Teacher
+from infoprune.stages.method import Method
+from infoprune.stages.store.stage import Stage
 from infoprune.structure.graph import record_graph
 
 UNITS, EPOCHS = 15, 3
@@ -30,38 +37,49 @@ TIMED_STEPS = 12
 FINE_TUNING = {"optimizer": "sgd", "schedule": "cosine", "distill": False}
 
 
-def shallower(job: Job) -> nn.Module:
-    names = select(job, 1, job.original, score(job, 1, job.original), [])
-    return remove_units(job.original, names, job.example)
+def shallower(method: Method, stage: Stage) -> nn.Module:
+    names = method.select(stage, method.original, method.score(stage, method.original), [])
+    return remove_units(method.original, names, method.example)
 
 
-def narrower(job: Job) -> nn.Module:
+def narrower(method: Method, _stage: Stage) -> nn.Module:
     """The shortcuts pad with zeros, which pins the stream's width, so only inner channels can go."""
-    model = copy.deepcopy(job.original)
+    model = copy.deepcopy(method.original)
     inner = [module for name, module in model.named_modules() if name.endswith(".conv1")]
     pinned = [
         each for each in model.modules() if isinstance(each, (nn.Conv2d, nn.Linear)) and each not in inner
     ]
     importance = torch_pruning.importance.GroupMagnitudeImportance(p=2)
     torch_pruning.pruner.BasePruner(
-        model, job.example, importance, pruning_ratio=CHANNEL_SHARE, ignored_layers=pinned
+        model, method.example, importance, pruning_ratio=CHANNEL_SHARE, ignored_layers=pinned
     ).step()
     return model
 
 
 def budget(arguments: Namespace) -> None:
     methods = {
-        "infoprune": (cifar_job(arguments, remove=UNITS), shallower),
-        "ped": (cifar_job(arguments, remove=UNITS, preset="ped"), shallower),
-        "torch-pruning": (cifar_job(arguments, **FINE_TUNING), narrower),
+        "infoprune": (cifar_method(arguments, remove=UNITS), shallower),
+        "ped": (cifar_method(arguments, remove=UNITS, preset="ped"), shallower),
+        "torch-pruning": (cifar_method(arguments, **FINE_TUNING), narrower),
     }
     choosing, tasks, models = {}, {}, []
-    for name, (job, prune) in methods.items():
-        choosing[name] = seconds(lambda job=job, prune=prune: models.append(prune(job)))
-        teacher = Teacher(job.original, job.structure, job.example) if job.config.distill else None
+    for name, ((method, stage), prune) in methods.items():
+        choosing[name] = seconds(lambda cut=prune, given=(method, stage): models.append(cut(*given)))
+        teacher = teacher_of(method) if method.recovery.trainer.settings.distill else None
         for steps in (2, 2 + TIMED_STEPS):  # The difference leaves the set-up out.
-            tasks[name, steps] = partial(train_steps, job, models[-1], job.config.optimizer, teacher, steps)
-    times, per_epoch = medians(tasks, 3), len(job.feeds["train"]) // job.config.batch_size
+            tasks[name, steps] = partial(
+                train_steps,
+                method,
+                stage,
+                models[-1],
+                method.recovery.trainer.settings.optimizer,
+                teacher,
+                steps,
+            )
+    times, per_epoch = (
+        medians(tasks, 3),
+        len(method.score.feed) // method.recovery.trainer.settings.batch_size,
+    )
     epoch = {
         name: (times[name, 2 + TIMED_STEPS] - times[name, 2]) * per_epoch / TIMED_STEPS for name in methods
     }
@@ -81,24 +99,24 @@ def ped(arguments: Namespace) -> None:
     first, *_, last = RunFiles(
         run(out=arguments.out / "ped", **cifar_settings(arguments), **settings)
     ).results()
-    print(f"ped: test {last['test_top1']:.2f}, MACs −{1 - last['macs'] / first['macs']:.1%}")
+    print(f"ped: test {last.test_top1:.2f}, MACs −{1 - last.macs / first.macs:.1%}")
 
 
 def by_width(arguments: Namespace) -> None:
-    job = cifar_job(arguments, **FINE_TUNING)
-    model = narrower(job)
-    recover(job, 1, model, epochs_of("torch-pruning", arguments))
-    top1 = predict(model, job.feeds["test"], job.workers, "Testing").top1
-    cut = 1 - record_graph(model, job.example).macs / job.structure.graph.macs
-    print(f"torch-pruning: test {top1:.2f}, MACs −{cut:.1%}")
+    method, stage = cifar_method(arguments, **FINE_TUNING)
+    model = narrower(method, stage)
+    method.recovery.recover(stage, model, epochs_of("torch-pruning", arguments))
+    accuracy = top1(method, stage, model)
+    cut = 1 - record_graph(model, method.example).macs / method.recovery.structure.graph.macs
+    print(f"torch-pruning: test {accuracy:.2f}, MACs −{cut:.1%}")
 
 
 def width_latency(arguments: Namespace) -> None:
     """Timed as `latency.py` times a run folder. Training does not change the shapes."""
-    job = cifar_job(arguments)
-    pair = [job.original.cpu(), narrower(job).cpu()]
+    method, stage = cifar_method(arguments)
+    pair = [method.original.cpu(), narrower(method, stage).cpu()]
     for batch in (1, 64):
-        before, after = milliseconds(pair, torch.randn(batch, *job.example.shape[1:]))
+        before, after = milliseconds(pair, torch.randn(batch, *method.example.shape[1:]))
         print(f"torch-pruning, batch {batch}: {before:.2f} ms to {after:.2f} ms, {before / after:.2f}×")
 
 

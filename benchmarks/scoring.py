@@ -9,28 +9,28 @@ from functools import partial
 import dcor
 import numpy as np
 import torch
-from common import cifar_job, medians, parser, print_hardware
+from common import cifar_method, medians, parser, print_hardware, top1
 from torch import Tensor, nn
 
-from infoprune import remove_units, score_units
-from infoprune.inference import frozen_copy
-from infoprune.modules import batch_statistics
-from infoprune.scoring import ESTIMATORS, Scorer
+from infoprune import find_units, remove_units, score_units
+from infoprune.forward.frozen import Frozen
+from infoprune.forward.modes import batch_statistics
+from infoprune.search import ESTIMATORS
+from infoprune.search.scoring import Scorer
 from infoprune.sources.cifar import ResNet
-from infoprune.stages.chance import Draw, generator
-from infoprune.stages.choosing import select
 from infoprune.stages.data.rounds import draw_round
-from infoprune.stages.evaluation import predict
-from infoprune.stages.job import Job
-from infoprune.stages.recovery import recover
+from infoprune.stages.method import Method
+from infoprune.stages.workers.seeds import Draw, generator
 from infoprune.structure.taps import masked
 
 Round = tuple[Tensor, Tensor]
 
 
-def rounds_of(job: Job, count: int) -> list[Round]:
-    feed, chance = job.feeds["train"], np.random.default_rng(0)
-    return [feed.batch(draw_round(feed.labels, job.config.round_size, chance)) for _ in range(count)]
+def rounds_of(method: Method, count: int) -> list[Round]:
+    feed, chance = method.score.feed, np.random.default_rng(0)
+    return [
+        feed.batch(draw_round(feed.labels, method.score.settings.round_size, chance)) for _ in range(count)
+    ]
 
 
 @torch.inference_mode()
@@ -42,10 +42,10 @@ def forward(model: nn.Module, rounds: list[Round], chunk: int, layout: torch.mem
 
 def cost(arguments: Namespace) -> None:
     """`score_units` as called, set-up included, against the fastest of 8 ways to run the model."""
-    job = cifar_job(arguments)
-    rounds = rounds_of(job, job.config.rounds)
+    method, _ = cifar_method(arguments)
+    rounds = rounds_of(method, method.score.settings.rounds)
     layouts = {
-        layout: copy.deepcopy(job.original).to(memory_format=layout)
+        layout: copy.deepcopy(method.original).to(memory_format=layout)
         for layout in (torch.contiguous_format, torch.channels_last)
     }
     ways = {
@@ -54,23 +54,26 @@ def cost(arguments: Namespace) -> None:
     }
     trial = medians({name: partial(way, rounds[:1]) for name, way in ways.items()}, 3)
     fastest = ways[min(trial, key=trial.__getitem__)]
-    folded = frozen_copy(fastest.args[0], job.structure.graph, job.example)
+    folded = Frozen(fastest.args[0], method.recovery.structure.graph, method.example).model
     tasks = {
         "plain": partial(fastest, rounds),
         "folded": partial(forward, folded, rounds, **fastest.keywords),
     }
     scores = ("energy", "fisher", "shannon")
-    times = medians(tasks | {score: partial(score_units, job.original, rounds, score) for score in scores}, 5)
+    times = medians(
+        tasks | {score: partial(score_units, method.original, rounds, score) for score in scores}, 5
+    )
     for score in scores:
         print(
             f"{score}: {times[score] / times['plain']:.2f}× a plain forward pass, "
-            f"{times[score] / times['folded']:.2f}× one with BatchNorm folded; {shares(job, rounds, score)}"
+            f"{times[score] / times['folded']:.2f}× one with BatchNorm folded; "
+            f"{shares(method, rounds, score)}"
         )
 
 
-def shares(job: Job, rounds: list[Round], score: str) -> str:
+def shares(method: Method, rounds: list[Round], score: str) -> str:
     with cProfile.Profile() as profile:
-        score_units(job.original, rounds, score)
+        score_units(method.original, rounds, score)
     spent = {entry.code: entry.totaltime for entry in profile.getstats()}
     whole, estimator, set_up = (
         spent[function.__code__] for function in (score_units, ESTIMATORS[score], Scorer.__init__)
@@ -79,15 +82,15 @@ def shares(job: Job, rounds: list[Round], score: str) -> str:
 
 
 def against_dcor(arguments: Namespace) -> None:
-    job = cifar_job(arguments)
-    rounds, results = rounds_of(job, 2), {}
+    method, _ = cifar_method(arguments)
+    rounds, results = rounds_of(method, 2), {}
 
     @torch.no_grad()
     def one_unit(name: str, images: Tensor, labels: Tensor) -> float:
         seen: list[Tensor] = []
-        branch_end = job.original.get_submodule(f"{name}.bn2")
+        branch_end = method.original.get_submodule(f"{name}.bn2")
         with branch_end.register_forward_hook(lambda _module, _args, output: seen.append(output.clone())):
-            job.original(images)
+            method.original(images)
         features = seen[0].flatten(1).double().cpu()
         groups = [features[labels == label].numpy() for label in labels.unique()]
         pairs = [
@@ -98,9 +101,9 @@ def against_dcor(arguments: Namespace) -> None:
 
     times = medians(
         {
-            "ours": lambda: results.update(ours=score_units(job.original, rounds)),
+            "ours": lambda: results.update(ours=score_units(method.original, rounds)),
             "dcor": lambda: results.update(
-                dcor=[[one_unit(name, *each) for name in job.names] for each in rounds]
+                dcor=[[one_unit(name, *each) for name in method.score.units] for each in rounds]
             ),
         },
         1,
@@ -110,12 +113,12 @@ def against_dcor(arguments: Namespace) -> None:
 
 
 def growth(arguments: Namespace) -> None:
-    job = cifar_job(arguments)
-    rounds = rounds_of(job, 20)
-    shallow, deep = (ResNet(blocks, 10, 3).to(job.workers.device) for blocks in (3, 30))
+    method, stage = cifar_method(arguments)
+    rounds = rounds_of(method, 20)
+    shallow, deep = (ResNet(blocks, 10, 3).to(stage.workers.device) for blocks in (3, 30))
     cases = {
-        "2 rounds": (job.original, 2),
-        "20 rounds": (job.original, 20),
+        "2 rounds": (method.original, 2),
+        "20 rounds": (method.original, 20),
         "9 units": (shallow, 2),
         "90 units": (deep, 2),
     }
@@ -128,34 +131,36 @@ def growth(arguments: Namespace) -> None:
 
 def greedy(arguments: Namespace) -> None:
     """Against the whole model for every candidate at every step, on the same images."""
-    job, chosen = cifar_job(arguments, remove=15), {}
-    feed, config = job.feeds["train"], job.config
+    (method, stage), chosen = cifar_method(arguments, remove=15), {}
+    feed, config = method.score.feed, method.score.settings
     images, labels = feed.batch(
-        draw_round(feed.labels, config.round_size, generator(config.seed, Draw.GREEDY, 1))
+        draw_round(feed.labels, config.round_size, generator(method.score.seed, Draw.GREEDY, 1))
     )
     images = images.contiguous(memory_format=torch.channels_last)
-    model, seen = copy.deepcopy(job.original).to(memory_format=torch.channels_last), []
+    model, seen = copy.deepcopy(method.original).to(memory_format=torch.channels_last), []
     model.linear.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
 
     def information(without: list[str]) -> float:
         with (
             torch.no_grad(),
             batch_statistics(model),
-            masked(model, map(job.structure.branches.get, without)),
+            masked(model, map(method.recovery.structure.branches.get, without)),
         ):
             model(images)
         return ESTIMATORS[config.score](seen.pop(), labels)
 
+    units = find_units(method.original, method.example)
+
     def exhaustive() -> None:
         gone = chosen["exhaustive"] = []
         for _ in range(15):
-            whole, left = information(gone), [unit for unit in job.units if unit.name not in gone]
+            whole, left = information(gone), [unit for unit in units if unit.name not in gone]
             gone.append(
                 min(left, key=lambda unit: (whole - information([*gone, unit.name])) / unit.macs).name
             )
 
     def ours() -> None:
-        chosen["ours"] = select(job, 1, job.original, np.empty(0), [])
+        chosen["ours"] = method.select(stage, method.original, np.empty(0), [])
 
     times = medians({"ours": ours, "exhaustive": exhaustive}, 1)
     shared = len(set(chosen["ours"]) & set(chosen["exhaustive"]))
@@ -164,10 +169,10 @@ def greedy(arguments: Namespace) -> None:
         flush=True,
     )
     for name, names in chosen.items():
-        pruned = remove_units(job.original, names, job.example)
-        recover(job, 1, pruned, epochs=0)
-        top1 = predict(pruned, job.feeds["test"], job.workers, name).top1
-        print(f"  {name}: test top-1 {top1:.2f} after the refit")
+        pruned = remove_units(method.original, names, method.example)
+        method.recovery.recover(stage, pruned, epochs=0)
+        accuracy = top1(method, stage, pruned)
+        print(f"  {name}: test top-1 {accuracy:.2f} after the refit")
 
 
 PARTS = {"cost": cost, "dcor": against_dcor, "growth": growth, "greedy": greedy}

@@ -14,23 +14,21 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import cifar_job, medians, parser, print_hardware, seconds, train_steps
+from common import cifar_method, medians, parser, print_hardware, seconds, teacher_of, train_steps
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision import datasets, transforms
 
 from infoprune import remove_units
-from infoprune.stages.choosing import score
-from infoprune.stages.job import Job
-from infoprune.stages.training.distill import Teacher
-from infoprune.stages.workers import joined
+from infoprune.stages.method import Method
+from infoprune.stages.workers.group import joined
 
 STEPS = 40
 REMOVED = [f"layer{group}.{block}" for group in (1, 2, 3) for block in (1, 2, 4, 6, 7)]
 
 
-def student(job: Job) -> nn.Module:
-    return remove_units(job.original, REMOVED, job.example)
+def student(method: Method) -> nn.Module:
+    return remove_units(method.original, REMOVED, method.example)
 
 
 def by_hand(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], device: torch.device) -> None:
@@ -44,8 +42,12 @@ def by_hand(model: nn.Module, batches: Iterable[tuple[Tensor, Tensor]], device: 
 
 
 def loop(arguments: Namespace) -> None:
-    job = cifar_job(arguments)
-    device, size, preprocessing = job.workers.device, job.config.batch_size, job.feeds["train"].preprocessing
+    method, stage = cifar_method(arguments)
+    device, size, preprocessing = (
+        stage.workers.device,
+        method.recovery.trainer.settings.batch_size,
+        method.score.feed.preprocessing,
+    )
     steps = [transforms.RandomCrop(32, 4), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
     transform = transforms.Compose([*steps, transforms.Normalize(preprocessing.mean, preprocessing.std)])
     loader = torch.utils.data.DataLoader(
@@ -54,9 +56,9 @@ def loop(arguments: Namespace) -> None:
     images, labels = next(iter(loader))
     resident = itertools.repeat((images.to(device, memory_format=torch.channels_last), labels.to(device)))
     tasks = {
-        "ours": partial(train_steps, job, student(job), "sgd", None, STEPS),
-        "plain": partial(by_hand, student(job), loader, device),
-        "bare": partial(by_hand, student(job).to(memory_format=torch.channels_last), resident, device),
+        "ours": partial(train_steps, method, stage, student(method), "sgd", None, STEPS),
+        "plain": partial(by_hand, student(method), loader, device),
+        "bare": partial(by_hand, student(method).to(memory_format=torch.channels_last), resident, device),
     }
     times = medians(tasks, 5)
     print(
@@ -67,29 +69,32 @@ def loop(arguments: Namespace) -> None:
 
 def distillation(arguments: Namespace) -> None:
     """Both teachers give the same targets, so accuracy after equal steps is the same."""
-    job = cifar_job(arguments)
-    fast, straightforward = (Teacher(job.original, job.structure, job.example) for _ in range(2))
-    straightforward.model = copy.deepcopy(job.original).to(memory_format=torch.channels_last)
-    straightforward.chunk = job.config.batch_size
+    method, stage = cifar_method(arguments)
+    fast, straightforward = (teacher_of(method) for _ in range(2))
+    straightforward.model = copy.deepcopy(method.original).to(memory_format=torch.channels_last)
+    straightforward.chunk = method.recovery.trainer.settings.batch_size
     teachers = {"ours": fast, "straightforward": straightforward, "no teacher": None}
     times = medians(
-        {name: partial(train_steps, job, student(job), "muon", each, 10) for name, each in teachers.items()},
+        {
+            name: partial(train_steps, method, stage, student(method), "muon", each, 10)
+            for name, each in teachers.items()
+        },
         9,
     )
     print(
-        f"{10 * job.config.batch_size / times['ours']:.0f} images/s: "
+        f"{10 * method.recovery.trainer.settings.batch_size / times['ours']:.0f} images/s: "
         f"{times['straightforward'] / times['ours']:.2f}× as fast"
     )
 
 
 def profile(arguments: Namespace) -> None:
-    job = cifar_job(arguments)
-    teacher = Teacher(job.original, job.structure, job.example)
+    method, stage = cifar_method(arguments)
+    teacher = teacher_of(method)
     for name, optimizer, each in (("retraining", "sgd", None), ("distillation", "muon", teacher)):
-        model = student(job)
-        train_steps(job, model, optimizer, each, 2)
+        model = student(method)
+        train_steps(method, stage, model, optimizer, each, 2)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as recorded:
-            whole = seconds(partial(train_steps, job, model, optimizer, each, 20))
+            whole = seconds(partial(train_steps, method, stage, model, optimizer, each, 20))
         shares = Counter({op.key: op.self_cpu_time_total / 1e6 / whole for op in recorded.key_averages()})
         print(f"{name}:", ", ".join(f"{op} {share:.0%}" for op, share in shares.most_common(7)))
 
@@ -97,15 +102,17 @@ def profile(arguments: Namespace) -> None:
 def one_group(arguments: Namespace) -> None:
     """What each worker of the `workers` part runs."""
     with joined(arguments.device, 600) as group:
-        job = cifar_job(arguments, group)
-        model = student(job)
-        train_steps(job, model, "sgd", None, 2)
-        images, labels = job.feeds["train"].batch(np.arange(job.config.batch_size // group.count))
+        method, stage = cifar_method(arguments, group)
+        model = student(method)
+        train_steps(method, stage, model, "sgd", None, 2)
+        images, labels = method.score.feed.batch(
+            np.arange(method.recovery.trainer.settings.batch_size // group.count)
+        )
         resident = itertools.repeat((images.contiguous(memory_format=torch.channels_last), labels))
-        alone = student(job).to(memory_format=torch.channels_last)
+        alone = student(method).to(memory_format=torch.channels_last)
         times = {
-            "scoring": seconds(partial(score, job, 1, job.original)),
-            "retraining": seconds(partial(train_steps, job, model, "sgd", None, STEPS)),
+            "scoring": seconds(partial(method.score, stage, method.original)),
+            "retraining": seconds(partial(train_steps, method, stage, model, "sgd", None, STEPS)),
             "bare steps that exchange nothing": seconds(partial(by_hand, alone, resident, group.device)),
         }
         if group.is_first:

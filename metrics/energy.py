@@ -33,3 +33,8 @@ def energy_distance(
     largest = counts.argmax()
     value = energy[others].mean() if pairs == "mean" else energy[largest][others[largest]].max()
     return finite(value) / math.sqrt(sample.features.shape[1])
+
+
+def published_energy_distance(features: Array, labels: Array) -> float:
+    """The form that Soltani et al. use."""
+    return energy_distance(features, labels, biased=True, pairs="largest")

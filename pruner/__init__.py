@@ -7,8 +7,8 @@ __version__ = "0.1.0"
 __all__ = ["Unit", "find_units", "load", "remove_units", "score_units"]
 
 if TYPE_CHECKING:
-    from .saved import load
-    from .scoring import score_units
+    from .saved.loading import load
+    from .search.scoring import score_units
     from .units import Unit, find_units, remove_units
 
 # Exported lazily: the command line must be able to answer without importing torch.
@@ -16,8 +16,8 @@ _HOMES = {
     "Unit": "units",
     "find_units": "units",
     "remove_units": "units",
-    "score_units": "scoring",
-    "load": "saved",
+    "score_units": "search.scoring",
+    "load": "saved.loading",
 }
 
 

@@ -8,9 +8,12 @@ from torch import nn
 
 from infoprune.errors import InputError, RunError
 
-from .launch import launch
-from .running import execute
-from .settings import IN_MEMORY, as_flags, default_folder, make_config, overridden, read_toml
+from .config.forms import as_flags, default_folder
+from .config.parsing import make_config, overridden, read_toml
+from .config.settings import IN_MEMORY
+from .session import execute
+from .workers.launch import launch
+from .workers.process import process_restored
 
 
 def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = None, **settings: Any) -> Path:
@@ -33,13 +36,11 @@ def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = Non
     if not isinstance(objects.get("model", nn.Module()), nn.Module):
         raise InputError(f"model must be a name, a path or an nn.Module, not {type(model).__name__}.")
     file = settings.pop("config", None)
-    config = make_config(
-        overridden(
-            read_toml(Path(file)) if file else {}, settings | named | dict.fromkeys(objects, IN_MEMORY)
-        )
-    )
+    settings |= named | dict.fromkeys(objects, IN_MEMORY)
+    config = make_config(overridden(read_toml(Path(file)) if file else {}, settings))
     if config.nproc == 1 or "RANK" in os.environ:
-        return execute(config, objects)
+        with process_restored():
+            return execute(config, objects)
     if objects:
         raise InputError(
             "nproc cannot hand objects to other processes. Start your script with torchrun instead, "

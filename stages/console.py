@@ -61,7 +61,7 @@ def count(value: float) -> str:
 
 
 def counted(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'s' * (number != 1)}"
+    return f"{number:g} {noun}{'' if number == 1 else 's'}"
 
 
 def figure(value: float | None, form: str) -> str | None:

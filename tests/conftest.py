@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from types import SimpleNamespace
@@ -9,10 +10,18 @@ from hypothesis import settings
 
 from infoprune.stages import run
 from infoprune.stages.cli import main
+from infoprune.stages.steps import measurement
+from infoprune.stages.workers.process import keep_freed_memory
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+keep_freed_memory()
+measurement.TIMING_SECONDS = 0  # The fewest passes: no test judges a speed.
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Sweeping the libraries' objects for garbage would take much of the time.
 
 
 @pytest.fixture(scope="session", autouse=True)

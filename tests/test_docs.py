@@ -6,8 +6,8 @@ import shlex
 import pytest
 from harness import ROOT, summary
 
-from infoprune.stages.cli import make_parser
-from infoprune.stages.settings import make_config, read_toml
+from infoprune.stages.cli.parser import make_parser
+from infoprune.stages.config.parsing import make_config, read_toml
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 

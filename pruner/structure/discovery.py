@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Collection, Iterable
 
-from torch import Tensor, nn
+from torch import nn
 
+from ..forward.inputs import Inputs
 from .branches import Branch, Site, Structure
 from .channels import UnsliceableError, readers_of
 from .graph import Call, Graph, Op, ancestors, record_graph
@@ -12,7 +13,7 @@ from .naming import named_afresh, recalled
 from .placeholders import NoChannels
 
 
-def analyse(model: nn.Module, example: Tensor) -> Structure:
+def analyse(model: nn.Module, example: Inputs) -> Structure:
     graph = record_graph(model, example)
     live = ancestors(graph.output)
     found: dict[Op, Branch] = {}
@@ -32,9 +33,9 @@ def analyse(model: nn.Module, example: Tensor) -> Structure:
 
 
 def _residual_branch(graph: Graph, addition: Op, live: set[Op]) -> Branch | None:
-    if not all(operand.from_images for operand in addition.inputs):
-        return None  # A position embedding, bias or mask.
     left, right = (ancestors(operand) for operand in addition.inputs)
+    if not any(op.from_input for op in left & right):
+        return None  # A position embedding, bias or mask, or another input.
     sides = [left - right, right - left]
     weights = [
         (_fewest_layers(side, end), _macs(side), sum(len(op.parameters) for op in side))
@@ -68,7 +69,7 @@ def _dense_branches(
             continue
         others = [part for part in merge.inputs if part is not features and part.shape[1]]
         sources = ancestors(features)
-        if not others or not all(part.from_images and not part.splits and part in sources for part in others):
+        if not others or not all(part.from_input and not part.splits and part in sources for part in others):
             continue
         ops = live - ancestors(graph.output, lambda _, source, cut=features: source is cut)  # type: ignore[misc]
         weighted = [op for op in ops if op.parameters]
@@ -96,8 +97,8 @@ def _macs(ops: Iterable[Op]) -> int:
 def _fewest_layers(side: set[Op], end: Op) -> int:
     """The fewest convolutions or matrix products on a path through `side` to `end`."""
     layers: dict[Op, int] = {}
-    for op in sorted((op for op in side if op.from_images), key=lambda op: op.index):
-        before = min((layers.get(source, 0) for source in op.inputs if source.from_images), default=0)
+    for op in sorted((op for op in side if op.from_input), key=lambda op: op.index):
+        before = min((layers.get(source, 0) for source in op.inputs if source.from_input), default=0)
         layers[op] = before + (op.macs > 0)
     return layers.get(end, 0)
 
@@ -149,5 +150,5 @@ def _sharing(graph: Graph, branch: Branch) -> str | None:
 
 def _used_apart(graph: Graph, branch: Branch, parameter: str) -> bool:
     return graph.uses[parameter] > 1 and any(
-        parameter in op.parameters and op.from_images and op not in branch.ops for op in graph.ops
+        parameter in op.parameters and op.from_input and op not in branch.ops for op in graph.ops
     )

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError, first_line
-from ..modules import logits_of, measuring, tensors_in
+from ..forward.inputs import Inputs, call, map_tensors, tensors_in
+from ..forward.modes import measuring
+from ..forward.outputs import logits_of
 from .macs import MacCounter
 
 _ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
@@ -60,7 +62,7 @@ class Op:
     parameters: list[str] = field(default_factory=list)
     macs: int = 0
     merge: int | None = None  # For a merge of computed tensors: its number within `stack[-1]`.
-    from_images: bool = False
+    from_input: bool = False
     splits: bool = False  # It has several results, which the graph does not tell apart.
     overwritten: bool = False  # A later operation changes the result in place.
     consumers: list["Op"] = field(default_factory=list)
@@ -83,7 +85,7 @@ class Op:
 
 @dataclass
 class Graph:
-    """The operations of a forward pass over one image, in order."""
+    """The operations of a forward pass over one sample, in order."""
 
     ops: list[Op]
     output: Op
@@ -105,7 +107,7 @@ class Graph:
     @cached_property
     def head(self) -> str | None:
         """The path of the last linear layer, if the logits come straight from it."""
-        weighted = [op for op in self.ops if op.macs and op.from_images]
+        weighted = [op for op in self.ops if op.macs and op.from_input]
         if not weighted or weighted[-1].name != "linear" or weighted[-1].shape != self.output.shape:
             return None
         last = weighted[-1]
@@ -124,13 +126,18 @@ def ancestors(op: Op, skip: Callable[[Op, Op], bool] | None = None) -> set[Op]:
     return found
 
 
-def record_graph(model: nn.Module, example: Tensor) -> Graph:
-    if not isinstance(example, Tensor) or example.ndim < 2 or len(example) == 0:
+def record_graph(model: nn.Module, example: Inputs) -> Graph:
+    given = list(tensors_in(example))
+    if (
+        not given
+        or max(tensor.ndim for tensor in given) < 2
+        or not all(tensor.ndim and len(tensor) for tensor in given)
+    ):
         raise InputError("The example must be a batch of images, such as torch.randn(1, 3, 224, 224).")
     counter = MacCounter()
     with measuring(model), ExitStack() as hooks:
-        images = example[:1].detach().clone()
-        recorder = _Recorder(model, images, counter)
+        sample = map_tensors(lambda tensor: tensor[:1].detach().clone(), example)
+        recorder = _Recorder(model, list(tensors_in(sample)), counter)
         for path, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 raise InputError("TorchScript modules hide their structure. Pass the Python module instead.")
@@ -138,22 +145,25 @@ def record_graph(model: nn.Module, example: Tensor) -> Graph:
             hooks.enter_context(module.register_forward_hook(recorder.leave))
         try:
             with counter, recorder:
-                output = model(images)
+                output = call(model, sample)
         except Exception as error:
-            shape = "×".join(map(str, example.shape[1:]))
-            raise InputError(f"The model fails on an image of {shape} ({first_line(error)}).") from error
+            shape = "×".join(map(str, given[0].shape[1:]))
+            raise InputError(f"The model fails on an input of {shape} ({first_line(error)}).") from error
     return recorder.graph(logits_of(output))
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, images: Tensor, counter: MacCounter) -> None:
+    def __init__(self, model: nn.Module, inputs: list[Tensor], counter: MacCounter) -> None:
         super().__init__()
         self.counter = counter
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
-        self.ops = [Op(0, "images", [], tuple(images.shape), (), from_images=True)]
-        self.producers = {id(images): self.ops[0]}
-        self.results = [(self.ops[0], images, images._version)]  # Also keeps ids from being reused.
+        self.ops = [
+            Op(n, "input", [], tuple(each.shape), (), from_input=True) for n, each in enumerate(inputs)
+        ]
+        self.producers = {id(each): op for op, each in zip(self.ops, inputs, strict=True)}
+        # Holding the results also keeps their ids from being reused.
+        self.results = [(self.producers[id(each)], each, each._version) for each in inputs]
         self.stack: list[Call] = []
         self.calls: Counter[str] = Counter()
 
@@ -180,11 +190,11 @@ class _Recorder(TorchFunctionMode):
         op.parameters = [self.names[id(tensor)] for tensor in given if id(tensor) in self.names]
         op.macs = self.counter.macs - macs
         op.splits = len(results) > 1
-        op.from_images = any(source.from_images for source in inputs)
+        op.from_input = any(source.from_input for source in inputs)
         if operands := merge_operands(name, args):
             op.merge = self.stack[-1].merges if len(operands) == len(inputs) else None
-            for call in self.stack:
-                call.merges += 1
+            for each in self.stack:
+                each.merges += 1
         for source in inputs:
             source.consumers.append(op)
         self.ops.append(op)

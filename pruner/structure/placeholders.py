@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..modules import tensors_in
+from ..forward.inputs import first_tensor
 
 
 class Removed(nn.Module):
@@ -20,4 +20,10 @@ class NoChannels(nn.Module):
     """A dense layer that adds nothing to the concatenation."""
 
     def forward(self, *inputs: Any) -> Tensor:
-        return next(tensors_in(inputs))[:, :0]
+        return first_tensor(inputs)[:, :0]
+
+
+def replace_module(model: nn.Module, path: str, module: nn.Module) -> None:
+    parent, _, name = path.rpartition(".")
+    module.training = model.get_submodule(path).training
+    model.get_submodule(parent)._modules[name] = module

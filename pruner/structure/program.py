@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from ..modules import map_nested
+from ..forward.inputs import map_nested
 
 MODULE, ARGS, KWARGS = range(3)  # The slots that are filled before the first step.
 Values = dict[int, Any]

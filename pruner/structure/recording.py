@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..modules import cloned, map_nested, tensors_in
+from ..forward.inputs import cloned, map_nested, tensors_in
 from .graph import function_name, merge_operands
 from .program import ARGS, KWARGS, MODULE, Child, Method, Program, Ref, Step
 

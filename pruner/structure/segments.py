@@ -2,10 +2,14 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..modules import agree, cloned, logits_of, measuring, varied_pair
+from ..forward.inputs import Inputs, arguments, cloned, in_layout, rows, varied_pair
+from ..forward.modes import measuring
+from ..forward.outputs import agree, logits_of, output_for
 from .branches import Branch, Structure
 from .program import ARGS, KWARGS, MODULE, Child, Program, Ref, Step, Values, fill, slots_in
 from .recording import record_program
@@ -21,8 +25,9 @@ class Segments:
     def __len__(self) -> int:
         return len(self.program.steps)
 
-    def start(self, images: Tensor) -> Values:
-        return {MODULE: self.model, ARGS: (images.clone(),), KWARGS: {}}
+    def start(self, inputs: Inputs, layout: torch.memory_format = torch.preserve_format) -> Values:
+        args, kwargs = arguments(in_layout(inputs, layout))
+        return {MODULE: self.model, ARGS: args, KWARGS: kwargs}
 
     def advance(self, state: Values, index: int) -> None:
         self.program.steps[index].run(state)
@@ -37,32 +42,31 @@ class Segments:
         return logits_of(fill(self.program.output, state))
 
 
-def split_into_segments(model: nn.Module, structure: Structure, example: Tensor) -> Segments:
+def split_into_segments(model: nn.Module, structure: Structure, example: Inputs) -> Segments:
     """One step per block where the model's outer code can be replayed; else the model as one step."""
     branches = list(structure.branches.values())
     owners = {branch.owner.path for branch in branches}
-    outer = {call.path for each in branches for call in each.features.stack if _contains(call.path, each)}
+    outer = {level.path for each in branches for level in each.features.stack if _contains(level.path, each)}
     outer = {path for path in outer if not any(f"{path}.".startswith(f"{owner}.") for owner in owners)}
     if "" not in owners:
         with measuring(model):
             try:
-                program = record_program(model, ((example[:1],), {}), outer).without_unused_steps()
+                program = record_program(model, arguments(rows(example, 0, 1)), outer).without_unused_steps()
                 segments = _segments(model, program, branches)
                 pair = varied_pair(example)
                 found = Counter(branch for step in segments.branches for branch in step)
                 if found == Counter(branches) and agree(
-                    segments.finish(segments.start(pair), 0), logits_of(model(pair))
+                    segments.finish(segments.start(pair), 0), output_for(model, pair)
                 ):
                     return segments
             except Exception:  # Splitting only saves time, so any model that resists it runs whole.
                 pass
-    whole = Step(KWARGS + 1, Child(""), (Ref(MODULE), Ref(KWARGS + 2)))
-    first = Step(KWARGS + 2, _first, (Ref(ARGS),))
-    return _segments(model, Program([first, whole], Ref(whole.slot)), branches)
+    whole = Step(KWARGS + 1, _whole, (Ref(MODULE), Ref(ARGS), Ref(KWARGS)))
+    return _segments(model, Program([whole], Ref(whole.slot)), branches)
 
 
-def _first(args: tuple[Tensor]) -> Tensor:
-    return args[0]
+def _whole(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return model(*args, **kwargs)
 
 
 def _contains(path: str, branch: Branch) -> bool:
@@ -74,7 +78,8 @@ def _segments(model: nn.Module, program: Program, branches: list[Branch]) -> Seg
         [
             each
             for each in branches
-            if isinstance(step.function, Child) and _contains(step.function.path, each)
+            if step.function is _whole
+            or (isinstance(step.function, Child) and _contains(step.function.path, each))
         ]
         for step in program.steps
     ]

@@ -6,20 +6,22 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from ..modules import cloned, measuring, replace_module
+from ..forward.inputs import Inputs, cloned, rows
+from ..forward.modes import measuring
+from ..forward.outputs import output_for
 from .branches import Branch, Structure
 from .channels import channels_by_op, slice_inputs
 from .graph import Graph, Op, function_name, record_graph
 from .naming import remember
-from .placeholders import NoChannels, Removed
+from .placeholders import NoChannels, Removed, replace_module
 from .program import Child, Method, Program, PrunedForward, Ref, Step, slots_in
 from .recording import RandomPathError, UnrecordableError, record_program
 
 
 def cut_out(
-    model: nn.Module, structure: Structure, branches: Collection[Branch], example: Tensor
+    model: nn.Module, structure: Structure, branches: Collection[Branch], example: Inputs
 ) -> nn.Module:
     """A copy of `model` without these branches, or any parameter that only they used."""
     model = copy.deepcopy(model)
@@ -39,7 +41,7 @@ def cut_out(
     return model
 
 
-def _inputs_of(model: nn.Module, paths: Collection[str], example: Tensor) -> dict[str, Any]:
+def _inputs_of(model: nn.Module, paths: Collection[str], example: Inputs) -> dict[str, Any]:
     inputs: dict[str, Any] = {}
 
     def keep(path: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
@@ -49,7 +51,7 @@ def _inputs_of(model: nn.Module, paths: Collection[str], example: Tensor) -> dic
         for path in paths:
             module = model.get_submodule(path)
             hooks.enter_context(module.register_forward_pre_hook(partial(keep, path), with_kwargs=True))
-        model(example[:1].clone())
+        output_for(model, rows(example, 0, 1))
     return inputs
 
 

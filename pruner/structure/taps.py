@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..modules import tensors_in
+from ..forward.inputs import tensors_in
 from .branches import Branch
 from .graph import function_name, merge_operands
 

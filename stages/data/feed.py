@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from infoprune.errors import InputError
+from infoprune.forward.inputs import Inputs, in_layout
+from infoprune.saved.records import Preprocessing
 
-from ..chance import Key
-from ..launch import usable_cores
-from ..signals import exit_with_parent
-from .base import Data, Images, Read, Reader, Split
-from .preprocessing import Preprocessing, augmented
+from ..workers.process import usable_cores
+from ..workers.seeds import Key
+from ..workers.signals import exit_with_parent
+from .images.preprocessing import augmented, fitted, normalised
+from .splits import Images, Read, Reader, Split
 
 
 class Order(NamedTuple):
@@ -43,9 +45,12 @@ class Feed:
     def labels(self) -> np.ndarray:
         return self.split.labels
 
+    def example(self) -> Inputs:
+        return torch.zeros(1, *self.preprocessing.shape, device=self.device)
+
     def batches(
         self, orders: Iterable[Order], layout: torch.memory_format = torch.contiguous_format
-    ) -> Iterator[tuple[Tensor, Tensor]]:
+    ) -> Iterator[tuple[Inputs, Tensor]]:
         source = _Batches(self.reader.read, self.split.rows, self.split.labels)
         fetched: Iterable[tuple[Tensor, ...] | InputError] = map(source.__getitem__, orders)
         if self.reader.streams and self.loader_workers:
@@ -63,17 +68,16 @@ class Feed:
                 raise batch
             yield self._prepared(layout, *(part.to(self.device, non_blocking=True) for part in batch))
 
-    def batch(self, positions: np.ndarray) -> tuple[Tensor, Tensor]:
+    def batch(self, positions: np.ndarray) -> tuple[Inputs, Tensor]:
         pixels = self.reader.read(self.split.rows[positions], ()).to(self.device)
         return self._prepared(torch.contiguous_format, pixels, torch.from_numpy(self.labels[positions]))
 
     def _prepared(
         self, layout: torch.memory_format, pixels: Tensor, labels: Tensor, moves: Tensor | None = None
-    ) -> tuple[Tensor, Tensor]:
-        pixels = self.preprocessing.fit(pixels)
+    ) -> tuple[Inputs, Tensor]:
+        pixels = fitted(pixels, self.preprocessing)
         pixels = pixels if moves is None else augmented(pixels, moves)
-        # Unlike `contiguous`, this also fixes the ambiguous strides of one-channel images.
-        return self.preprocessing.normalise(pixels).clone(memory_format=layout), labels
+        return in_layout(normalised(pixels, self.preprocessing), layout), labels
 
 
 @dataclass
@@ -98,8 +102,7 @@ def _start_loader(_number: int) -> None:
 
 
 def open_feeds(
-    data: Data,
-    names: Iterable[str],
+    splits: dict[str, Split],
     preprocessing: Preprocessing,
     cache: Path,
     device: torch.device,
@@ -109,8 +112,8 @@ def open_feeds(
         loader_workers = min(8, max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
     readers: dict[Images, Reader] = {}
     feeds = {}
-    for name in names:
-        images = data.splits[name].images
+    for name, split in splits.items():
+        images = split.images
         channels = (images.shape() or (3,))[0]
         if (
             channels != len(preprocessing.mean)
@@ -122,5 +125,5 @@ def open_feeds(
             )
         if images not in readers:
             readers[images] = images.open(preprocessing, cache, device)
-        feeds[name] = Feed(data.splits[name], readers[images], preprocessing, device, loader_workers)
+        feeds[name] = Feed(split, readers[images], preprocessing, device, loader_workers)
     return feeds

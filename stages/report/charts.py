@@ -9,7 +9,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infoprune.runfiles import Record
+from infoprune.saved.records import LogRow, Result
+
+from .scores import Row
 
 KEPT = "#3d6fa8"
 _REMOVED = ("#c8452f", "#b8740a", "#8d4fa8", "#2a8577", "#b5487e", "#6b7524")
@@ -39,7 +41,7 @@ def _svg(figure: Figure, name: str) -> str:
     return "<svg" + buffer.getvalue().partition("<svg")[2]
 
 
-def scores_chart(stages: dict[int, list[Record]], labels: list[str]) -> str:
+def scores_chart(stages: dict[int, list[Row]], labels: list[str]) -> str:
     figure, panels = _panels(
         len(stages), 1, 1.7 * len(stages) + 0.4 + 0.06 * max(map(len, labels)), sharex=True
     )
@@ -60,17 +62,17 @@ def scores_chart(stages: dict[int, list[Record]], labels: list[str]) -> str:
     return _svg(figure, "scores")
 
 
-def trade_off_chart(results: list[Record]) -> str:
+def trade_off_chart(results: list[Result]) -> str:
     figure, panels = _panels(1, 2, 3)
     costs = {
-        "MACs (millions)": [result["macs"] / 1e6 for result in results],
+        "MACs (millions)": [result.macs / 1e6 for result in results],
         # Each stage was timed in turns with stage 0, so ratios are steadier than separate timings.
-        "latency (ms)": [results[0]["latency_ms"] / result["speedup"] for result in results],
+        "latency (ms)": [results[0].latency_ms / result.speedup for result in results],
     }
     for axes, (label, cost) in zip(panels, costs.items(), strict=True):
         for key, name, colour in (("val_top1", "validation", "#98a4b3"), ("test_top1", "test", KEPT)):
-            if results[0][key] is not None:
-                accuracies = [result[key] for result in results]
+            if getattr(results[0], key) is not None:
+                accuracies = [getattr(result, key) for result in results]
                 axes.plot(cost, accuracies, "o-", color=colour, label=name)
         for stage, point in enumerate(zip(cost, accuracies, strict=True)):
             axes.annotate(str(stage), point, xytext=(0, 6), textcoords="offset points", ha="center")
@@ -80,15 +82,15 @@ def trade_off_chart(results: list[Record]) -> str:
     return _svg(figure, "trade-off")
 
 
-def training_chart(logs: dict[int, np.ndarray], results: list[Record]) -> str:
-    """`logs` has rows of step, epoch, rate, loss and validation accuracy."""
+def training_chart(logs: dict[int, list[LogRow]], results: list[Result]) -> str:
     figure, (losses, accuracies) = _panels(1, 2, 3)
     for stage, log in logs.items():
-        bins = np.array([part.mean(0) for part in np.array_split(log[:, [1, 3]], min(len(log), 150))])
+        parts = np.array_split([(row.epoch, row.loss) for row in log], min(len(log), 150))
+        bins = np.array([part.mean(0) for part in parts])
         losses.plot(*bins.T, "-" if len(bins) > 1 else "o", color=stage_colour(stage), label=f"stage {stage}")
-        if np.isnan(log[-1, 4]):
-            log[-1, 4] = results[stage]["val_top1"]
-        accuracies.plot(*log[np.isfinite(log[:, 4])][:, [1, 4]].T, ".-", color=stage_colour(stage))
+        points = {log[-1].epoch: results[stage].val_top1}
+        points |= {row.epoch: row.val_top1 for row in log if row.val_top1 is not None}
+        accuracies.plot(*zip(*sorted(points.items()), strict=True), ".-", color=stage_colour(stage))
     losses.set(xlabel="epoch of the stage", ylabel="training loss", yscale="log")
     accuracies.set(xlabel="epoch of the stage", ylabel="validation top-1 (%)")
     losses.legend(frameon=False)

@@ -5,18 +5,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..chance import Draw, generator
-from ..data.base import Data
 from ..data.feed import Order
-from ..data.preprocessing import shift_limits
+from ..data.images.preprocessing import shift_limits
+from ..workers.seeds import Draw, generator
 
 
-def resolve_augment(choice: str, data: Data) -> str:
+def resolve_augment(choice: str, classes: list[str], normalised: bool) -> str:
     if choice != "auto":
         return choice
-    if data.any_images.normalised:
+    if normalised:
         return "none"  # Ready tensors have been through the user's own transforms.
-    names = [name.lower() for name in data.classes]
+    names = [name.lower() for name in classes]
     symbols = all(name.isdigit() or len(name) == 1 or name[1:4] == " - " for name in names)
     sided = any("left" in name for name in names) and any("right" in name for name in names)
     return "crop" if symbols or sided else "crop-flip"

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from infoprune.inference import chunk_size, frozen_copy, to_fastest_layout
-from infoprune.modules import logits_of, tensors_in
+from infoprune.forward.frozen import Frozen
+from infoprune.forward.inputs import Inputs, call, chunks, first_tensor, in_layout
+from infoprune.forward.outputs import logits_of
 from infoprune.structure.branches import Structure
 
-_TEMPERATURE = 4.0
+from ..tasks import Task
+
 _LAST_MAP_WEIGHT = 150.0
 _EARLY_MAPS_WEIGHT = 30.0  # Shared among them.
 
@@ -37,11 +39,10 @@ def feature_places(original: Structure) -> list[str]:
     return [path for path in dict.fromkeys(places) if path and original.graph.calls[path] == 1]
 
 
-class Teacher:
-    def __init__(self, original: nn.Module, structure: Structure, example: Tensor) -> None:
-        self.model = frozen_copy(original, structure.graph, example)
-        self.layout = to_fastest_layout(self.model, example)
-        self.chunk = chunk_size(structure.graph, example.device)
+class Teacher(Frozen):
+    def __init__(self, original: nn.Module, structure: Structure, example: Inputs, task: Task) -> None:
+        super().__init__(original, structure.graph, example)
+        self.task = task
         self.places = feature_places(structure)
         self.student_maps: dict[str, Tensor] = {}
 
@@ -50,15 +51,15 @@ class Teacher:
         with _collecting(student, self.places, self.student_maps):
             yield
 
-    def targets(self, images: Tensor) -> list[Tensor]:
-        """The teacher's maps, then its logits."""
+    def targets(self, inputs: Inputs) -> list[Tensor]:
+        """The teacher's maps, then its output."""
         maps: dict[str, Tensor] = {}
-        chunks = []
+        found = []
         with torch.no_grad(), _collecting(self.model, self.places, maps):
-            for chunk in images.split(self.chunk):
-                logits = logits_of(self.model(chunk.clone(memory_format=self.layout)))
-                chunks.append([*(maps[place] for place in self.places), logits])
-        return [self._joined(parts, len(images)) for parts in zip(*chunks, strict=True)]
+            for chunk in chunks(inputs, self.chunk):
+                output = logits_of(call(self.model, in_layout(chunk, self.layout)))
+                found.append([*(maps[place] for place in self.places), output])
+        return [self._joined(parts, len(first_tensor(inputs))) for parts in zip(*found, strict=True)]
 
     def _joined(self, parts: tuple[Tensor, ...], count: int) -> Tensor:
         if len(parts) == 1:
@@ -70,12 +71,9 @@ class Teacher:
         ]
         return torch.cat(parts, int(second)).float()
 
-    def loss(self, logits: Tensor, targets: list[Tensor]) -> Tensor:
-        *maps, teacher_logits = targets
-        softened = [functional.log_softmax(each / _TEMPERATURE, 1) for each in (logits, teacher_logits)]
-        loss = _TEMPERATURE**2 * functional.kl_div(
-            softened[0], softened[1], reduction="batchmean", log_target=True
-        )
+    def loss(self, output: Tensor, targets: list[Tensor]) -> Tensor:
+        *maps, teacher_output = targets
+        loss = self.task.distillation_loss(output, teacher_output)
         for place, wanted in zip(self.places, maps, strict=True):
             weight = _LAST_MAP_WEIGHT if place == self.places[-1] else _EARLY_MAPS_WEIGHT / (len(maps) - 1)
             variance = (wanted.square().mean() - wanted.mean().square()).clamp(min=1e-12)
@@ -88,7 +86,7 @@ class Teacher:
 @contextmanager
 def _collecting(model: nn.Module, places: list[str], maps: dict[str, Tensor]) -> Iterator[None]:
     def keep(place: str, _module: nn.Module, _args: Any, output: Any) -> None:
-        maps[place] = next(tensors_in(output)).clone()  # The next layer may work in place.
+        maps[place] = first_tensor(output).clone()  # The next layer may work in place.
 
     with ExitStack() as hooks:
         for place in places:

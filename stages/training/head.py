@@ -1,46 +1,43 @@
 """Fitting a new head to frozen features, so that fine-tuning starts from sensible gradients."""
 
-import copy
 import warnings
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from infoprune.inference import chunk_size, to_fastest_layout
-from infoprune.modules import measuring
+from infoprune.forward.frozen import Frozen
+from infoprune.forward.inputs import Inputs, call
+from infoprune.forward.modes import head_inputs
+from infoprune.structure.graph import Graph
 
-from ..chance import Draw, generator
-from ..evaluation import over_images
-from ..job import Job
+from ..data.feed import Feed
+from ..tasks.evaluation import over_samples
+from ..workers.group import Workers
+from ..workers.seeds import Draw, generator
 
 _IMAGES_PER_CLASS = 50
 
 
-def fit_head(job: Job, model: nn.Module) -> None:
+def fit_head(model: nn.Module, graph: Graph, feed: Feed, seed: int, workers: Workers) -> None:
     """Logistic regression on the last linear layer's input. Other heads are left to fine-tuning."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
 
-    path, feed = job.structure.graph.head, job.feeds["train"]
-    if path is None or not isinstance(head := model.get_submodule(path), nn.Linear):
+    if graph.head is None or not isinstance(head := model.get_submodule(graph.head), nn.Linear):
         return
-    order = generator(job.config.seed, Draw.REFIT, 0).permutation(len(feed))
+    order = generator(seed, Draw.REFIT, 0).permutation(len(feed))
     chosen = np.concatenate(
         [order[feed.labels[order] == label][:_IMAGES_PER_CLASS] for label in range(head.out_features)]
     )
-    body, inputs = copy.deepcopy(model), []
-    body.get_submodule(path).register_forward_pre_hook(lambda _, args: inputs.append(args[0]))
+    body = Frozen(model, graph, feed.example(), fold=False)
 
-    def features_of(images: torch.Tensor) -> torch.Tensor:
-        body(images)
-        return inputs.pop()
+    def features_of(inputs: Inputs) -> Tensor:
+        with head_inputs(body.model, graph.head) as seen:
+            call(body.model, inputs)
+        return seen[-1]
 
-    layout, chunk = to_fastest_layout(body, job.example), chunk_size(job.structure.graph, feed.device)
-    with measuring(body):
-        features = over_images(
-            features_of, head.in_features, feed, chosen, chunk, layout, job.workers, "New head"
-        )
+    features = over_samples(features_of, body, feed, chosen, workers, "New head")
     mean, spread = features.mean(0), max(float((features - features.mean(0)).std()), 1e-12)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
@@ -53,4 +50,4 @@ def fit_head(job: Job, model: nn.Module) -> None:
         head.weight[fitted.classes_] = torch.from_numpy(weight).to(head.weight)
         if head.bias is not None:
             head.bias[fitted.classes_] = torch.from_numpy(bias).to(head.bias)
-    job.workers.copy_from_first(model)
+    workers.copy_from_first(model)

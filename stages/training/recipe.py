@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from torch import nn, optim
 
+from infoprune.forward.modes import batch_norms
+
 from .muon import Muon
 
 
@@ -80,5 +82,4 @@ class Recipe:
 
 def default_rate(optimizer: str, model: nn.Module) -> float:
     """A network without BatchNorm to absorb a step, such as a transformer, gets gentler ones."""
-    has_batch_norm = any(isinstance(module, nn.modules.batchnorm._BatchNorm) for module in model.modules())
-    return OPTIMIZERS[optimizer].lr * (1 if has_batch_norm else _WITHOUT_BATCH_NORM)
+    return OPTIMIZERS[optimizer].lr * (1 if batch_norms(model) else _WITHOUT_BATCH_NORM)

@@ -1,0 +1,1 @@
+"""Running a model: what goes in, what comes out, and in which mode."""

@@ -1,0 +1,73 @@
+"""A frozen copy of a model that computes the same, faster."""
+
+import copy
+import math
+
+import torch
+from torch import nn
+from torch.nn.utils.fusion import fuse_conv_bn_eval
+
+from ..structure.graph import Graph
+from ..structure.placeholders import replace_module
+from .inputs import Inputs, first_tensor, in_layout, tensors_in, varied_pair
+from .modes import measuring
+from .outputs import agree, output_for
+
+_CACHE_VALUES = 2**19  # Activations of this size stay in a CPU's cache from one layer to the next.
+_THREADED_VALUES = 2**22  # Threads meet after each layer, which costs more than the cache saves.
+_GPU_VALUES = 2**28
+
+
+class Frozen:
+    """An eval-mode copy, with the memory layout and the number of samples at once that suit it."""
+
+    def __init__(self, model: nn.Module, graph: Graph, example: Inputs, fold: bool = True) -> None:
+        copied = _with_norms_folded(model, graph, example) if fold else None
+        self.model = (copy.deepcopy(model) if copied is None else copied).eval().requires_grad_(False)
+        self.layout = to_fastest_layout(self.model, example)
+        self.chunk = chunk_size(graph, first_tensor(example).device)
+
+
+def chunk_size(graph: Graph, device: torch.device, threads: int | None = None) -> int:
+    """How many samples to push through the model at once."""
+    on_cpu = _CACHE_VALUES if (threads or torch.get_num_threads()) == 1 else _THREADED_VALUES
+    largest = max(math.prod(op.shape) for op in graph.ops if op.from_input)
+    return min(1024, max(4, (on_cpu if device.type == "cpu" else _GPU_VALUES) // largest))
+
+
+def to_fastest_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
+    """Switch the model to channels-last unless its code relies on the default layout."""
+    if any(tensor.ndim == 4 for tensor in tensors_in(example)):
+        try:
+            model.to(memory_format=torch.channels_last)
+            with measuring(model):
+                output_for(model, in_layout(varied_pair(example), torch.channels_last))
+            return torch.channels_last
+        except RuntimeError:  # Typically a `view` of a feature map.
+            to_default_layout(model)
+    return torch.contiguous_format
+
+
+def to_default_layout(model: nn.Module) -> None:
+    for tensor in (*model.parameters(), *model.buffers()):
+        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+
+
+def _with_norms_folded(model: nn.Module, graph: Graph, example: Inputs) -> nn.Module | None:
+    """A copy with each BatchNorm folded into the convolution before it, if that changes nothing."""
+    frozen = copy.deepcopy(model).eval()
+    for op in graph.ops:
+        if op.name != "batch_norm" or len(op.inputs) != 1 or op.inputs[0].consumers != [op]:
+            continue
+        paths = op.inputs[0].module, op.module
+        conv, norm = (frozen.get_submodule(path) for path in paths)
+        plain = type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.running_mean is not None
+        if plain and all(graph.calls[path] == 1 for path in paths):
+            replace_module(frozen, paths[0], fuse_conv_bn_eval(conv, norm))  # type: ignore[type-var, arg-type]
+            replace_module(frozen, paths[1], nn.Identity())
+    pair = varied_pair(example)
+    with measuring(model):
+        try:
+            return frozen if agree(output_for(frozen, pair), output_for(model, pair)) else None
+        except AttributeError:  # The model's code reads a BatchNorm's attributes.
+            return None

@@ -1,0 +1,79 @@
+"""A model's inputs: a tensor, or a tuple or dict of tensors, each with one row per sample."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+Inputs = Any
+
+
+def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A dict is passed by keyword, and a tuple by position."""
+    if isinstance(inputs, Mapping):
+        return (), dict(inputs)
+    return inputs if isinstance(inputs, tuple) else (inputs,), {}
+
+
+def call(model: nn.Module, inputs: Inputs) -> Any:
+    args, kwargs = arguments(inputs)
+    return model(*args, **kwargs)
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, (list, tuple, Mapping)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from tensors_in(item)
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to the leaves of nested lists, tuples, dicts and slices."""
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([map_nested(function, item) for item in value])
+    if isinstance(value, dict):
+        items = {key: map_nested(function, item) for key, item in value.items()}
+        return items if kind is dict else kind(**items)
+    if kind is slice:
+        return slice(*map_nested(function, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return kind(*map_nested(function, tuple(value)))
+    return function(value)
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    return map_nested(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def cloned(value: Any) -> Any:
+    return map_tensors(Tensor.clone, value)
+
+
+def first_tensor(value: Any) -> Tensor:
+    return next(tensors_in(value))
+
+
+def rows(inputs: Inputs, start: int, stop: int) -> Inputs:
+    return map_tensors(lambda tensor: tensor[start:stop], inputs)
+
+
+def chunks(inputs: Inputs, size: int) -> list[Inputs]:
+    return [rows(inputs, start, start + size) for start in range(0, len(first_tensor(inputs)), size)]
+
+
+def in_layout(inputs: Inputs, layout: torch.memory_format) -> Inputs:
+    """A copy. Unlike `contiguous`, this also fixes the ambiguous strides of one-channel images."""
+    return map_tensors(lambda each: each.clone(memory_format=layout if each.ndim == 4 else None), inputs)
+
+
+def varied_pair(example: Inputs) -> Inputs:
+    """Two unlike samples, to check on another batch size what was recorded on the first."""
+
+    def pair(tensor: Tensor) -> Tensor:
+        noise = torch.randn(tensor[:1].shape, generator=torch.Generator().manual_seed(0))
+        return torch.cat([tensor[:1], noise.to(tensor) if tensor.is_floating_point() else tensor[-1:]])
+
+    return map_tensors(pair, example)

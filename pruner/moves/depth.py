@@ -1,0 +1,97 @@
+"""Removing whole units."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import nn
+
+from ..errors import InputError, first_line, suggestion
+from ..forward.inputs import varied_pair
+from ..forward.modes import measuring
+from ..forward.outputs import agree, output_for
+from ..structure.branches import Branch, Cost
+from ..structure.recording import UnrecordableError
+from ..structure.surgery import cut_out
+from ..structure.taps import masked
+from . import Move
+
+
+class Depth(Move):
+    def candidates(self) -> dict[str, str | None]:
+        """Tries every removal, in two halves so that each unit also has to survive its block's other one."""
+        seen: Counter[str] = Counter()
+        halves: list[list[Branch]] = [[], []]
+        for branch in self.structure.branches.values():
+            if branch.reason is None:
+                halves[seen[branch.owner.path] % 2].append(branch)
+                seen[branch.owner.path] += 1
+        for half in halves:
+            self._mark_failures(half)
+        return {name: branch.reason for name, branch in self.structure.branches.items()}
+
+    def unit_of(self, name: str) -> str:
+        return name
+
+    def saving(self, names: Sequence[str]) -> Cost:
+        return self.structure.saving(names)
+
+    @contextmanager
+    def tried(self, name: str) -> Iterator[set[int]]:
+        branch, head = self.structure.branches[name], self.structure.graph.head
+        with masked(self.model, [branch]):
+            yield {channel for each in branch.readers if each.op.module == head for channel in each.channels}
+
+    def apply(self, names: Sequence[str]) -> nn.Module:
+        return cut_out(self.model, self.structure, self._branches(names), self.example)
+
+    def apply_checked(self, names: Sequence[str]) -> nn.Module:
+        """As `apply`, and compared with the original with these units silenced."""
+        branches = self._branches(names)
+        try:
+            return self._checked_cut(branches)
+        except UnrecordableError as error:
+            self._mark_failures(branches)
+            self._branches(names)  # Names the culprit, if one unit is to blame.
+            raise InputError(f"This set of units cannot be removed: {error}.") from error
+
+    def _branches(self, names: Sequence[str]) -> list[Branch]:
+        known = self.structure.branches
+        for name in names:
+            if name not in known:
+                raise InputError(f"The model has no unit {name!r}.{suggestion(name, known)}")
+            if known[name].reason:
+                raise InputError(f"{name} cannot be removed: {known[name].reason}.")
+        return [known[name] for name in dict.fromkeys(names)]
+
+    def _mark_failures(self, branches: list[Branch]) -> None:
+        """Bisect down to the branches whose removal fails, and give them the reason."""
+        if not branches:
+            return
+        try:
+            self._checked_cut(branches)
+        except UnrecordableError as error:
+            if len(branches) == 1:
+                branches[0].reason = str(error)
+            else:
+                self._mark_failures(branches[: len(branches) // 2])
+                self._mark_failures(branches[len(branches) // 2 :])
+
+    def _checked_cut(self, branches: list[Branch]) -> nn.Module:
+        pair = varied_pair(self.example)
+        with measuring(self.model), masked(self.model, branches):
+            expected = output_for(self.model, pair)
+        if not expected.isfinite().all():
+            raise InputError("The model's output holds NaN or infinite values. Check its weights.")
+        try:
+            pruned = cut_out(self.model, self.structure, branches, self.example)
+            with measuring(pruned):
+                actual = output_for(pruned, pair)
+        except (UnrecordableError, MemoryError):
+            raise
+        except Exception as error:  # The user's own code ran here, and may raise anything.
+            cause = first_line(error.__cause__ or error)
+            raise UnrecordableError(f"the model fails without it ({cause})") from error
+        if not agree(actual, expected):
+            raise UnrecordableError("the model without it differs from the model with its output silenced")
+        return pruned

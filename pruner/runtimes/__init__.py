@@ -1,0 +1,20 @@
+"""Where a model is served, and so where it is timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from ..table import Table
+
+Runner = Callable[[Any], Any]  # From a batch of inputs to the model's main output.
+
+
+@dataclass(frozen=True)
+class Runtime:
+    title: str
+    write: Callable[[Any, Any, dict[str, str]], Any]  # From a model, inputs and metadata to what is served.
+    open: Callable[[Any], Runner]
+
+
+# Those that `write` bytes are named for their file's suffix.
+RUNTIMES: Table[Runtime] = Table(__name__, {"torch": "eager:EAGER", "onnx": "onnx:ONNX", "pt2": "pt2:PT2"})

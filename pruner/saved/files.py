@@ -1,0 +1,117 @@
+"""Reading a run folder, with every file checked against its checksum and its record. Needs no torch."""
+
+import csv
+import hashlib
+import io
+import json
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from ..errors import InputError
+from .migrations import FORMAT_VERSION, migrated
+from .records import ARRAYS, LogRow, Manifest, Result, Run, Summary
+
+T = TypeVar("T")
+_adapter: Any = cache(TypeAdapter)
+
+
+class DamagedError(InputError):
+    """A file is not what was written."""
+
+
+def checksum(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def seal_of(fields: dict[str, Any]) -> str:
+    """The checksum that a JSON file carries of its own other fields."""
+    return checksum(json.dumps(json.loads(json.dumps(fields)), sort_keys=True).encode())
+
+
+class RunFiles:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+
+    def exists(self) -> bool:
+        return (self.path / "run.json").is_file()
+
+    def stage_path(self, stage: int) -> Path:
+        return self.path / f"stage_{stage:02d}"
+
+    def run(self) -> Run:
+        if not self.exists():
+            raise InputError(f"{self.path} is not a run folder: it has no run.json.")
+        return self._record(Run, self.path / "run.json")
+
+    def manifest(self, stage: int) -> Manifest:
+        path = self.stage_path(stage) / "stage.json"
+        return self._record(Manifest, path) if path.exists() else Manifest()
+
+    def summary(self) -> Summary:
+        path = self.path / "summary.json"
+        return self._record(Summary, path) if path.exists() else Summary()
+
+    def has(self, stage: int, name: str) -> bool:
+        return name in self.manifest(stage).files
+
+    def read(self, stage: int, name: str) -> bytes:
+        path = self.stage_path(stage) / name
+        if not path.is_file() or checksum(content := path.read_bytes()) != self.manifest(stage).files.get(
+            name
+        ):
+            raise self._damaged(path)
+        return content
+
+    def array(self, stage: int, name: str) -> np.ndarray:
+        array = np.load(io.BytesIO(self.read(stage, name)))
+        if (array.dtype.name, array.ndim) != ARRAYS[name]:
+            raise self._damaged(self.stage_path(stage) / name)
+        return array
+
+    def log(self, stage: int) -> list[LogRow]:
+        rows = csv.DictReader(io.StringIO(self.read(stage, "train_log.csv").decode()))
+        return [_adapter(LogRow).validate_python({key: row[key] or None for key in row}) for row in rows]
+
+    def results(self) -> list[Result]:
+        """One for each finished stage, from stage 0."""
+        results: list[Result] = []
+        while result := self.manifest(len(results)).result:
+            results.append(result)
+        return results
+
+    def result_stage(self) -> int | None:
+        """The last finished stage that kept within the allowed loss of accuracy."""
+        return max((result.stage for result in self.results() if result.held), default=None)
+
+    def verify(self) -> None:
+        for stage in range(len(self.results()) + 1):
+            for name in self.manifest(stage).files:
+                self.read(stage, name)
+
+    def _record(self, kind: type[T], path: Path) -> T:
+        try:
+            fields = json.loads(path.read_bytes())
+            version = fields.get("format_version", 0)
+            if version <= FORMAT_VERSION:
+                if fields.pop("checksum") != seal_of(fields):
+                    raise ValueError("The checksum differs.")
+                return _adapter(kind).validate_python(migrated(fields) if kind is Run else fields)
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise self._damaged(path) from error
+        raise InputError(
+            f"{self.path} has format version {version}, newer than the {FORMAT_VERSION} that this "
+            "infoprune reads. Upgrade infoprune to open it."
+        )
+
+    def _damaged(self, path: Path) -> DamagedError:
+        if path.name == "summary.json":
+            cure = f"`infoprune resume {self.path}` writes it anew"
+        elif path.parent == self.path:
+            cure = "Restore it from a copy, or start again with another --out"
+        else:
+            cure = f"Restore it from a copy, or delete {path.parent.name} and later stages, and resume"
+        return DamagedError(f"{path} is damaged, missing or was edited. {cure}.")

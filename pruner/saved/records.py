@@ -1,0 +1,116 @@
+"""The schema of a run folder: a record for each JSON file, and the form of each array."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Origin = Literal["trained", "new head", "scratch"]
+Status = Literal["running", "paused", "interrupted", "failed", "finished"]
+
+ARRAYS = {  # The type, and the number of axes.
+    "scores.npy": ("float64", 2),
+    "greedy.npy": ("float64", 2),
+    "policy.npy": ("uint8", 1),
+    "predictions.npy": ("int32", 2),
+}
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: tuple[int, int]
+    mean: tuple[float, ...]  # One per channel.
+    std: tuple[float, ...]
+    crop: float | None = 1.0  # The share of the image that the centre crop spans; None stretches.
+    interpolation: str = "bilinear"
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return len(self.mean), *self.size
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What `load` needs to build the starting model again."""
+
+    source: str | None
+    classes: int | None
+    channels: int
+    config: dict[str, Any] | None  # The source's own description.
+    removed_before: list[str]  # By earlier runs.
+
+
+@dataclass(frozen=True)
+class UnitRecord:
+    """An entry of `units.json`."""
+
+    name: str
+    macs: int
+    params: int
+    removable: bool
+    reason: str | None
+
+
+@dataclass(frozen=True)
+class Run:
+    """`run.json`."""
+
+    format_version: int
+    config: dict[str, Any]  # The application checks these as it checks flags.
+    versions: dict[str, str]
+    environment: dict[str, str | int]
+    fingerprints: dict[str, str]
+    images: dict[str, int]
+    classes: list[str]
+    preprocessing: Preprocessing
+    architecture: Architecture
+    origin: Origin
+    val_flatters: bool  # The starting weights may have been trained on the validation images.
+    policy: list[int] | None
+    units: list[UnitRecord]
+
+
+@dataclass(frozen=True)
+class Result:
+    """What a finished stage measured."""
+
+    stage: int
+    removed: list[str]
+    macs: int
+    params: int
+    val_top1: float
+    test_top1: float | None
+    latency_ms: float
+    speedup: float
+    epochs: float
+    held: bool
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """`stage.json`. A file that it does not list does not count."""
+
+    files: dict[str, str] = field(default_factory=dict)  # Each with its checksum.
+    timings: dict[str, float] = field(default_factory=dict)
+    chosen: list[str] | None = None
+    result: Result | None = None
+    is_last: bool = False
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`summary.json`."""
+
+    status: Status = "running"
+    message: str | None = None
+    result_stage: int | None = None
+    stages: list[Result] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class LogRow:
+    """A row of `train_log.csv`."""
+
+    step: int
+    epoch: float
+    lr: float
+    loss: float
+    val_top1: float | None = None

@@ -1,0 +1,93 @@
+"""`infoprune evaluate`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from typing import Any
+
+from infoprune.errors import InputError
+from infoprune.runtimes.timing import latencies_ms
+from infoprune.saved.files import RunFiles
+from infoprune.structure.graph import record_graph
+
+from ..config.parsing import make_config
+from ..config.settings import IN_MEMORY, DataSettings
+from ..console import count, is_first_worker, table, warn
+from ..data.feed import open_feeds
+from ..data.reading import data_home, read_data
+from ..setup.model import from_run, matched_classes, starting_model
+from ..tasks import TASKS
+from ..tasks.evaluation import evaluate
+from ..workers.group import joined
+
+
+def main(arguments: Namespace) -> None:
+    with redirect_stdout(sys.stderr):  # The user's model may print.
+        result = _measure(arguments)
+    if not is_first_worker():
+        return
+    if arguments.json:
+        print(json.dumps(result))
+        return
+    rows = [
+        ("top-1", f"{result['top1']:.2f}"),
+        ("top-5", f"{result['top5']:.2f}"),
+        ("MACs", count(result["macs"])),
+        ("parameters", count(result["params"])),
+        (f"latency, batch {result['latency_batch']}", f"{result['latency_ms']:.2f} ms"),
+    ]
+    print(table((f"{result['split']} images", f"{result['samples']:,}"), rows))
+
+
+def _settings(arguments: Namespace) -> dict[str, Any]:
+    """For a run, its own data and split unless others are given."""
+    given = dict(arguments.settings)
+    if arguments.folder:
+        if "weights" in given:
+            raise InputError("A run folder brings its own weights. Leave out --weights.")
+        stored = RunFiles(arguments.folder).run().config
+        names = ["seed", "val_share", "latency_batch", "data_dir"]
+        names += [] if "data" in given else DataSettings.model_fields
+        given = {name: stored[name] for name in names} | {"architecture": given.pop("model", None)} | given
+        if IN_MEMORY in (given.get("data"), given.get("val"), given.get("test")):
+            raise InputError("This run's data was passed from Python. Give the images with --data.")
+    elif "model" not in given or "data" not in given or arguments.stage is not None:
+        raise InputError("Give a run folder, or --model and --data. Only a run folder has stages.")
+    return given
+
+
+def _measure(arguments: Namespace) -> dict[str, Any]:
+    config = make_config(_settings(arguments))
+    with joined(config.device, config.timeout) as workers:
+        data = read_data(config, config.seed, {})
+        if arguments.folder:
+            start = from_run(RunFiles(arguments.folder), arguments.stage, config, None)
+        else:
+            start = starting_model(config, data)
+        if start.origin == "new head":
+            raise InputError(
+                f"{config.model} was trained for other classes than the data's {len(data.classes)}. "
+                "`infoprune run` fits a new head; then evaluate that run."
+            )
+        if start.origin == "scratch":
+            warn("No --weights are given, so the model is measured as its source builds it.")
+        data = data if config.classes else matched_classes(data, start.classes)
+        model, example = start.model.to(workers.device), start.example(workers.device)
+        task, graph = TASKS["classify"](data.classes), record_graph(model, example)
+        task.check(graph.output.shape)
+        split = "test" if "test" in data.splits else "val"
+        chosen = {split: data.splits[split]}
+        feeds = open_feeds(
+            chosen, start.preprocessing, data_home(config), workers.device, config.loader_workers
+        )
+        measured = evaluate(model, task, feeds[split], workers, "Evaluating")
+        task.warn_of_start(measured.metric)
+        return {name.replace("-", ""): value for name, value in measured.metrics.items()} | {
+            "split": "test" if split == "test" else "validation",
+            "samples": len(feeds[split]),
+            "macs": graph.macs,
+            "params": graph.params,
+            "latency_ms": workers.on_first(lambda: latencies_ms([model], example, config.latency_batch)[0]),
+            "latency_batch": config.latency_batch,
+        }

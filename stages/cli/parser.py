@@ -1,0 +1,94 @@
+"""The commands and their flags."""
+
+import argparse
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from infoprune import __version__
+from infoprune.errors import InputError, suggestion
+
+from ..config.forms import FIELDS, flag
+from ..config.settings import GROUPS, DataSettings, ModelSettings
+
+_COMMANDS = {
+    "run": "prune a model stage by stage; with no flags, a demo on digits",
+    "resume": "continue a run from its stored settings",
+    "units": "list a model's units, their cost, and the deepest cut",
+    "evaluate": "measure accuracy, size and latency",
+    "inspect": "show a run's status, stages and scores",
+    "report": "write a run's report.html",
+    "export": "write a checked ONNX or torch.export file",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message}. See `{self.prog} --help`.")
+
+
+def _add_settings(parser: Any, names: Iterable[str]) -> None:
+    for name in names:
+        field, default = FIELDS[name], FIELDS[name]["default"]
+        shown = " ".join(map(str, default)) if isinstance(default, list) else default
+        text = field["description"] + ("" if default in (None, False) else f" (default: {shown})")
+        options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+        if field["type"] != "boolean":
+            number = {"integer": "N", "number": "X"}.get(field["type"])
+            options = {"metavar": "|".join(field["enum"]) or field["metavar"] or number}
+            options |= {"nargs": "+", "action": "extend"} if field["several"] else {}
+        parser.add_argument(flag(name), default=argparse.SUPPRESS, help=text, **options)
+
+
+def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    parser = _Parser(prog="infoprune", description="Make a trained image classifier shallower and faster.")
+    parser.add_argument("--version", action="version", version=f"infoprune {__version__}")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    commands: dict[str, argparse.ArgumentParser] = {
+        name: subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for name, text in _COMMANDS.items()
+    }
+    for name in ("resume", "report", "export"):
+        commands[name].add_argument("folder", metavar="DIR", help="the run folder")
+    commands["evaluate"].add_argument(
+        "folder", metavar="DIR", nargs="?", help="a run folder, or give --model"
+    )
+    commands["inspect"].add_argument("folder", metavar="DIR|scores.npy")
+    for name in ("run", "resume"):
+        commands[name].add_argument("--config", metavar="FILE.toml", help="settings, which flags override")
+        for group in GROUPS:
+            names = [each for each in group.model_fields if (name, each) != ("resume", "out")]
+            _add_settings(commands[name].add_argument_group(group.__doc__), names)
+    _add_settings(commands["units"], ModelSettings.model_fields)
+    measuring = ["seed", "device", "latency_batch", "loader_workers"]
+    _add_settings(commands["evaluate"], [*ModelSettings.model_fields, *DataSettings.model_fields, *measuring])
+    _add_settings(commands["export"], ["architecture"])
+    for name in ("evaluate", "inspect", "export"):
+        commands[name].add_argument("--stage", type=int, metavar="N", help="that stage only")
+    for name in ("units", "evaluate", "inspect"):
+        commands[name].add_argument("--json", action="store_true", help="print only JSON")
+    commands["inspect"].add_argument("--csv", action="store_true", help="print the unit tables as CSV")
+    commands["inspect"].add_argument(
+        "--remove", dest="preview", type=int, metavar="N", help="preview what ckmeans and rank would remove"
+    )
+    commands["export"].add_argument("--format", metavar="onnx|pt2", help="(default: from the file's suffix)")
+    commands["export"].add_argument("--to", required=True, metavar="FILE")
+    return parser, commands
+
+
+def parse(words: list[str]) -> argparse.Namespace | None:
+    parser, commands = make_parser()
+    if not words:
+        parser.print_help()
+        return None
+    if not words[0].startswith("-") and words[0] not in commands:
+        raise InputError(
+            f"There is no command {words[0]!r}.{suggestion(words[0], commands)} See `infoprune --help`."
+        )
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown or not arguments.command:
+        word = (unknown or words)[0].partition("=")[0]
+        known = commands.get(arguments.command, parser)._option_string_actions
+        raise InputError(f"{word} is not understood here.{suggestion(word, known)} See --help.")
+    arguments.words = words
+    arguments.settings = {name: value for name, value in vars(arguments).items() if name in FIELDS}
+    return arguments

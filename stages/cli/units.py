@@ -1,0 +1,46 @@
+"""`infoprune units`."""
+
+import json
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from dataclasses import asdict
+
+from infoprune.moves.depth import Depth
+from infoprune.units import units_of
+
+from ..config.parsing import make_config
+from ..console import count, say, table
+from ..setup.model import starting_model
+from ..setup.target import NO_UNITS, deepest_cut
+
+
+def main(arguments: Namespace) -> None:
+    with redirect_stdout(sys.stderr):  # The user's model may print.
+        start = starting_model(make_config(arguments.settings), None)
+        depth = Depth(start.model, start.example())
+        structure, units = depth.structure, units_of(depth)
+    graph, removable = structure.graph, [unit.name for unit in units if unit.removable]
+    if arguments.json:
+        most = {"units": len(removable), **structure.saving(removable)._asdict()}
+        listed = [asdict(unit) for unit in units]
+        print(json.dumps({"macs": graph.macs, "params": graph.params, "deepest_cut": most, "units": listed}))
+        if not units:
+            say(NO_UNITS)
+    elif units:
+        rows = [
+            (
+                unit.name,
+                count(unit.macs),
+                f"{unit.macs / max(graph.macs, 1):.1%}",
+                count(unit.params),
+                "yes" if unit.removable else f"no: {unit.reason}",
+            )
+            for unit in units
+        ]
+        print(table(("unit", "MACs", "share", "params", "removable"), rows, left=(0, 4)))
+        shape = "×".join(map(str, start.preprocessing.shape))
+        print(f"\nThe model has {count(graph.macs)} MACs at {shape}, and {count(graph.params)} parameters.")
+        print(deepest_cut(structure, removable))
+    else:
+        print(NO_UNITS)

@@ -1,1 +1,0 @@
-"""One module per command. Each has a `main(arguments)`, and is imported only when it is called."""

@@ -1,0 +1,1 @@
+"""Settings: their definitions, and their forms as flags, TOML and JSON."""

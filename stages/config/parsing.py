@@ -1,0 +1,117 @@
+"""From settings as people give them, in flags, TOML or Python, to a checked `Config`."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from infoprune.errors import InputError, suggestion
+
+from ..text import read_text
+from .forms import FIELDS, flag
+from .settings import IN_MEMORY, NAMED_DATA, PRESETS, Config, TargetSettings
+
+MAX_CONFIG_BYTES = 2**20
+
+_TARGETS = list(TargetSettings.model_fields)
+_PATHS = ("model", "weights", "architecture", "data", "val", "test", "policy", "data_dir", "out")
+_BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "exclusiveMaximum": "below"}
+_KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
+
+
+def make_config(given: Mapping[str, Any]) -> Config:
+    for name in given:
+        if name not in FIELDS:
+            raise InputError(f"There is no setting {name!r}.{suggestion(name, FIELDS)}")
+    values = {name: _shaped(name, value) for name, value in given.items() if value is not None}
+    if len(targets := [flag(name) for name in _TARGETS if name in values]) > 1:
+        raise InputError(f"Give one target, not {' and '.join(targets)}.")
+    try:
+        config = Config(**PRESETS.get(str(values.get("preset")), {}) | values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        raise _refusal(str(fault["loc"][0]), fault["input"], "_than" in fault["type"]) from None
+    if len(config.image_size or ()) > 2:
+        raise InputError("--image-size takes one side, or a height and a width.")
+    resolved: dict[str, Any] = {
+        name: _absolute(name, values[name]) for name in _PATHS if values.get(name, IN_MEMORY) != IN_MEMORY
+    }
+    if config.classes and len(config.classes) == 1:
+        lines = read_text(Path(config.classes[0]), MAX_CONFIG_BYTES).splitlines()
+        resolved["classes"] = tuple(filter(None, map(str.strip, lines)))
+    return config.model_copy(update=resolved)
+
+
+def overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes`. A new target replaces the old one, and a preset the settings it covers."""
+    replaced = set(PRESETS.get(changes.get("preset") or "", {}))
+    replaced |= set(_TARGETS) if any(changes.get(name) is not None for name in _TARGETS) else set()
+    return {name: value for name, value in base.items() if name not in replaced} | dict(changes)
+
+
+def _shaped(name: str, value: Any) -> Any:
+    """A list where one is wanted, paths as text, and none of what pydantic would let through."""
+    items = [value]
+    if several := FIELDS[name]["several"]:
+        items = list(value) if isinstance(value, (list, tuple)) or len(getattr(value, "shape", ())) else items
+        if not items:
+            raise InputError(f"{flag(name)} needs at least one value.")
+        if name != "keep" and len(items) == 1 and isinstance(items[0], str):
+            items = re.split("[,x×]" if name == "image_size" else ",", items[0])
+    for item in items:
+        if (isinstance(item, str) and not item) or (type(item) is bool and FIELDS[name]["type"] != "boolean"):
+            raise _refusal(name, item, False)
+    items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+    return items if several else items[0]
+
+
+def _refusal(name: str, value: Any, out_of_bounds: bool) -> InputError:
+    field = FIELDS[name]
+    if out_of_bounds:
+        wanted = " and ".join(f"{words} {field[key]}" for key, words in _BOUNDS.items() if key in field)
+        return InputError(f"{flag(name)} must be {wanted}, not {value}.")
+    wanted = f"one of {', '.join(field['enum'])}" if field["enum"] else _KINDS[field["type"]]
+    return InputError(f"{flag(name)} must be {wanted}, not {value!r}.{suggestion(str(value), field['enum'])}")
+
+
+def _absolute(name: str, value: str) -> str:
+    """Paths are stored absolute, so that `resume` works from anywhere. Names stay as they are."""
+    location, colon, factory = value.rpartition(":")
+    if name in ("model", "architecture") and colon and location.endswith(".py"):
+        return f"{Path(location).expanduser().resolve()}:{factory}"
+    if name == "model" and value.startswith("hf:") and Path(value[3:]).is_dir():
+        return f"hf:{Path(value[3:]).resolve()}"
+    path = Path(value).expanduser()
+    is_name = {
+        "model": not (path / "run.json").is_file(),
+        "architecture": True,
+        "weights": "://" in value or (re.fullmatch("[A-Z0-9_]+", value) and not path.exists()),
+        "data": value in NAMED_DATA and not (path / "train").is_dir(),
+    }.get(name)
+    return value if is_name else str(path.resolve())
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Settings from a TOML file. Keys are the flags' names, with dashes or underscores."""
+    text = read_text(path, MAX_CONFIG_BYTES)
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        hint = " Put Windows paths in single quotes." if "\\" in text else ""
+        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from error
+    if not table:
+        raise InputError(f"{path} holds no settings. Fill it in, or leave out --config.")
+    settings: dict[str, Any] = {}
+    for key, value in table.items():
+        name = key.replace("-", "_")
+        if isinstance(value, dict):
+            raise InputError(f"{path}: settings go at the top level, not in a table such as [{key}].")
+        if name not in FIELDS or name in settings:
+            problem = "is set twice." if name in settings else f"is no setting.{suggestion(name, FIELDS)}"
+            raise InputError(f"{path}: {key!r} {problem}")
+        settings[name] = value
+    return settings

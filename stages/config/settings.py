@@ -1,0 +1,184 @@
+"""Every setting, defined once. Flags, TOML keys, `run()` arguments and `run.json` follow from it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, StrictBool
+from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic_core import core_schema
+
+from infoprune.search import ESTIMATORS
+from infoprune.search.rules import RULES
+
+IN_MEMORY = "<in memory>"  # Stored in place of a model or data that was passed as an object.
+NAMED_DATA = ("digits", "cifar10", "cifar100", "svhn", "mnist", "fashion-mnist")
+PRESETS: dict[str, dict[str, Any]] = {
+    "ped": {
+        "score": "energy-ped",
+        "select": "ckmeans",
+        "optimizer": "sgd",
+        "schedule": "step",
+        "distill": False,
+    }
+}
+
+Share = Annotated[float, Field(gt=0, lt=1)]
+# The first work that a setting shapes. It may change until that work has begun; None means always.
+Work = Literal["start", "stage 0 training", "training", "scoring", "selection", "retraining"] | None
+
+
+def setting(default: Any, used_by: Work, help: str, metavar: str | None = None) -> Any:
+    return Field(default, description=help, json_schema_extra={"used_by": used_by, "metavar": metavar})
+
+
+def _one_of(*names: str) -> GetPydanticSchema:
+    return GetPydanticSchema(lambda *_: core_schema.literal_schema(list(names)))
+
+
+class _Settings(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class ModelSettings(_Settings):
+    """model"""
+
+    model: str | None = setting(
+        None,
+        "start",
+        "resnet20/32/44/56/110/164, densenet40/100, a torchvision name, timm:NAME, hf:NAME, "
+        "file.py:factory, package.module:factory, or an earlier run's folder (default: resnet20)",
+    )
+    weights: str | None = setting(
+        None, "start", "checkpoint file or URL; for a torchvision model also a tag such as DEFAULT"
+    )
+    allow_pickle: StrictBool = setting(
+        False, None, "read a checkpoint of pickled objects, which can run code"
+    )
+    architecture: str | None = setting(
+        None, None, "file.py:factory of the unpruned model, to open a run made from your own code"
+    )
+    image_size: tuple[PositiveInt, ...] | None = setting(
+        None, "start", "side, or height and width (default: the hub model's, else the data's)"
+    )
+    mean: tuple[float, ...] | None = setting(None, "start", "subtracted from pixels scaled to [0, 1]")
+    std: tuple[PositiveFloat, ...] | None = setting(None, "start", "what pixels are then divided by")
+
+
+class DataSettings(_Settings):
+    """data"""
+
+    data: str | None = setting(
+        None,
+        "start",
+        "an image folder, an .npz, or digits, cifar10, cifar100, svhn, mnist, fashion-mnist "
+        "(default: digits)",
+    )
+    val: str | None = setting(None, "start", "validation images, as a folder or .npz", metavar="PATH")
+    test: str | None = setting(None, "start", "test images, only ever reported on", metavar="PATH")
+    val_share: Share = setting(
+        0.1, "start", "share held out, up to 5,000 images, if there is no validation set"
+    )
+    classes: tuple[str, ...] | None = setting(
+        None, "start", "class names in the model's order, or a file with one a line (default: sorted)"
+    )
+    data_dir: str | None = setting(
+        None, None, "where named data sets and decoded images are kept (default: ~/.cache/infoprune)"
+    )
+
+
+class TargetSettings(_Settings):
+    """target (give one; default: half the MACs, or the most possible)"""
+
+    remove: PositiveInt | None = setting(None, "selection", "number of units to remove")
+    cut_macs: Share | None = setting(None, "selection", "share of MACs to take away")
+    cut_params: Share | None = setting(None, "selection", "share of parameters to take away")
+    speedup: Annotated[float, Field(gt=1)] | None = setting(None, "selection", "measured speed-up to reach")
+    policy: str | None = setting(
+        None, "selection", ".npy with 1 (keep) or 0 (remove) for each unit", metavar="FILE"
+    )
+
+
+class PruningSettings(_Settings):
+    """pruning"""
+
+    score: Annotated[str, _one_of(*ESTIMATORS)] = setting(
+        "shannon", "scoring", "estimator; shannon is mutual information, energy-ped the published energy form"
+    )
+    rounds: PositiveInt = setting(8, "scoring", "scoring rounds per stage")
+    round_size: Annotated[int, Field(ge=4)] = setting(
+        200, "scoring", "images in a round, and in greedy's sample"
+    )
+    select: Annotated[str, _one_of("greedy", *RULES)] = setting("greedy", "selection", "selection rule")
+    keep: tuple[str, ...] | None = setting(None, "selection", "protect units by name", metavar="GLOB")
+    stages: PositiveInt | None = setting(None, "selection", "stages (default: 1, or 5 with --max-drop)")
+    max_drop: NonNegativeFloat | None = setting(
+        None,
+        "selection",
+        "stop at the last stage within this many points of the starting validation accuracy; "
+        "with no target, go as deep as that holds",
+    )
+    latency_batch: PositiveInt = setting(1, "start", "batch size at which latency is timed")
+    preset: Annotated[str, _one_of(*PRESETS)] | None = setting(
+        None, None, "ped: the published method, as a baseline"
+    )
+
+
+class TrainingSettings(_Settings):
+    """training"""
+
+    epochs: NonNegativeFloat = setting(
+        10.0, "retraining", "retraining epochs over all stages; 0 refits in closed form instead"
+    )
+    distill: StrictBool = setting(
+        True, "retraining", "learn from the original model's logits and feature maps"
+    )
+    optimizer: Literal["muon", "sgd", "adam", "adamw", "radam", "rmsprop", "adagrad", "adadelta"] = setting(
+        "muon", "retraining", "for retraining"
+    )
+    lr: PositiveFloat | None = setting(None, "retraining", "peak rate (default: by optimizer and model)")
+    weight_decay: NonNegativeFloat | None = setting(None, "retraining", "(default: by optimizer)")
+    schedule: Literal["linear", "cosine", "step", "multistep"] = setting(
+        "linear", "retraining", "how the rate falls"
+    )
+    milestones: tuple[Share, ...] = setting(
+        (0.5, 0.75), "retraining", "shares of a stage where multistep divides the rate by 10"
+    )
+    warmup: Annotated[float, Field(ge=0, lt=1)] = setting(
+        0.05, "retraining", "share of a stage in which the rate rises"
+    )
+    train_epochs: NonNegativeFloat | None = setting(
+        None,
+        "stage 0 training",
+        "epochs of stage 0 (default: 30 from scratch, 3 after a new head, 0 with trained weights)",
+    )
+    train_lr: PositiveFloat | None = setting(None, "stage 0 training", "peak rate of stage 0's Muon")
+    batch_size: Annotated[int, Field(ge=2)] = setting(64, "training", "images per step, over all workers")
+    accumulate: PositiveInt = setting(1, "training", "passes that each step is split into, to save memory")
+    augment: Literal["auto", "none", "crop", "flip", "crop-flip"] = setting(
+        "auto", "training", "random shifts (crop) and mirroring (flip); auto never mirrors digits or letters"
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
+        "auto", "training", "auto is bf16 on GPUs that have it"
+    )
+    checkpoint_seconds: PositiveFloat = setting(60.0, None, "time between checkpoints")
+    checkpoint_steps: PositiveInt | None = setting(None, None, "also save every so many steps")
+
+
+class RunSettings(_Settings):
+    """running"""
+
+    out: str | None = setting(None, None, "run folder (default: in output/, named from the settings)")
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = setting(0, "start", "fixes every random choice")
+    stop_after: Literal["score", "select"] | None = setting(None, None, "pause there to look")
+    device: str = setting("auto", None, "cpu, cuda or cuda:N")
+    nproc: PositiveInt = setting(1, None, "worker processes on this machine")
+    loader_workers: NonNegativeInt | None = setting(
+        None, None, "processes per worker that read streamed images (default: by core count)"
+    )
+    timeout: PositiveFloat = setting(600.0, None, "seconds to wait for a stalled worker")
+
+
+GROUPS = (ModelSettings, DataSettings, TargetSettings, PruningSettings, TrainingSettings, RunSettings)
+
+
+class Config(RunSettings, TrainingSettings, PruningSettings, TargetSettings, DataSettings, ModelSettings):
+    """All settings. A function takes the group that it uses. `parsing.make_config` builds them."""

@@ -1,0 +1,27 @@
+"""The forms that labelled data comes in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from infoprune.table import Table
+
+from ..splits import Data
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path  # It exists.
+    role: str  # The split that samples belong to if the source has no splits of its own.
+
+
+# Tried in order, each under the words that an error uses for it. A reader returns None for what
+# is not its format.
+FORMATS: Table[Callable[[Source], Data | None]] = Table(
+    __name__,
+    {
+        "a data set's official files": "published:read",
+        "a folder of images": "folders:read",
+        "an .npz": "npz:read",
+    },
+)

@@ -1,0 +1,56 @@
+"""From decoded pixels to what the model takes."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from infoprune.saved.records import Preprocessing
+
+MAX_SIDE = 4096
+_GREY = (0.299, 0.587, 0.114)
+
+
+def fitted(images: Tensor, wanted: Preprocessing) -> Tensor:
+    """Bring a batch to the model's size and channels. One that has the size is not cropped."""
+    if images.shape[1] == 3 and len(wanted.mean) == 1:
+        grey = (images * torch.tensor(_GREY, device=images.device)[:, None, None]).sum(1, keepdim=True)
+        images = grey if images.is_floating_point() else grey.round().to(torch.uint8)
+    if tuple(images.shape[2:]) != wanted.size:
+        images = _resized(images, wanted)
+    return images.expand(-1, len(wanted.mean), -1, -1)
+
+
+def _resized(images: Tensor, wanted: Preprocessing) -> Tensor:
+    from torchvision.transforms.v2 import InterpolationMode
+    from torchvision.transforms.v2 import functional as transforms
+
+    mode = InterpolationMode.BICUBIC if wanted.interpolation == "bicubic" else InterpolationMode.BILINEAR
+    if wanted.crop is None:
+        return transforms.resize(images, list(wanted.size), mode)
+    # Cropping first gives the same view, and a long thin image is never blown up whole.
+    scale = min(have / want for have, want in zip(images.shape[2:], wanted.size, strict=True))
+    window = [max(1, round(side * scale * min(wanted.crop, 1))) for side in wanted.size]
+    return transforms.resize(transforms.center_crop(images, window), list(wanted.size), mode)
+
+
+def normalised(images: Tensor, wanted: Preprocessing) -> Tensor:
+    mean, std = (
+        torch.tensor(each, device=images.device)[:, None, None] for each in (wanted.mean, wanted.std)
+    )
+    scaled = images.float() if images.is_floating_point() else images.float().div_(255)
+    return (scaled - mean).div_(std)
+
+
+def shift_limits(size: tuple[int, int]) -> tuple[int, int]:
+    return size[0] // 8, size[1] // 8
+
+
+def augmented(images: Tensor, moves: Tensor) -> Tensor:
+    """Shift each image by its row of `moves` (down, right, mirror), filling with zeros."""
+    height, width = images.shape[2:]
+    down, right = shift_limits((height, width))
+    padded = functional.pad(images, (right, right, down, down))
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    rows = torch.arange(len(images), device=images.device)
+    shifted = windows[rows, :, down - moves[:, 0], right - moves[:, 1]]
+    return torch.where(moves[:, 2, None, None, None].bool(), shifted.flip(3), shifted)

@@ -1,0 +1,120 @@
+"""A run's status and stages, for `inspect`, the report and the closing table."""
+
+import math
+import shlex
+from dataclasses import dataclass
+
+from infoprune.saved.records import Result, Status, Summary
+
+from ..console import count, figure, table
+from ..store.folder import RunFolder
+
+STAGE_COLUMNS = ("stage", "units", "MACs", "params", "val top-1", "test top-1", "latency ms", "speed-up", "")
+
+
+@dataclass(frozen=True)
+class Change:
+    """From stage 0 to the result."""
+
+    split: str
+    images: int
+    top1: float
+    standard_error: float  # Of paired differences: both models saw the same images.
+    speedup: float
+    macs_cut: float
+    params_cut: float
+
+
+@dataclass(frozen=True)
+class Overview:
+    folder: str
+    status: Status
+    message: str | None
+    next: str | None  # The work that comes next, unless the run has finished.
+    result_stage: int | None
+    latency_batch: int
+    unit_count: int
+    stages: list[Result]
+    change: Change | None
+
+    def stage_cells(self) -> list[tuple[object, ...]]:
+        return [self._cells(stage) for stage in self.stages]
+
+    def _cells(self, stage: Result) -> tuple[object, ...]:
+        # A pruned model is timed in turns with the original, whose time then stands beside it.
+        beside = f" of {stage.latency_ms * stage.speedup:.2f}" if stage.stage else ""
+        mark = "result" if stage.stage == self.result_stage and self.next is None else ""
+        return (
+            stage.stage,
+            self.unit_count - len(stage.removed),
+            count(stage.macs),
+            count(stage.params),
+            figure(stage.val_top1, ".2f"),
+            figure(stage.test_top1, ".2f"),
+            f"{stage.latency_ms:.2f}{beside}",
+            f"{stage.speedup:.2f}×",
+            mark if stage.held else "past --max-drop",
+        )
+
+
+def overview(folder: RunFolder, status: Status | None = None) -> Overview:
+    run, results, chosen = folder.run(), folder.results(), folder.result_stage()
+    summary = Summary(status) if status else folder.summary()
+    if summary.status == "running" and not folder.is_being_written():
+        summary = Summary("interrupted")
+    return Overview(
+        folder=str(folder.path),
+        status=summary.status,
+        message=summary.message,
+        next=None if summary.status == "finished" else _next_work(folder, len(results)),
+        result_stage=chosen,
+        latency_batch=run.config["latency_batch"],
+        unit_count=len(run.units),
+        stages=results,
+        change=_change(folder, results[0], results[chosen]) if chosen else None,
+    )
+
+
+def _next_work(folder: RunFolder, stage: int) -> str:
+    if not stage:
+        return "stage 0 training"
+    if folder.manifest(stage - 1).is_last:
+        return "the report"
+    scored, selected = (folder.has(stage, name) for name in ("scores.npy", "policy.npy"))
+    return f"stage {stage} {'retraining' if selected else 'selection' if scored else 'scoring'}"
+
+
+def _change(folder: RunFolder, start: Result, end: Result) -> Change:
+    before, after = (folder.array(each.stage, "predictions.npy") for each in (start, end))
+    gained = (after[:, 0] == after[:, 1]).astype(float) - (before[:, 0] == before[:, 1])
+    return Change(
+        split="validation" if start.test_top1 is None else "test",
+        images=len(gained),
+        top1=100 * float(gained.mean()),
+        standard_error=100 * float(gained.std()) / math.sqrt(max(1, len(gained) - 1)),
+        speedup=end.speedup,
+        macs_cut=1 - end.macs / max(1, start.macs),
+        params_cut=1 - end.params / start.params,
+    )
+
+
+def describe(view: Overview) -> str:
+    lines = [table(STAGE_COLUMNS, view.stage_cells(), left=(8,)), ""] if view.stages else []
+    if change := view.change:
+        lines.append(
+            f"{change.speedup:.2f}× as fast at a batch of {view.latency_batch}, "
+            f"with {change.macs_cut:.0%} "
+            f"fewer MACs. Top-1 on {change.images:,} {change.split} images changed by "
+            f"{change.top1:+.2f} ± {change.standard_error:.2f} points."
+        )
+    elif view.next is None:
+        lines.append("No stage kept within --max-drop, so the result is the starting model.")
+    folder = shlex.quote(view.folder)
+    if view.next is None:
+        lines.append(f"Status: finished. The report is {view.folder}/report.html")
+    elif view.status == "running":
+        lines.append(f"Status: running, at {view.next}.")
+    else:
+        lines.append(f"Status: {view.status}. {view.message or ''}".rstrip())
+        lines.append(f"Next is {view.next}. Continue with: infoprune resume {folder}")
+    return "\n".join(lines)

@@ -1,0 +1,98 @@
+"""A run from start to end: joining the workers, holding the folder, and recording how it ended."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from infoprune.errors import InputError, RunError, first_line
+from infoprune.saved.records import Run, Status
+
+from .config.settings import IN_MEMORY, Config
+from .console import counted, say, warn
+from .setup.assembly import assemble
+from .setup.target import check_speedup
+from .store.continuity import check_contents, warn_if_inexact, work_begun
+from .store.folder import RunFolder
+from .store.stage import Stage
+from .workers.group import Workers, joined
+from .workers.process import repeatable
+from .workers.seeds import globals_restored
+from .workers.signals import Interrupted, deferring_signals
+
+
+def execute(config: Config, objects: dict[str, Any]) -> Path:
+    with (
+        joined(config.device, config.timeout) as workers,
+        globals_restored(),
+        repeatable(workers.device.type == "cuda"),
+    ):
+        folder, run, method = assemble(config, objects, workers)
+        if workers.on_first(lambda: folder.exists() and folder.is_complete()):
+            say(f"{folder.path} is already finished.")
+            return folder.path
+        if config.speedup and "selection" not in workers.on_first(lambda: work_begun(folder)):
+            workers.on_first(lambda: check_speedup(method.target))
+        with ExitStack() as stack, deferring_signals(workers.stop):
+            workers.on_first(lambda: _take(folder, config, run, stack))
+            with _noting_failure(folder, workers, IN_MEMORY not in vars(config).values()):
+                start = method.start(Stage(0, folder, workers))
+                method.measure.task.warn_of_start(start.val_top1)
+                _warn_if_flattered(run, config.max_drop)
+                results = workers.on_first(folder.results)
+                status = method.prune(Stage(len(results) - 1, folder, workers), results, config.stop_after)
+            workers.on_first(lambda: _conclude(folder, status))
+        return folder.path
+
+
+def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack) -> None:
+    stack.enter_context(folder.locked())
+    check_contents(folder, config, run)  # Another run may have come and gone since the first check.
+    if folder.exists():
+        warn_if_inexact(folder.run(), run)
+    say(f"{'Continuing' if folder.exists() else 'Starting'} the run in {folder.path}")
+    sizes = ", ".join(f"{count:,} {name}" for name, count in run.images.items())
+    shape = "×".join(map(str, run.preprocessing.shape))
+    say(f"{counted(len(run.units), 'unit')}; {len(run.classes)} classes; images of {shape}: {sizes}")
+    folder.write_run(run)
+    for result in folder.results():
+        folder.drop_progress(result.stage)
+    folder.write_summary("running")
+
+
+def _warn_if_flattered(run: Run, max_drop: float | None) -> None:
+    if run.val_flatters:
+        decides = "" if max_drop is None else " --max-drop rests on it, so it may stop too early or too late."
+        warn(
+            "The validation images are cut from the training images, which the starting weights have "
+            f"probably seen, so validation accuracy flatters.{decides} Each stage keeps its final "
+            "weights. Pass --val for an honest figure."
+        )
+
+
+@contextmanager
+def _noting_failure(folder: RunFolder, workers: Workers, resumable: bool) -> Iterator[None]:
+    def note(status: Status, message: str | None) -> None:
+        with suppress(RunError, InputError):  # The disk may be full; the first error is the one to show.
+            if workers.is_first:
+                folder.write_summary(status, message)
+
+    try:
+        yield
+    except Interrupted as stop:
+        stop.command = f"infoprune resume {shlex.quote(str(folder.path))}" if resumable else None
+        note("interrupted", None)
+        workers.agree()  # torchrun ends all workers as soon as one exits.
+        raise
+    except Exception as error:
+        cause = workers.root_cause(error)
+        note("failed", str(cause) if isinstance(cause, (InputError, RunError)) else first_line(cause))
+        raise
+
+
+def _conclude(folder: RunFolder, status: Status) -> None:
+    from .report.page import write_report  # matplotlib is slow to import, and only the first worker needs it.
+
+    write_report(folder, status)
+    folder.write_summary(status)

@@ -1,0 +1,142 @@
+"""Putting a run together: its record, its folder, and the method's steps."""
+
+import json
+import platform
+from dataclasses import asdict, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import infoprune
+from infoprune.errors import InputError
+from infoprune.moves.depth import Depth
+from infoprune.saved.files import checksum
+from infoprune.saved.migrations import FORMAT_VERSION
+from infoprune.saved.records import Run, UnitRecord
+from infoprune.sources.weights import fingerprint
+from infoprune.units import Unit, units_of
+
+from ..config.forms import as_record, default_folder
+from ..config.settings import IN_MEMORY, Config
+from ..data.feed import Feed, open_feeds
+from ..data.reading import data_home, read_data
+from ..data.splits import Data
+from ..method import Method
+from ..steps.measurement import Measurement
+from ..steps.recovery import Recovery
+from ..steps.scoring import Scoring
+from ..steps.selection import Selection
+from ..steps.target import Target
+from ..store.continuity import check_contents, stored_run
+from ..store.folder import RunFolder
+from ..tasks import TASKS, Task
+from ..training.loop import Trainer
+from ..workers.group import Workers
+from .model import Start, kept_start, matched_classes, source_is_gone, starting_model
+from .target import make_target, read_policy
+
+
+def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple[RunFolder, Run, Method]:
+    """`objects` holds an `nn.Module` under `model`, and `Dataset`s under `data`, `val` and `test`."""
+    for name in ("model", "data", "val", "test"):
+        if getattr(config, name) == IN_MEMORY and name not in objects:
+            raise InputError(
+                f"This run's {name} was passed from Python. Call infoprune.stages.run again to continue."
+            )
+    if config.weights and not config.data:
+        raise InputError("--weights needs --data: the images that the model classifies.")
+    # An object has no name to find its run by, so that folder is named from the content, below.
+    folder = RunFolder(config.out or default_folder(config)) if config.out or not objects else None
+    stored = workers.on_first(lambda: stored_run(folder, config) if folder else None)
+
+    data = read_data(config, config.seed, objects)
+    if "train" not in data.splits:
+        raise InputError(f"{config.data} has no training images. Expected a train folder beside the others.")
+    kept = folder if stored and folder and source_is_gone(config) and folder.results() else None
+    module = objects.get("model")
+    start = kept_start(kept, config, module) if kept else starting_model(config, data, module)
+    data = data if config.classes else matched_classes(data, start.classes)
+    task, depth = (
+        TASKS["classify"](data.classes),
+        Depth(start.model.to(workers.device), start.example(workers.device)),
+    )
+    task.check(depth.structure.graph.output.shape, data.splits["train"].labels)
+    units = units_of(depth)
+    if start.origin == "new head" and (head := depth.structure.graph.head):
+        # Zeros keep random values out of the fingerprint. Before the check, they would hide any fault.
+        for parameter in start.model.get_submodule(head).parameters():
+            nn.init.zeros_(parameter)
+    policy = _policy(config.policy, stored, len(units)) if config.policy and units else None
+    target = make_target(config, units, depth, policy)
+
+    run = _record(config, workers, start, data, units, policy)
+    if stored and kept:
+        run.fingerprints["weights"] = stored.fingerprints["weights"]
+        run = replace(run, origin=stored.origin, val_flatters=stored.val_flatters)
+    found = folder or RunFolder(default_folder(config, json.dumps(run.fingerprints)))
+    workers.on_first(lambda: check_contents(found, config, run))
+    feeds = open_feeds(
+        data.splits, run.preprocessing, data_home(config), workers.device, config.loader_workers
+    )
+    return found, run, _method(config, run, task, feeds, target)
+
+
+def _method(config: Config, run: Run, task: Task, feeds: dict[str, Feed], target: Target) -> Method:
+    original, structure, names = target.move.model, target.move.structure, [unit.name for unit in run.units]
+    train = feeds["train"]
+    held_out: dict[str, Feed] = {name: feeds[name] for name in ("val", "test") if name in feeds}
+    trainer = Trainer(
+        config, config.seed, task, train, feeds["val"], not run.val_flatters, structure.graph.head
+    )
+    # A given policy only has to be spread over the stages.
+    choosing = config.model_copy(update={"select": "rank"}) if config.policy else config
+    return Method(
+        original,
+        train.example(),
+        target,
+        Scoring(config, config.seed, train, names),
+        Selection(choosing, config.seed, train, names, target),
+        Recovery(trainer, original, structure, run.origin, target),
+        Measurement(task, held_out, original, target, config.max_drop),
+    )
+
+
+def _policy(path: str, stored: Run | None, count: int) -> list[int] | None:
+    if stored and stored.config["policy"] == path and not Path(path).exists():
+        return stored.policy
+    return read_policy(Path(path), count)
+
+
+def _record(
+    config: Config, workers: Workers, start: Start, data: Data, units: list[Unit], policy: list[int] | None
+) -> Run:
+    state = start.model.state_dict()
+    # Random initial weights differ between torch builds, and are not the user's input.
+    random = start.origin == "scratch" and config.train_epochs != 0
+    layout = checksum(str([(key, tuple(value.shape)) for key, value in state.items()]).encode())
+    fingerprints = {name: split.fingerprint() for name, split in data.splits.items()}
+    device = workers.device
+    return Run(
+        format_version=FORMAT_VERSION,
+        config=as_record(config),
+        versions={"infoprune": infoprune.__version__}
+        | {name: version(name) for name in ("torch", "torchvision", "numpy")},
+        environment={
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "workers": workers.count,
+            "threads": torch.get_num_threads(),
+        },
+        fingerprints=fingerprints | {"weights": layout if random else fingerprint(state)},
+        images={name: len(split) for name, split in data.splits.items()},
+        classes=data.classes,
+        preprocessing=start.preprocessing,
+        architecture=start.architecture,
+        origin=start.origin,
+        val_flatters=data.val_is_cut and start.origin != "new head" and not random,
+        policy=policy,
+        units=[UnitRecord(**asdict(unit)) for unit in units],
+    )

@@ -1,0 +1,110 @@
+"""Giving a stage's model its weights: stage 0's training, and later stages' retraining or refit."""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from torch import nn
+
+from infoprune.forward.frozen import Frozen, chunk_size, to_default_layout, to_fastest_layout
+from infoprune.forward.inputs import in_layout
+from infoprune.moves.refit import reestimate_batch_norm, refit
+from infoprune.saved.records import LogRow, Origin, Result
+from infoprune.structure.branches import Structure
+from infoprune.structure.discovery import analyse
+
+from ..console import counted, progress, say
+from ..store.stage import Stage
+from ..training.distill import Teacher
+from ..training.head import fit_head
+from ..training.loop import Trainer
+from ..training.recipe import Recipe, default_rate
+from ..workers.seeds import Draw, generator
+from .target import Target
+
+_STARTING_EPOCHS = {"scratch": 30.0, "new head": 3.0, "trained": 0.0}
+_STARTING_RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative to retraining's.
+_EXTRA_STAGE_SHARE = 0.1  # Of --epochs, for a stage added because the final timing fell short.
+_REFIT_PIXELS = 2048 * 32 * 32
+
+
+class Training(NamedTuple):
+    epochs: float
+    log: list[LogRow]
+
+
+@dataclass(frozen=True)
+class Recovery:
+    trainer: Trainer
+    original: nn.Module
+    structure: Structure  # Of the original.
+    origin: Origin
+    target: Target
+
+    def train_start(self, stage: Stage) -> Training:
+        trainer, settings, model = self.trainer, self.trainer.settings, self.original
+        epochs = _STARTING_EPOCHS[self.origin] if settings.train_epochs is None else settings.train_epochs
+        new_head = None
+        if self.origin == "new head":
+            classes = len(trainer.task.classes)
+            say(f"Stage 0: the hub model knows other classes, so it gets a new head for these {classes}")
+            new_head = partial(
+                fit_head, model, self.structure.graph, trainer.feed, trainer.seed, stage.workers
+            )
+        if not epochs:
+            if new_head:
+                new_head()
+            return Training(epochs, [])
+        work = "training from scratch" if self.origin == "scratch" else "fine-tuning"
+        say(f"Stage 0: {work} for {counted(epochs, 'epoch')} (--train-epochs)")
+        rate = settings.train_lr or _STARTING_RATE[self.origin] * default_rate("muon", model)
+        return Training(epochs, trainer.train(stage, model, Recipe(epochs, "muon", rate), prepare=new_head))
+
+    def retrain(self, stage: Stage, model: nn.Module, removed: list[str], earlier: list[Result]) -> Training:
+        epochs = self._epochs(stage, removed, earlier)
+        say(f"Stage {stage.number}: {len(removed)} of {len(self.structure.branches)} units removed")
+        return Training(epochs, self.recover(stage, model, epochs))
+
+    def recover(self, stage: Stage, model: nn.Module, epochs: float) -> list[LogRow]:
+        trainer, given = self.trainer, self.trainer.settings
+        if not epochs:
+            self._refit(stage, model)
+            return []
+        rate = given.lr or default_rate(given.optimizer, self.original)
+        recipe = Recipe(
+            epochs, given.optimizer, rate, given.weight_decay, given.schedule, given.warmup, given.milestones
+        )
+        example = trainer.feed.example()
+        teacher = Teacher(self.original, self.structure, example, trainer.task) if given.distill else None
+        return trainer.train(stage, model, recipe, teacher)
+
+    def _epochs(self, stage: Stage, removed: list[str], earlier: list[Result]) -> float:
+        """An equal part of the total; a stage that meets the whole target early gets all that is left."""
+        total = self.trainer.settings.epochs
+        left = total - sum(result.epochs for result in earlier[1:])
+        if total and left < 1e-9:
+            say(f"Stage {stage.number} is extra: the final weights were timed short of the speed-up")
+            return total * _EXTRA_STAGE_SHARE
+        last = stage.number >= self.target.stages or self.target.is_met(stage, removed, whole=True)
+        return left if last else total / self.target.stages
+
+    def _refit(self, stage: Stage, model: nn.Module) -> None:
+        """Every worker does the same work, so that none waits for another past the time-out."""
+        feed, graph, example = self.trainer.feed, self.structure.graph, self.trainer.feed.example()
+        count = max(256, _REFIT_PIXELS // math.prod(feed.preprocessing.size))
+        chosen = generator(self.trainer.seed, Draw.REFIT, stage.number).permutation(len(feed))[:count]
+        teacher, layout = Frozen(self.original, graph, example).model, to_fastest_layout(model, example)
+        # BatchNorm's statistics depend on the batch size, so the thread count must not set it.
+        size = max(32, chunk_size(graph, feed.device, threads=1))
+        parts = np.array_split(chosen, max(1, len(chosen) // size))
+        batches = [in_layout(feed.batch(part)[0], layout) for part in parts]
+        structure = analyse(model, example)
+        reestimate_batch_norm(model, batches)
+        with progress(f"Stage {stage.number}: refitting", len(structure.branches) + 1, "unit") as bar:
+            for _ in refit(model, structure, teacher, self.structure, batches):
+                stage.workers.stop_if_asked()
+                bar.update()
+        to_default_layout(model)
+        stage.workers.copy_from_first(model)

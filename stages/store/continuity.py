@@ -1,0 +1,110 @@
+"""Whether a command may continue the run that a folder holds."""
+
+import os
+from dataclasses import asdict
+from typing import Any
+
+from infoprune.errors import InputError
+from infoprune.saved.records import Run
+
+from ..config.forms import FIELDS, as_record, flag
+from ..config.settings import Config
+from ..console import warn
+from .folder import RunFolder
+
+# These name a place. What counts is the content found there, which has a fingerprint.
+_PLACES = {"data", "val", "test", "weights", "policy", "classes", "image_size", "mean", "std"}
+_CONTENTS = {"train": "training data", "val": "validation data", "test": "test data", "weights": "weights"}
+
+
+def work_begun(folder: RunFolder) -> set[str]:
+    def begun(stage: int, kind: str, name: str) -> bool:
+        return folder.has(stage, name) or any(folder.progress_path(stage).glob(f"{kind}-*.pt"))
+
+    results = folder.results()
+    first = begun(0, "training", "model.safetensors")
+    later = begun(1, "training", "model.safetensors")
+    work = {
+        "start": True,
+        "stage 0 training": first,
+        "training": later or (first and (not results or results[0].epochs > 0)),
+        "scoring": begun(1, "scoring", "scores.npy"),
+        "selection": begun(1, "selection", "policy.npy"),
+        "retraining": later,
+    }
+    return {name for name, has_begun in work.items() if has_begun}
+
+
+def stored_run(folder: RunFolder, config: Config) -> Run | None:
+    """The folder's run, if it has one. This check needs neither model nor data, and so comes first."""
+    folder.check_usable()
+    if not folder.exists():
+        return None
+    stored, now, begun = as_record(Config()) | folder.run().config, as_record(config), work_begun(folder)
+    _refuse(
+        folder,
+        [
+            f"{flag(name)} was {_shown(stored[name])}, now {_shown(now[name])}"
+            for name, field in FIELDS.items()
+            if field["used_by"] in begun
+            and name not in _PLACES
+            and _comparable(name, stored[name]) != _comparable(name, now[name])
+        ],
+    )
+    return folder.run()
+
+
+def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
+    if not (stored := stored_run(folder, config)):
+        return
+    differences = [
+        f"the {what} changed"
+        for name, what in _CONTENTS.items()
+        if stored.fingerprints.get(name) != record.fingerprints.get(name)
+    ]
+    differences += [
+        f"{flag('image_size' if name == 'size' else name) if name in ('size', 'mean', 'std') else name} "
+        f"was {_shown(value)}, now {_shown(getattr(record.preprocessing, name))}"
+        for name, value in asdict(stored.preprocessing).items()
+        if value != getattr(record.preprocessing, name)
+    ]
+    if stored.classes != record.classes:
+        differences.append("the classes or their order changed")
+    if stored.units != record.units:
+        differences.append("the model's units changed")
+    if stored.policy != record.policy and "selection" in work_begun(folder):
+        differences.append("--policy changed")
+    _refuse(folder, differences)
+    folder.verify()
+
+
+def warn_if_inexact(stored: Run, record: Run) -> None:
+    before, now = (each.environment | each.versions for each in (stored, record))
+    if changes := [
+        f"{name} was {before.get(name)}, now {now[name]}" for name in now if before.get(name) != now[name]
+    ]:
+        warn(f"The run goes on, but no longer bit-identical to an unbroken one: {'; '.join(changes)}.")
+
+
+def _comparable(name: str, value: Any) -> Any:
+    if name == "model" and value and os.path.isabs(value.removeprefix("hf:")):  # noqa: PTH117
+        return value.rpartition(".py:")[2] if ".py:" in value else "a folder"  # Files may move.
+    return value or "resnet20" if name == "model" else value
+
+
+def _shown(value: Any) -> str:
+    return (
+        "not set"
+        if value is None
+        else " ".join(map(str, value))
+        if isinstance(value, (list, tuple))
+        else str(value)
+    )
+
+
+def _refuse(folder: RunFolder, differences: list[str]) -> None:
+    if differences:
+        raise InputError(
+            f"{folder.path} holds a run whose work rests on other input: {'; '.join(differences)}. "
+            f"Choose another --out, or continue it as it was with: infoprune resume {folder.path}"
+        )

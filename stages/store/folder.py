@@ -1,0 +1,126 @@
+"""Writing a run folder, under a lock."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from infoprune.errors import InputError
+from infoprune.saved.files import DamagedError, RunFiles, checksum, seal_of
+from infoprune.saved.records import LogRow, Manifest, Run, Status, Summary
+
+from ..console import warn
+from .atomic import PARTIAL, write_atomically
+
+_LOCK = ".lock"
+_LOCK_WAIT_SECONDS = 2  # Long enough for the workers of a killed launcher to notice and exit.
+
+
+def log_bytes(log: list[LogRow]) -> bytes:
+    rows = (
+        f"{row.step},{row.epoch:.4f},{row.lr:.6g},{row.loss!r},{'' if row.val_top1 is None else row.val_top1}"
+        for row in log
+    )
+    return "\n".join(["step,epoch,lr,loss,val_top1", *rows, ""]).encode()
+
+
+def _json_bytes(value: object) -> bytes:
+    return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
+
+
+class RunFolder(RunFiles):
+    def check_usable(self) -> None:
+        if self.exists() or not self.path.exists():
+            return
+        if not self.path.is_dir() or any(
+            entry.name != _LOCK and not entry.name.endswith(PARTIAL) for entry in self.path.iterdir()
+        ):
+            raise InputError(f"{self.path} is not empty and is no run folder. Choose another --out.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        lock = filelock.FileLock(self.path / _LOCK, timeout=_LOCK_WAIT_SECONDS)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise InputError(
+                f"Another infoprune process is writing to {self.path}. Wait for it, or choose another --out."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. Choose another --out."
+            ) from error
+        try:
+            for leftover in self.path.rglob(f".*{PARTIAL}"):
+                if not leftover.name.startswith(".report.html"):  # `report` writes without the lock.
+                    leftover.unlink()
+            yield
+        finally:
+            lock.release()
+
+    def is_being_written(self) -> bool:
+        """Probes the lock without creating or changing it."""
+        try:
+            import fcntl
+
+            with (self.path / _LOCK).open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (BlockingIOError, ImportError):
+            return True
+        except OSError:
+            pass
+        return False
+
+    def write_run(self, record: Run) -> None:
+        self._write_sealed(self.path / "run.json", record)
+        if not self._units_intact():
+            if (self.path / "units.json").exists():
+                warn(f"{self.path / 'units.json'} was damaged, and is written anew.")
+            write_atomically(self.path / "units.json", self._units_bytes())
+
+    def add(self, stage: int, files: dict[str, bytes], **entries: Any) -> None:
+        """Write the files, and then the manifest that makes them count."""
+        manifest = replace(self.manifest(stage), **entries)
+        for name, content in files.items():
+            write_atomically(self.stage_path(stage) / name, content)
+            manifest.files[name] = checksum(content)
+        self._write_sealed(self.stage_path(stage) / "stage.json", manifest)
+
+    def progress_path(self, stage: int) -> Path:
+        return self.stage_path(stage) / "progress"
+
+    def drop_progress(self, stage: int) -> None:
+        shutil.rmtree(self.progress_path(stage), ignore_errors=True)
+
+    def write_summary(self, status: Status, message: str | None = None) -> None:
+        self._write_sealed(self.path / "summary.json", self._summary(status, message))
+
+    def is_complete(self) -> bool:
+        """Whether the run has finished and every file derived from its stages is in order."""
+        try:
+            finished = self.summary() == self._summary("finished", None)
+        except DamagedError:
+            warn(f"{self.path / 'summary.json'} was damaged, and is written anew.")
+            return False
+        return finished and self._units_intact() and (self.path / "report.html").is_file()
+
+    def _summary(self, status: Status, message: str | None) -> Summary:
+        return Summary(status, message, self.result_stage(), self.results())
+
+    def _units_bytes(self) -> bytes:
+        return _json_bytes([asdict(unit) for unit in self.run().units])
+
+    def _units_intact(self) -> bool:
+        path = self.path / "units.json"
+        return path.is_file() and path.read_bytes() == self._units_bytes()
+
+    def _write_sealed(self, path: Path, record: Run | Manifest | Summary) -> None:
+        content = _json_bytes(asdict(record) | {"checksum": seal_of(asdict(record))})
+        if not path.is_file() or path.read_bytes() != content:
+            write_atomically(path, content)

@@ -1,0 +1,41 @@
+"""What a model is for. Nothing outside this package knows a loss or a metric."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from infoprune.table import Table
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    classes: list[str]
+
+    metric_name = ""
+
+    @abstractmethod
+    def check(self, output_shape: tuple[int, ...], labels: np.ndarray | None = None) -> None:
+        """Refuse a model whose output, or training labels that, do not suit the task."""
+
+    @abstractmethod
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def answers(self, output: Tensor) -> Tensor:
+        """What `metrics` needs of an output, as a row per sample."""
+
+    @abstractmethod
+    def metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """In percent, where higher is better. The one under `metric_name` decides."""
+
+    @abstractmethod
+    def warn_of_start(self, metric: float) -> None:
+        """Say if the starting model's metric suggests a mistake in the input."""
+
+
+TASKS: Table[type[Task]] = Table(__name__, {"classify": "classify:Classify"})

@@ -1,0 +1,64 @@
+"""One label per sample."""
+
+import numpy as np
+from torch import Tensor
+from torch.nn import functional
+
+from infoprune.errors import InputError, some
+
+from ..console import warn
+from . import Task
+
+_TEMPERATURE = 4.0
+
+
+def class_count_error(model: int, data: int) -> InputError:
+    return InputError(
+        f"The model has {model} classes, but the data has {data}. Give the data that it was trained on, or "
+        "list all of the model's classes with --classes."
+    )
+
+
+class Classify(Task):
+    metric_name = "top-1"
+
+    def check(self, output_shape: tuple[int, ...], labels: np.ndarray | None = None) -> None:
+        if labels is not None:
+            _check_class_sizes(labels, self.classes)
+        if len(output_shape) != 2:
+            raise InputError(
+                f"The model must return logits of shape [images, classes], not {list(output_shape)}."
+            )
+        if output_shape[1] != len(self.classes):
+            raise class_count_error(output_shape[1], len(self.classes))
+
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        return functional.cross_entropy(output, labels)
+
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor) -> Tensor:
+        own, wanted = (functional.log_softmax(each / _TEMPERATURE, 1) for each in (output, teacher_output))
+        return _TEMPERATURE**2 * functional.kl_div(own, wanted, reduction="batchmean", log_target=True)
+
+    def answers(self, output: Tensor) -> Tensor:
+        """The five likeliest classes, in order."""
+        return output.topk(min(5, len(self.classes))).indices
+
+    def metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        right = answers == labels[:, None]
+        return {f"top-{most}": 100 * int(right[:, :most].sum()) / len(right) for most in (1, 5)}
+
+    def warn_of_start(self, metric: float) -> None:
+        chance = 100 / len(self.classes)
+        if metric < chance + 0.1 * (100 - chance):
+            warn(
+                f"The model's accuracy, {metric:.1f}%, is near chance ({chance:.1f}%). Likely causes are the "
+                "class order (--classes) and the normalisation (--mean, --std, --image-size)."
+            )
+
+
+def _check_class_sizes(labels: np.ndarray, classes: list[str]) -> None:
+    counts = np.bincount(labels, minlength=len(classes))
+    if (usable := (counts >= 2).sum()) < 2:
+        raise InputError(f"Scoring needs two classes with at least two training images each; found {usable}.")
+    if scarce := [name for name, count in zip(classes, counts, strict=True) if count < 2]:
+        warn(f"Classes with fewer than two training images are left out of scoring: {some(scarce, 5)}.")

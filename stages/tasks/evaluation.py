@@ -1,0 +1,68 @@
+"""Passes over a split, with each sample counted once however many workers share it."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from infoprune.errors import RunError
+from infoprune.forward.frozen import Frozen
+from infoprune.forward.inputs import Inputs, in_layout
+from infoprune.forward.modes import measuring
+from infoprune.forward.outputs import output_for
+from infoprune.structure.graph import record_graph
+
+from ..console import progress
+from ..data.feed import Feed, Order
+from ..workers.group import Workers
+from . import Task
+
+_CHUNKS_PER_STOP_CHECK = 8
+
+
+class Evaluation(NamedTuple):
+    metric: float  # The one that decides.
+    metrics: dict[str, float]
+    answers: np.ndarray
+
+
+def evaluate(model: nn.Module, task: Task, feed: Feed, workers: Workers, description: str) -> Evaluation:
+    frozen = Frozen(model, record_graph(model, feed.example()), feed.example())
+
+    def answers(inputs: Inputs) -> Tensor:
+        output = output_for(frozen.model, inputs)
+        return torch.where(output.isfinite().all(1, keepdim=True), task.answers(output), math.nan)
+
+    rows = over_samples(answers, frozen, feed, np.arange(len(feed)), workers, description)
+    if broken := np.isnan(rows[:, 0]).sum():
+        raise RunError(f"The model puts out NaN or infinite logits for {broken} of {len(feed)} images.")
+    metrics = task.metrics(rows, feed.labels)
+    return Evaluation(metrics[task.metric_name], metrics, rows)
+
+
+def over_samples(
+    function: Callable[[Inputs], Tensor],
+    frozen: Frozen,
+    feed: Feed,
+    positions: np.ndarray,
+    workers: Workers,
+    description: str,
+) -> np.ndarray:
+    """`function`'s row for each of these samples. Workers take turns at the chunks that suit `frozen`."""
+    chunk, starts = frozen.chunk, range(0, len(positions), frozen.chunk)
+    own = starts[workers.rank :: workers.count]
+    batches = feed.batches([Order(positions[start : start + chunk]) for start in own], frozen.layout)
+    turns = math.ceil(len(starts) / workers.count)
+    with measuring(frozen.model), progress(description, turns, "batch") as bar:
+        width = function(in_layout(feed.example(), frozen.layout)).shape[1]
+        rows = torch.zeros(len(positions), width, dtype=torch.float64, device=feed.device)
+        for turn in range(turns):
+            if turn % _CHUNKS_PER_STOP_CHECK == 0:
+                workers.stop_if_asked()
+            if turn < len(own):
+                rows[own[turn] : own[turn] + chunk] = function(next(batches)[0])
+            bar.update()
+    return workers.total(rows.cpu().numpy())

@@ -1,0 +1,1 @@
+"""The processes that share a run: starting, joining and stopping them."""

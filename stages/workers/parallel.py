@@ -1,0 +1,54 @@
+"""How one model is trained by several workers. The training loop sees only `Parallel`."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from .group import Workers
+
+
+class Parallel:
+    """One process that holds the whole model. The other kinds override what differs."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.wrapped = model  # What the forward pass goes through.
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        """For a pass whose gradients need not be exchanged yet."""
+        return nullcontext()
+
+    def state(self, optimizers: list[Optimizer]) -> dict[str, Any]:
+        return {"model": self.model.state_dict(), "optimizers": [each.state_dict() for each in optimizers]}
+
+    def restore(self, optimizers: list[Optimizer], state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        for optimizer, saved in zip(optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
+
+    def close(self) -> None:
+        """Let go of the workers' group, which must be freed even while a traceback holds this object."""
+        self.wrapped = self.model
+
+
+class Replicated(Parallel):
+    """Every worker holds the whole model, and gradients are averaged."""
+
+    def __init__(self, model: nn.Module, workers: Workers) -> None:
+        super().__init__(model)
+        # Looking for unused parameters also stops DDP from regrouping its buckets after the first
+        # step, which would change the order of sums, and so the bits, of a resumed run.
+        self.wrapped = DistributedDataParallel(
+            model, process_group=workers.model_group, find_unused_parameters=True
+        )
+
+    def accumulating(self) -> AbstractContextManager[None]:
+        assert isinstance(self.wrapped, DistributedDataParallel)
+        return self.wrapped.no_sync()
+
+
+def spread(model: nn.Module, workers: Workers) -> Parallel:
+    return Replicated(model, workers) if workers.count > 1 else Parallel(model)

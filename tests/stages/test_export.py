@@ -1,0 +1,73 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from harness import QUICK, flags
+from torch.utils.data import TensorDataset
+from zoo import ZOO, randomise
+
+import infoprune
+from infoprune.runtimes import pt2
+from infoprune.saved.files import RunFiles
+from infoprune.stages import export, run
+
+CONSUMER = """
+import json, sys
+sys.modules["infoprune"] = None
+import numpy, onnxruntime, torch
+images, expected = numpy.load("images.npy"), numpy.load("logits.npy")
+session = onnxruntime.InferenceSession("model.onnx")
+extras = {"classes": "", "preprocessing": ""}
+module = torch.export.load("model.pt2", extra_files=extras).module()
+for size in (1, 5):
+    batch = images[:size]
+    for logits in session.run(None, {"images": batch})[0], module(torch.tensor(batch)).detach():
+        numpy.testing.assert_allclose(logits, expected[:size], rtol=1e-3, atol=1e-4)
+for metadata in session.get_modelmeta().custom_metadata_map, extras:
+    assert json.loads(metadata["classes"]) == list("0123456")
+    assert json.loads(metadata["preprocessing"])["size"] == [32, 32]
+"""
+SMALL = {
+    "resnet": lambda: torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [2, 1, 1, 1], 7),
+    "densenet": lambda: torchvision.models.DenseNet(4, (3, 2), 8, num_classes=7),
+    "convnext": ZOO["hf-convnext"][0],
+    "vit": lambda: torchvision.models.VisionTransformer(32, 8, 2, 2, 16, 32, num_classes=7),
+}
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_exports_run_without_infoprune(name, tmp_path):
+    model, images = randomise(SMALL[name]()), torch.randn(28, 3, 32, 32)
+    data = TensorDataset(images, torch.arange(28) % 7)
+    out = run(
+        model,
+        data,
+        out=tmp_path / "run",
+        remove=3,
+        select="random",
+        **QUICK | {"train_epochs": 0, "epochs": 0},
+    )
+    for form in export.FORMATS:
+        export.export(infoprune.load(out, model=model), RunFiles(out).run(), form, tmp_path / f"model.{form}")
+    assert len(list(tmp_path.glob("model.*"))) == 2
+    np.save(tmp_path / "images.npy", images)
+    np.save(tmp_path / "logits.npy", infoprune.load(out, model=model)(images).detach())
+    consumer = subprocess.run([sys.executable, "-c", CONSUMER], cwd=tmp_path, capture_output=True, text=True)
+    assert consumer.returncode == 0, consumer.stderr
+
+
+def test_the_export_command_keeps_only_a_file_that_matches(finished, tmp_path, cli, refused, monkeypatch):
+    path = tmp_path / "model.pt2"
+    assert "× as fast" in cli("export", finished, *flags(format="pt2", to=path)).out
+    before, honest = path.read_bytes(), pt2.PT2
+    skewed = replace(honest, open=lambda content: lambda images: 1.01 * honest.open(content)(images))
+    monkeypatch.setattr(pt2, "PT2", skewed)
+    result = cli("export", finished, "--stage", 1, "--to", path)
+    assert result.code == 1 and "was not kept" in result.err and path.read_bytes() == before
+    assert "not overwritten" in refused("export", finished, "--format", "onnx", "--to", finished / "run.json")
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    assert 'pip install ".[onnx]"' in refused("export", finished, "--to", tmp_path / "model.onnx")

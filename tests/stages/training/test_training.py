@@ -1,0 +1,171 @@
+"""The parts of retraining, against independent answers."""
+
+import copy
+
+import pytest
+import torch
+from harness import summary
+from torch import nn
+from zoo import ZOO, randomise
+
+from infoprune import remove_units
+from infoprune.forward.outputs import logits_of
+from infoprune.moves.refit import refit
+from infoprune.stages import run
+from infoprune.stages.tasks.classify import Classify
+from infoprune.stages.training.batches import Batches
+from infoprune.stages.training.distill import Teacher
+from infoprune.stages.training.muon import Muon
+from infoprune.stages.training.recipe import OPTIMIZERS, Recipe
+from infoprune.stages.training.step import Stepper
+from infoprune.stages.workers.group import Workers
+from infoprune.structure.discovery import analyse
+
+TASK = Classify(list("abcdefg"))
+FAMILIES = ["resnet56", "densenet40", "hf-vit", "hf-convnext", "hf-swin"]
+
+
+def family(name):
+    factory, side, _ = ZOO[name]
+    model, images = (
+        randomise(factory()),
+        torch.randn(64, 3, side, side, generator=torch.Generator().manual_seed(0)),
+    )
+    structure = analyse(model, images)
+    return model, structure, remove_units(model, list(structure.branches)[1::2], images), images
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_every_optimizer_lowers_the_loss(optimizer):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2))
+    images = torch.randn(64, 16)
+    optimizers = Recipe(1, optimizer, OPTIMIZERS[optimizer].lr).optimizers(model, "2")
+    step = Stepper(model, optimizers, TASK, None, Workers(torch.device("cpu")), "fp32")
+    losses = [float(step(iter([(images, (images[:, 0] > 0).long())]), [1.0], 1.0)) for _ in range(150)]
+    assert losses[-1] < 0.9 * losses[0]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "make"),
+    [
+        ("linear", lambda each: torch.optim.lr_scheduler.LinearLR(each, 1, 0, 12)),
+        ("cosine", lambda each: torch.optim.lr_scheduler.CosineAnnealingLR(each, 12)),
+        ("step", lambda each: torch.optim.lr_scheduler.StepLR(each, 4)),
+        ("multistep", lambda each: torch.optim.lr_scheduler.MultiStepLR(each, [6, 9])),
+    ],
+)
+def test_schedules_match_torch(schedule, make):
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
+    scheduler, recipe = make(optimizer), Recipe(1, "sgd", 1, None, schedule, 0, (0.5, 0.75))
+    for step in range(12):
+        assert recipe.rate_factor(step, 12) == pytest.approx(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+    warm = Recipe(1, "sgd", 1, None, schedule, 0.25)
+    assert [warm.rate_factor(step, 12) for step in range(4)] == [0.25, 0.5, 0.75, 1]
+
+
+@pytest.mark.parametrize("shape", [(16, 8, 3, 3), (64, 16)])
+def test_muon_steps_along_the_polar_factor_by_a_share_of_the_norm(shape):
+    weight = torch.randn(shape, requires_grad=True)
+    before, weight.grad = weight.detach().clone(), torch.randn(shape)
+    Muon([weight], lr=0.1, weight_decay=0).step()
+    moved = (before - weight.detach()).flatten(1)
+    left, _, right = torch.linalg.svd(weight.grad.flatten(1), full_matrices=False)
+    assert float(moved.norm()) == pytest.approx(0.1 * float(before.norm()), rel=1e-4)
+    assert torch.cosine_similarity(moved.flatten(), (left @ right).flatten(), dim=0) > 0.97
+
+
+def test_accumulation_equals_one_large_batch():
+    images, labels, models = torch.randn(10, 4), torch.arange(10) % 3, [nn.Linear(4, 3)]
+    models.append(copy.deepcopy(models[0]))
+    for model, accumulate in zip(models, (1, 3), strict=True):
+        parts, shares = zip(*Batches(10, 10, "none", (8, 8), 0, 0).parts(0, 1, accumulate), strict=True)
+        step = Stepper(
+            model, [torch.optim.SGD(model.parameters(), 1)], TASK, None, Workers(torch.device("cpu")), "fp32"
+        )
+        step(((images[part], labels[part]) for part in parts), list(shares), 1.0)
+    torch.testing.assert_close(models[0].weight, models[1].weight)
+
+
+@pytest.mark.parametrize("size", [3, 32])
+def test_a_steps_images_do_not_depend_on_the_workers(size):
+    batches = Batches(100, size, "crop-flip", (32, 32), seed=1, stage=2)
+
+    def seen(workers, steps):
+        found = []
+        for rank in range(workers):
+            parts = [part for part, share in batches.parts(rank, workers, 1) if share]
+            found += [
+                (row, *move)
+                for each in batches.orders(steps, parts)
+                for row, move in zip(*each[:2], strict=True)
+            ]
+        return sorted(found)
+
+    for step in (0, 2, 40):
+        steps = range(step, step + 1)
+        assert len(seen(1, steps)) == size and seen(1, steps) == seen(2, steps) == seen(3, steps)
+    assert len({each[0] for each in seen(2, range(batches.per_epoch))}) == size * batches.per_epoch
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision_runs(trained, tmp_path, precision):
+    out = run(out=tmp_path / "run", remove=1, precision=precision, accumulate=2, **trained | {"epochs": 0.2})
+    assert summary(out)["stages"][1]["test_top1"] > 60
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_distillation_finds_places_and_is_zero_only_for_the_original(name):
+    model, structure, pruned, images = family(name)
+    teacher = Teacher(model, structure, images[:1], TASK)
+    expected = {
+        "resnet56": ["layer1.8", "layer2.8", "layer3.8"],
+        "densenet40": ["trans1.conv", "trans2.conv"],
+    }
+    assert teacher.places and teacher.places == expected.get(name, teacher.places)
+    losses = []
+    for student in (model, pruned):
+        with teacher.watching(student), torch.no_grad():
+            losses.append(teacher.loss(logits_of(student(images)), teacher.targets(images)))
+    assert losses[0] < 1e-4 * losses[1]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_refit_brings_unseen_images_closer_to_the_original(name):
+    model, structure, pruned, images = family(name)
+    images, unseen = torch.randn(272, *images.shape[1:], generator=torch.Generator().manual_seed(1)).split(
+        256
+    )
+
+    def error():
+        return (logits_of(pruned(unseen)) - logits_of(model(unseen))).square().mean()
+
+    before, weights = error(), copy.deepcopy(pruned.state_dict())
+    list(refit(pruned, analyse(pruned, images), model, structure, images.split(32)))
+    changed = [key for key, value in pruned.state_dict().items() if not torch.equal(value, weights[key])]
+    assert error() < before
+    assert (changed == ["linear.weight", "linear.bias"]) == (name == "densenet40")  # Dense layers stay.
+
+
+@pytest.mark.parametrize(
+    ("name", "layer"),
+    [
+        ("resnet56", "layer1.3.conv2"),  # Through BatchNorm.
+        (
+            "hf-convnext",
+            "convnext.encoder.stages.0.layers.0.pwconv2",
+        ),  # Scaled and transposed.
+    ],
+)
+def test_the_refit_restores_a_layer_that_was_scrambled(name, layer):
+    model, structure, _, images = family(name)
+    damaged, seen = copy.deepcopy(model), []
+    true, scrambled = model.get_submodule(layer), damaged.get_submodule(layer)
+    scrambled.weight.data.copy_(true.weight.detach().flip(0))
+    with true.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+        model(torch.randn_like(images))
+    before = (scrambled(seen[0]) - true(seen[0])).var()
+    list(refit(damaged, analyse(damaged, images), model, structure, images.split(32)))
+    assert (scrambled(seen[0]) - true(seen[0])).var() < 0.05 * before

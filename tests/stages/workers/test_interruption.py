@@ -1,0 +1,272 @@
+"""Real processes on 127.0.0.1, really killed."""
+
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import filelock
+import numpy as np
+import pytest
+from harness import (
+    PIPELINE,
+    differences,
+    fill,
+    finish,
+    flip_bit,
+    free_port,
+    snapshot,
+    start,
+    summary,
+    torchrun,
+    truncate,
+    victim_run,
+    wait,
+    wait_until,
+)
+
+import infoprune
+from infoprune.stages.store.folder import RunFolder
+
+# Where each kill lands, as the victim model spells it, and a file that shows that it landed there.
+PHASES = [
+    ("train_start 130", "stage_00/progress/training-*"),
+    ("score_round 8", "stage_01/progress/scoring-*"),
+    ("_greedily {greedy}", "stage_01/progress/selection-*"),
+    ("recover 120", "stage_01/progress/training-*"),
+    ("write_atomically 5", "stage_01/**/.*.partial"),
+]
+
+
+@pytest.fixture(scope="session")
+def unbroken(digits, tmp_path_factory):
+    """The reference run for a number of workers. Test processes share it."""
+    base = tmp_path_factory.getbasetemp()
+    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def reference(workers):
+        out = base / f"unbroken-{workers}"
+        with filelock.FileLock(f"{out}.lock"):
+            if not out.exists():
+                finish(victim_run(digits, out, nproc=workers), PIPELINE if workers == 2 else None)
+        return out
+
+    return reference
+
+
+@pytest.fixture(scope="session")
+def half_done(digits, tmp_path_factory):
+    out = tmp_path_factory.mktemp("half") / "run"
+    assert wait(start(victim_run(digits, out), HARM="SIGKILL recover 120 0"))[0] == -signal.SIGKILL
+    return out
+
+
+@pytest.fixture
+def unfinished(half_done, tmp_path):
+    return shutil.copytree(half_done, tmp_path / "moved")
+
+
+@pytest.mark.parametrize("workers", [1, 2, 3])
+def test_killed_in_every_phase(digits, tmp_path, unbroken, workers):
+    out = tmp_path / "run"
+    words = victim_run(digits, out, nproc=workers)
+    for turn, (place, evidence) in enumerate(PHASES):
+        rank = 0 if "write" in place or "score" in place else turn % workers
+        place = place.format(greedy={1: 55, 2: 47, 3: 42}[workers])
+        code, output = wait(start(words, HARM=f"SIGKILL {place} {rank}"))
+        assert code != 0 and list(out.glob(evidence)), output
+        assert len(list(out.glob("stage_*/progress/training-*"))) <= 2
+        if "score" in place:
+            assert not (out / "stage_01/scores.npy").exists()  # Unfinished rounds are never averaged in.
+    done = snapshot(out / "stage_00")
+    assert "resuming at step" in finish(words)
+    assert differences(out, unbroken(workers)) == []
+    assert snapshot(out / "stage_00") == done
+    assert not list(out.rglob("*.partial"))
+
+
+@pytest.mark.parametrize(("name", "workers"), [("SIGINT", 1), ("SIGTERM", 2)])
+def test_a_signal_saves_the_very_step(digits, tmp_path, unbroken, name, workers):
+    out = tmp_path / "run"
+    words = victim_run(digits, out, nproc=workers, checkpoint_steps=None)
+    code, output = wait(start(words, HARM=f"{name} train_start 33 {workers - 1}"))
+    assert code == 128 + getattr(signal, name) and "Traceback" not in output
+    assert output.count(f"infoprune resume {out}") == 1
+    assert summary(out)["status"] == "interrupted"
+    # The model has 5 blocks, and runs once before training: call 33 is in the sixth step.
+    assert "resuming at step 6 " in finish(["resume", out])
+    assert differences(out, unbroken(workers)) == []
+
+
+def test_killed_after_the_last_stage(tmp_path, unbroken, cli):
+    out = shutil.copytree(unbroken(1), tmp_path / "run")
+    (out / "report.html").unlink()
+    RunFolder(out).write_summary("running")
+    assert "Next is the report." in cli("inspect", out).out
+    finish(["resume", out])
+    assert differences(out, unbroken(1)) == [] and (out / "report.html").exists()
+
+
+def test_sigterm_to_the_launcher(digits, tmp_path):
+    out = tmp_path / "run"
+    launcher = start(victim_run(digits, out, nproc=2, train_epochs=1000))
+    wait_until(lambda: list(out.glob("stage_00/progress/training-*")))
+    launcher.terminate()
+    code, output = wait(launcher)
+    assert (code, summary(out)["status"]) == (143, "interrupted")
+    assert "infoprune resume" in output and "Traceback" not in output
+
+
+def test_one_writer_readers_and_a_killed_launcher(digits, tmp_path, unbroken, cli):
+    out, marker = tmp_path / "run", tmp_path / "marker"
+    words = victim_run(digits, out, nproc=2)
+    launcher = start(words, HARM="linger recover 120 1", HARM_ONCE=str(marker))
+    try:
+        wait_until(marker.exists)
+        second = cli(*victim_run(digits, out))
+        assert second.code == 2 and "Another infoprune process" in second.err
+        assert "Status: running, at stage 1 retraining" in cli("inspect", out).out
+        assert cli("report", out).code == 0 and "is running" in (out / "report.html").read_text()
+    finally:
+        launcher.kill()
+    wait_until(lambda: not RunFolder(out).is_being_written(), seconds=5)
+    launcher.communicate(timeout=5)  # Ends only when every worker has let go of the pipe.
+    assert "Status: interrupted" in cli("inspect", out).out
+    finish(words)
+    assert differences(out, unbroken(2)) == []
+
+
+def test_a_killed_launcher_is_not_blamed_on_the_first_worker_to_follow_it(digits, tmp_path, cli):
+    out = tmp_path / "run"
+    code, output = wait(start(victim_run(digits, out, nproc=2), HARM="kill-launcher train_start 33 1"))
+    assert code == -signal.SIGKILL and "A worker died" not in output
+    assert "Status: interrupted" in cli("inspect", out).out
+
+
+def test_torchrun_restarts_a_killed_rank(digits, tmp_path, unbroken):
+    launcher = torchrun(
+        "--nproc-per-node", 2, "--max-restarts", 1, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"
+    )
+    marker = tmp_path / "marker"
+    finish(
+        victim_run(digits, tmp_path / "run"), launcher, HARM="SIGKILL recover 120 1", HARM_ONCE=str(marker)
+    )
+    assert marker.exists() and differences(tmp_path / "run", unbroken(2)) == []
+
+
+def test_two_nodes_of_which_only_the_first_sees_the_run_folder(digits, tmp_path, unbroken):
+    options = ["--nnodes", 2, "--master-addr", "127.0.0.1", "--master-port", free_port(), "--node-rank"]
+    nodes = [start(victim_run(digits, tmp_path / f"node{node}"), torchrun(*options, node)) for node in (0, 1)]
+    outcomes = [wait(node) for node in nodes]
+    assert [code for code, _ in outcomes] == [0, 0], outcomes
+    assert differences(tmp_path / "node0", unbroken(2)) == [] and not (tmp_path / "node1").exists()
+
+
+def test_a_stopped_rank_times_out(digits, tmp_path):
+    out, marker = tmp_path / "run", tmp_path / "marker"
+    launcher = start(
+        victim_run(digits, out, nproc=2, timeout=8), HARM="SIGSTOP train_start 33 1", HARM_ONCE=str(marker)
+    )
+    wait_until(lambda: marker.exists() and summary(out)["status"] == "failed")
+    assert any("no answer within --timeout (8 s)" in line for line in launcher.stdout)
+    os.kill(int(marker.read_text()), signal.SIGKILL)  # torchrun would, 30 s later.
+    assert wait(launcher)[0] == 1
+    assert summary(out)["status"] == "failed" and "--timeout" in summary(out)["message"]
+
+
+def test_an_error_on_one_rank_ends_all_with_its_message(digits, tmp_path):
+    code, output = wait(start(victim_run(digits, tmp_path / "run", nproc=2), HARM="raise train_start 33 1"))
+    assert code == 1 and "the model's own fault" in output and "gloo" not in output
+    assert "the model's own fault" in summary(tmp_path / "run")["message"]
+
+
+def test_a_full_disk(unfinished, unbroken):
+    code, output = wait(start(["resume", unfinished], HARM="fill-disk recover 40 0"))
+    assert code == 1 and "Could not write" in output and "Traceback" not in output
+    assert not list(unfinished.rglob("*.partial"))
+    finish(["resume", unfinished])
+    assert differences(unfinished, unbroken(1)) == []
+
+
+@pytest.mark.parametrize(("damage", "count"), [(flip_bit, 1), (truncate, 1), (flip_bit, 2)])
+def test_damaged_checkpoints_fall_back(unfinished, unbroken, cli, damage, count):
+    paths = sorted(unfinished.glob("stage_01/progress/training-*"))
+    assert len(paths) == 2
+    for path in paths[-count:]:
+        damage(path)
+    result = cli("resume", unfinished)
+    assert f"{paths[-1]} is damaged. Going on from the checkpoint before it" in result.err
+    assert differences(unfinished, unbroken(1)) == []
+
+
+@pytest.mark.parametrize("damage", [flip_bit, truncate, Path.unlink])
+@pytest.mark.parametrize("name", ["stage_02/model.safetensors", "stage_01/scores.npy"])
+def test_damage_beyond_repair_names_the_file_and_the_cure_works(
+    run_copy, finished, cli, refused, damage, name
+):
+    damage(run_copy / name)
+    assert f"{run_copy / name} is damaged" in refused("resume", run_copy)
+    if damage is flip_bit and "model" in name:
+        with pytest.raises(ValueError, match=r"model\.safetensors is damaged"):
+            infoprune.load(run_copy)
+        shutil.rmtree(run_copy / "stage_02")
+        assert cli("resume", run_copy).code == 0 and differences(run_copy, finished) == []
+
+
+@pytest.mark.parametrize("name", ["run.json", "stage_01/stage.json", "summary.json", "units.json"])
+def test_damaged_records(run_copy, finished, cli, name):
+    flip_bit(run_copy / name)
+    result = cli("resume", run_copy)
+    assert str(run_copy / name) in result.err and "damaged" in result.err
+    if name in ("summary.json", "units.json"):
+        assert (run_copy / name).read_bytes() == (finished / name).read_bytes()
+    else:
+        assert result.code == 2
+
+
+def test_resuming_on_other_workers_with_moved_data(unfinished, digits, tmp_path):
+    output = finish(
+        ["resume", unfinished, "--nproc", 2, "--data", shutil.copy(digits, tmp_path / "moved.npz")]
+    )
+    assert "no longer bit-identical" in output and "workers was 1, now 2" in output
+    assert len(summary(unfinished)["stages"][-1]["removed"]) == 3
+
+
+def test_a_run_outlives_its_weights_file(trained, tmp_path, cli):
+    weights = shutil.copy(trained["weights"], tmp_path / "weights")
+    out = infoprune.stages.run(
+        out=tmp_path / "run", remove=1, stop_after="score", **trained | {"weights": weights}
+    )
+    weights.unlink()
+    assert cli("resume", out).code == 0 and summary(out)["status"] == "finished"
+
+
+def test_scores_policy_and_accuracy_agree_across_worker_counts(trained, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    settings = trained | {"remove": 4, "stop_after": "select"}  # Two rounds: fewer than three workers.
+    one, *others = (
+        infoprune.stages.run(out=tmp_path / str(count), nproc=count, **settings) for count in (1, 2, 3)
+    )
+    for other in others:
+        for name in ("scores", "greedy", "policy"):
+            np.testing.assert_allclose(
+                *(np.load(each / f"stage_01/{name}.npy") for each in (other, one)), rtol=1e-5
+            )
+        assert np.load(other / "stage_00/predictions.npy").shape == (101, 2)
+        assert summary(other)["stages"][0]["test_top1"] == summary(one)["stages"][0]["test_top1"]
+
+
+def test_fewer_images_than_ranks_sorted_by_class_with_one_cache(tmp_path):
+    root = fill(tmp_path / "images", "ab", 3)
+    output = finish(victim_run(root, tmp_path / "run", nproc=3, accumulate=2, data_dir=tmp_path))
+    assert "4 train, 2 val" in output and summary(tmp_path / "run")["status"] == "finished"
+    assert len(list((tmp_path / "decoded").glob("*.npy"))) == 1
+    assert (tmp_path / "run/stage_00/train_log.csv").read_text().count("\n") == 3
+
+
+def test_bad_input_on_several_workers_gives_one_message(tmp_path):
+    root = fill(tmp_path / "images", "ab")
+    truncate(root / "a" / "1.png")
+    code, output = wait(start(victim_run(root, tmp_path / "run", nproc=2)))
+    assert (code, output.count("1.png"), output.count("error: ")) == (2, 1, 1), output
+    assert "Traceback" not in output
