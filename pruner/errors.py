@@ -1,9 +1,13 @@
 """Errors that a user can act on, and helpers that word them."""
 
 import difflib
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
+
+_NO_MEMORY = re.compile("out of memory|can't allocate memory|not enough memory|bad_alloc|Memory ran out")
 
 
 class InputError(ValueError):
@@ -12,6 +16,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Sound input, but the work cannot go on. The message says what to do."""
+
+
+class OutOfMemoryError(RunError):
+    """Names the settings that would need less."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -26,7 +34,36 @@ def some(items: Iterable[object], most: int = 3) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0]}"[:300]
+    text = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # Colour codes.
+    return f"{type(error).__name__}: {(text.strip().splitlines() or [''])[0]}"[:300]
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error, what it was raised from, and so on."""
+    while error is not None:
+        yield error
+        error = error.__cause__
+
+
+def raise_if_out_of_memory(error: BaseException) -> None:
+    """For code that catches whatever a model or decoder raises: running out is not the input's fault."""
+    for cause in causes(error):
+        if isinstance(cause, MemoryError) or (
+            isinstance(cause, RuntimeError) and _NO_MEMORY.search(str(cause))
+        ):
+            raise OutOfMemoryError(
+                "Memory ran out. Lower --image-size, --round-size or --nproc, split each step with "
+                "--accumulate, or give large data as a folder of images, which is streamed."
+            ) from cause
+
+
+@contextmanager
+def explaining_memory() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise
 
 
 def import_extra(module: str, extra: str) -> ModuleType:

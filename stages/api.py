@@ -1,5 +1,6 @@
 """The pipeline as a Python call."""
 
+import multiprocessing
 import os
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from infoprune.errors import InputError, RunError
 from .config.forms import as_flags, default_folder
 from .config.parsing import make_config, overridden, read_toml
 from .config.settings import IN_MEMORY
+from .data.feed import MAIN_GUARD
 from .session import execute
 from .workers.launch import launch
 from .workers.process import process_restored
@@ -30,6 +32,8 @@ def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = Non
         ValueError: The input is unusable. Nothing has been written.
         RuntimeError: The work could not go on. The same call continues it.
     """
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        raise InputError(MAIN_GUARD)
     given = {"model": model, "data": data, "val": val, "test": test}
     named = {name: value for name, value in given.items() if isinstance(value, (str, os.PathLike))}
     objects = {name: value for name, value in given.items() if value is not None and name not in named}

@@ -6,22 +6,27 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from infoprune.errors import InputError, RunError, first_line
+from infoprune.errors import InputError, RunError, explaining_memory, first_line
 from infoprune.saved.records import Run, Status
 
 from .config.settings import IN_MEMORY, Config
-from .console import counted, say, warn
+from .console import say, warn
+from .method import Method
+from .report.overview import overview
 from .setup.assembly import assemble
+from .setup.look import describe_input, warn_if_seen, warn_of_overlap
 from .setup.target import check_speedup
 from .store.continuity import check_contents, warn_if_inexact, work_begun
 from .store.folder import RunFolder
 from .store.stage import Stage
+from .tasks.evaluation import evaluate
 from .workers.group import Workers, joined
 from .workers.process import repeatable
 from .workers.seeds import globals_restored
 from .workers.signals import Interrupted, deferring_signals
 
 
+@explaining_memory()
 def execute(config: Config, objects: dict[str, Any]) -> Path:
     with (
         joined(config.device, config.timeout) as workers,
@@ -37,11 +42,7 @@ def execute(config: Config, objects: dict[str, Any]) -> Path:
         with ExitStack() as stack, deferring_signals(workers.stop):
             workers.on_first(lambda: _take(folder, config, run, stack))
             with _noting_failure(folder, workers, IN_MEMORY not in vars(config).values()):
-                start = method.start(Stage(0, folder, workers))
-                method.measure.task.warn_of_start(start.val_top1)
-                _warn_if_flattered(run, config.max_drop)
-                results = workers.on_first(folder.results)
-                status = method.prune(Stage(len(results) - 1, folder, workers), results, config.stop_after)
+                status = _work(method, run, config, Stage(0, folder, workers))
             workers.on_first(lambda: _conclude(folder, status))
         return folder.path
 
@@ -52,23 +53,30 @@ def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack) -> None
     if folder.exists():
         warn_if_inexact(folder.run(), run)
     say(f"{'Continuing' if folder.exists() else 'Starting'} the run in {folder.path}")
-    sizes = ", ".join(f"{count:,} {name}" for name, count in run.images.items())
-    shape = "×".join(map(str, run.preprocessing.shape))
-    say(f"{counted(len(run.units), 'unit')}; {len(run.classes)} classes; images of {shape}: {sizes}")
     folder.write_run(run)
     for result in folder.results():
         folder.drop_progress(result.stage)
     folder.write_summary("running")
 
 
-def _warn_if_flattered(run: Run, max_drop: float | None) -> None:
-    if run.val_flatters:
-        decides = "" if max_drop is None else " --max-drop rests on it, so it may stop too early or too late."
-        warn(
-            "The validation images are cut from the training images, which the starting weights have "
-            f"probably seen, so validation accuracy flatters.{decides} Each stage keeps its final "
-            "weights. Pass --val for an honest figure."
-        )
+def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
+    describe_input(run, config)
+    task, trainer, results = (
+        method.measure.task,
+        method.recovery.trainer,
+        first.workers.on_first(first.folder.results),
+    )
+    if not results:
+        warn_of_overlap({"train": trainer.feed} | method.measure.feeds)
+        if run.origin == "trained" and config.train_epochs:  # Fine-tuning would hide a mistake in the input.
+            metric = evaluate(method.original, task, trainer.val, first.workers, "Starting accuracy").metric
+            say(f"Before fine-tuning: validation {task.metric_name} {metric:.2f}")
+            task.warn_of_start(metric)
+    start = method.start(first)
+    task.warn_of_start(start.val_top1)
+    warn_if_seen(start, run)
+    results = results or [start]
+    return method.prune(Stage(len(results) - 1, first.folder, first.workers), results, config.stop_after)
 
 
 @contextmanager
@@ -79,7 +87,8 @@ def _noting_failure(folder: RunFolder, workers: Workers, resumable: bool) -> Ite
                 folder.write_summary(status, message)
 
     try:
-        yield
+        with explaining_memory():
+            yield
     except Interrupted as stop:
         stop.command = f"infoprune resume {shlex.quote(str(folder.path))}" if resumable else None
         note("interrupted", None)
@@ -96,3 +105,5 @@ def _conclude(folder: RunFolder, status: Status) -> None:
 
     write_report(folder, status)
     folder.write_summary(status)
+    if collapse := overview(folder, status).collapse:
+        warn(collapse)

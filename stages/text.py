@@ -8,6 +8,7 @@ from infoprune.errors import InputError
 
 def read_text(path: Path, limit: int) -> str:
     """UTF-8, or the UTF-16 that Windows' tools write. `limit` is in bytes."""
+    path = path.expanduser()
     if not path.is_file():
         raise InputError(f"The file {path} does not exist.")
     if path.stat().st_size > limit:

@@ -1,17 +1,19 @@
 """A frozen copy of a model that computes the same, faster."""
 
-import copy
 import math
+from collections.abc import Collection
 
 import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
+from ..errors import raise_if_out_of_memory
 from ..structure.graph import Graph
 from ..structure.placeholders import replace_module
+from .copying import copied
 from .inputs import Inputs, first_tensor, in_layout, tensors_in, varied_pair
 from .modes import measuring
-from .outputs import agree, output_for
+from .outputs import Logits, agree, output_for
 
 _CACHE_VALUES = 2**19  # Activations of this size stay in a CPU's cache from one layer to the next.
 _THREADED_VALUES = 2**22  # Threads meet after each layer, which costs more than the cache saves.
@@ -19,11 +21,22 @@ _GPU_VALUES = 2**28
 
 
 class Frozen:
-    """An eval-mode copy, with the memory layout and the number of samples at once that suit it."""
+    """An eval-mode copy, with the memory layout and the number of samples at once that suit it.
 
-    def __init__(self, model: nn.Module, graph: Graph, example: Inputs, fold: bool = True) -> None:
-        copied = _with_norms_folded(model, graph, example) if fold else None
-        self.model = (copy.deepcopy(model) if copied is None else copied).eval().requires_grad_(False)
+    The modules in `watched` still put out what they did; others may have a BatchNorm folded in.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        graph: Graph,
+        example: Inputs,
+        fold: bool = True,
+        watched: Collection[str] = (),
+    ) -> None:
+        folded = _with_norms_folded(model, graph, example, watched) if fold else None
+        self.model = (copied(model) if folded is None else folded).eval().requires_grad_(False)
+        self.logits = Logits(self.model, graph.squashed)
         self.layout = to_fastest_layout(self.model, example)
         self.chunk = chunk_size(graph, first_tensor(example).device)
 
@@ -43,7 +56,8 @@ def to_fastest_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
             with measuring(model):
                 output_for(model, in_layout(varied_pair(example), torch.channels_last))
             return torch.channels_last
-        except RuntimeError:  # Typically a `view` of a feature map.
+        except RuntimeError as error:  # Typically a `view` of a feature map.
+            raise_if_out_of_memory(error)
             to_default_layout(model)
     return torch.contiguous_format
 
@@ -53,16 +67,20 @@ def to_default_layout(model: nn.Module) -> None:
         tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 
 
-def _with_norms_folded(model: nn.Module, graph: Graph, example: Inputs) -> nn.Module | None:
+def _with_norms_folded(
+    model: nn.Module, graph: Graph, example: Inputs, watched: Collection[str]
+) -> nn.Module | None:
     """A copy with each BatchNorm folded into the convolution before it, if that changes nothing."""
-    frozen = copy.deepcopy(model).eval()
+    frozen = copied(model).eval()
     for op in graph.ops:
         if op.name != "batch_norm" or len(op.inputs) != 1 or op.inputs[0].consumers != [op]:
             continue
         paths = op.inputs[0].module, op.module
         conv, norm = (frozen.get_submodule(path) for path in paths)
         plain = type(conv) is nn.Conv2d and type(norm) is nn.BatchNorm2d and norm.running_mean is not None
-        if plain and all(graph.calls[path] == 1 for path in paths):
+        hooked = any(each._forward_pre_hooks or each._forward_hooks for each in (conv, norm))
+        seen = any(call.path in watched and call.output is op.inputs[0] for call in op.inputs[0].stack)
+        if plain and not hooked and not seen and all(graph.calls[path] == 1 for path in paths):
             replace_module(frozen, paths[0], fuse_conv_bn_eval(conv, norm))  # type: ignore[type-var, arg-type]
             replace_module(frozen, paths[1], nn.Identity())
     pair = varied_pair(example)

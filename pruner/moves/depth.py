@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
-from ..errors import InputError, first_line, suggestion
+from ..errors import InputError, first_line, raise_if_out_of_memory, suggestion
 from ..forward.inputs import varied_pair
 from ..forward.modes import measuring
 from ..forward.outputs import agree, output_for
@@ -87,9 +87,10 @@ class Depth(Move):
             pruned = cut_out(self.model, self.structure, branches, self.example)
             with measuring(pruned):
                 actual = output_for(pruned, pair)
-        except (UnrecordableError, MemoryError):
+        except UnrecordableError:
             raise
         except Exception as error:  # The user's own code ran here, and may raise anything.
+            raise_if_out_of_memory(error)
             cause = first_line(error.__cause__ or error)
             raise UnrecordableError(f"the model fails without it ({cause})") from error
         if not agree(actual, expected):

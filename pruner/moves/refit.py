@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..forward.inputs import Inputs
+from ..forward.copying import has_plain_weight
+from ..forward.inputs import Inputs, cloned
 from ..forward.modes import batch_norms, head_inputs, measuring
-from ..forward.outputs import output_for
+from ..forward.outputs import Logits, agree, output_for
 from ..structure.branches import Branch, Structure
 from ..structure.graph import Op
 from ..structure.taps import tapped
@@ -53,7 +54,8 @@ def refit(
                 )
             yield name
         if structure.graph.head:
-            _refit_head(model, structure.graph.head, teacher, batches)
+            squashed = original.graph.squashed
+            _refit_head(Logits(model, squashed), structure.graph.head, Logits(teacher, squashed), batches)
         yield "head"
 
 
@@ -65,7 +67,11 @@ def _last_layer(model: nn.Module, structure: Structure, branch: Branch) -> Op | 
     plain_conv = type(layer) is nn.Conv2d and layer.groups == 1 and layer.padding_mode == "zeros"
     fits = (plain_conv and not isinstance(layer.padding, str)) or type(layer) is nn.Linear
     whole = math.prod(op.shape) == math.prod(branch.merge.shape) and structure.graph.calls[op.module] == 1
-    return op if fits and whole and op in branch.ops and not branch.is_dense else None
+    return (
+        op
+        if fits and has_plain_weight(layer) and whole and op in branch.ops and not branch.is_dense
+        else None
+    )
 
 
 def _last_taken_over(name: str, structure: Structure, original: Structure) -> Branch:
@@ -127,14 +133,16 @@ def _refit_unit(
     regression.apply(layer.weight, shift)
 
 
-def _refit_head(model: nn.Module, path: str, teacher: nn.Module, batches: Sequence[Inputs]) -> None:
-    regression, head = _Ridge(), model.get_submodule(path)
+def _refit_head(student: Logits, path: str, teacher: Logits, batches: Sequence[Inputs]) -> None:
+    regression, head = _Ridge(), student.model.get_submodule(path)
     if type(head) is not nn.Linear:
         return
-    with head_inputs(model, path) as seen:
+    with head_inputs(student.model, path) as seen:
         for inputs in batches:
-            error = output_for(teacher, inputs) - output_for(model, inputs)
-            regression.add(seen.pop(), error)
+            own, wanted = (each(cloned(inputs))[:, -head.out_features :] for each in (student, teacher))
+            if not agree(functional.linear(seen[-1], head.weight, head.bias), own):
+                return  # The model goes on to scale its head's output, or to average it with another's.
+            regression.add(seen.pop(), wanted - own)
     regression.apply(head.weight, head.bias.add_ if head.bias is not None else None)
 
 

@@ -7,13 +7,20 @@ from ..errors import import_extra
 from . import Runner, Runtime
 from .pt2 import exporting, traced
 
+OPSET = 20
+
 
 def _write(model: nn.Module, images: Tensor, metadata: dict[str, str]) -> bytes:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
     with exporting("onnx"):
         program = torch.onnx.export(
-            traced(model, images), input_names=["images"], output_names=["logits"], dynamo=True, verbose=False
+            traced(model, images),
+            input_names=["images"],
+            output_names=["logits"],
+            opset_version=OPSET,
+            dynamo=True,
+            verbose=False,
         )
         assert program is not None
         proto = program.model_proto

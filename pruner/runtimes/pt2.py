@@ -2,6 +2,7 @@
 
 import io
 import logging
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -10,8 +11,8 @@ from contextlib import contextmanager, redirect_stdout
 import torch
 from torch import Tensor, nn
 
-from ..errors import RunError, first_line
-from ..forward.outputs import logits_of
+from ..errors import RunError, causes, first_line, raise_if_out_of_memory
+from ..forward.outputs import main_output
 from . import Runner, Runtime
 
 
@@ -21,7 +22,7 @@ class _MainOutput(nn.Module):
         self.model = model
 
     def forward(self, images: Tensor) -> Tensor:
-        return logits_of(self.model(images))
+        return main_output(self.model(images))
 
 
 def traced(model: nn.Module, images: Tensor) -> torch.export.ExportedProgram:
@@ -44,7 +45,11 @@ def exporting(form: str) -> Iterator[None]:
             warnings.simplefilter("ignore")
             yield
     except Exception as error:
-        raise RunError(f"This model cannot be exported as {form} ({first_line(error)}).") from error
+        raise_if_out_of_memory(error)
+        *_, root = causes(error)
+        lacking = re.search(r"No ONNX function found for <OpOverload\(op='([\w.]+)'", str(root))
+        why = f"ONNX has no operator for {lacking[1]}; --format pt2 may work" if lacking else first_line(root)
+        raise RunError(f"This model cannot be exported as {form} ({why}).") from error
     finally:
         logging.disable(disabled)
 

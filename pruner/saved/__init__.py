@@ -5,6 +5,6 @@ from typing import Any
 
 def _return_logits(_model: Any, _args: Any, output: Any) -> Any:
     """A forward hook. Models that users have pickled look for it under this name."""
-    from ..forward.outputs import logits_of
+    from ..forward.outputs import main_output
 
-    return logits_of(output)
+    return main_output(output)

@@ -34,7 +34,7 @@ def seal_of(fields: dict[str, Any]) -> str:
 
 class RunFiles:
     def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+        self.path = Path(path).expanduser()
 
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
@@ -77,11 +77,37 @@ class RunFiles:
         return [_adapter(LogRow).validate_python({key: row[key] or None for key in row}) for row in rows]
 
     def results(self) -> list[Result]:
-        """One for each finished stage, from stage 0."""
+        """One for each finished stage, from stage 0. Refuses work that stands on a lost stage."""
+        # A writer may be at work, so whatever shows that a stage has finished is read before the stage.
+        listed, folders = len(self._intact_summary().stages), sorted(self.path.glob("stage_[0-9]*"))
+        selected = list(self.path.glob("stage_*/policy.npy"))
         results: list[Result] = []
         while result := self.manifest(len(results)).result:
             results.append(result)
+        current = self.stage_path(len(results))
+        numbers = [int(each.name[6:]) for each in folders if each.name[6:].isdecimal()]
+        followed = any(number > len(results) for number in numbers)
+        unlisted = current / "policy.npy" in selected and not (current / "stage.json").exists()
+        if followed or unlisted or (listed > len(results) and current in folders):
+            raise self._damaged(current / "stage.json")
         return results
+
+    def all_results(self) -> list[Result]:
+        """As `results`, and the last stages must be there too. Resuming would make those again."""
+        listed, results = len(self._intact_summary().stages), self.results()
+        if listed > len(results):
+            raise self._damaged(self.stage_path(len(results)) / "stage.json")
+        return results
+
+    def has_ended(self) -> bool:
+        last = self.manifest(len(self.results()) - 1)
+        return last.is_last or self._intact_summary().status == "finished"
+
+    def _intact_summary(self) -> Summary:
+        try:
+            return self.summary()
+        except DamagedError:
+            return Summary()
 
     def result_stage(self) -> int | None:
         """The last finished stage that kept within the allowed loss of accuracy."""

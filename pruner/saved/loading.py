@@ -1,6 +1,7 @@
-"""Opening a run's model: its source, with the removals replayed and the stage's weights put in."""
+"""Opening a run's model: its source, with the moves replayed and the stage's weights put in."""
 
-import copy
+import warnings
+from importlib.metadata import version
 from pathlib import Path
 
 import safetensors.torch
@@ -8,15 +9,21 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..forward.copying import bare, copied
 from ..moves import replay
 from ..sources import Request, build, is_own_code
-from ..sources.weights import load_weights
+from ..sources.heads import fit_head_to
+from ..sources.matching import load_weights
+from ..structure.naming import keep_first_rules
 from . import _return_logits
 from .files import RunFiles
+from .records import Result, Run
+
+_HUB_LIBRARIES = {"hf": "transformers", "timm": "timm"}
 
 
 def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | None = None) -> nn.Module:
-    """A run's model, on the CPU and in eval mode. It takes normalised images and returns logits.
+    """A run's model, on the CPU and in eval mode. It takes normalised images and returns its main output.
 
     Args:
         run_dir: The run folder. Its `run.json` has the class names and the preprocessing.
@@ -25,41 +32,81 @@ def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | No
             code that the folder names. Its weights do not matter, and it is left unchanged.
     """
     files = RunFiles(run_dir)
-    pruned = load_unwrapped(files, stage, model)
+    pruned = load_unwrapped(files, chosen_result(files, stage), model)
     with torch.no_grad():
-        if not isinstance(pruned(example_for(files)), Tensor):
+        if not isinstance(pruned(torch.zeros(1, *files.run().preprocessing.shape)), Tensor):
             pruned.register_forward_hook(_return_logits)
     return pruned
 
 
-def load_unwrapped(files: RunFiles, stage: int | None, model: nn.Module | None) -> nn.Module:
-    """As `load`, but the model returns whatever its own code returns."""
-    architecture = files.run().architecture
-    results = files.results()
-    if not results:
+def chosen_result(files: RunFiles, stage: int | None) -> Result:
+    """That stage's, or by default the run's."""
+    files.run()
+    if stage is not None and (result := files.manifest(stage).result):
+        return result
+    if not (results := files.all_results()):
         raise InputError(f"{files.path} has no finished stage yet. Run: infoprune resume {files.path}")
-    stage = files.result_stage() if stage is None else stage
-    if stage is None or stage not in range(len(results)):
+    if stage is not None:
         raise InputError(f"{files.path} has no finished stage {stage}; it has 0 to {len(results) - 1}.")
-    source = architecture.source
+    result = results[files.result_stage() or 0]
+    if not files.has_ended():
+        warnings.warn(
+            f"{files.path} is not finished: it lacks {files.stage_path(len(results)).name}, so this is stage "
+            f"{result.stage}. Continue it with: infoprune resume {files.path}",
+            stacklevel=3,
+        )
+    return result
+
+
+def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> nn.Module:
+    """As `load`, but the model returns whatever its own code returns."""
+    run, origin = files.run(), files.stage_path(result.stage)
+    architecture, source = run.architecture, run.architecture.source
+    weights = safetensors.torch.load(files.read(result.stage, "model.safetensors"))
     with torch.random.fork_rng(devices=[]):
-        if model is not None:
-            model = copy.deepcopy(model).to("cpu", torch.float32)
-        elif source is None or is_own_code(source):
+        if model is None and (source is None or is_own_code(source)):
             raise InputError(
                 f"{files.path} was made from your own model code ({source or 'an nn.Module'}), which "
                 "opening a folder never runs. Pass the unpruned model: model= in Python, or "
                 "--architecture file.py:factory on the command line."
             )
-        else:
-            request = Request(architecture.classes, architecture.channels, config=architecture.config)
-            model = build(source, request).model
-    plan = {"depth": architecture.removed_before + results[stage].removed}
-    model = replay(model, plan, example_for(files))
-    weights = safetensors.torch.load(files.read(stage, "model.safetensors"))
-    load_weights(model, weights, files.stage_path(stage))
+        request = Request(architecture.classes, architecture.channels, config=architecture.config)
+        model = (
+            workable(build(str(source), request).model, run)
+            if model is None
+            else workable(model, run, copy=True)
+        )
+        fit_head_to(model, weights)
+    try:
+        plan = {"depth": architecture.removed_before + result.removed}
+        model = replay(model, plan, torch.zeros(1, *run.preprocessing.shape))
+        load_weights(model, weights, origin, strict=True)
+    except InputError as error:
+        raise InputError(f"{error}{version_hint(run)}") from error
     return model.eval()
 
 
-def example_for(files: RunFiles) -> Tensor:
-    return torch.zeros(1, *files.run().preprocessing.shape)
+def workable(model: nn.Module, run: Run | None, copy: bool = False) -> nn.Module:
+    """The model as every entry point takes it: without wrappers, on the CPU, in float32."""
+    first_rules = run is not None and run.architecture.first_format == 1
+    # Format 1 left a wrapper on what a factory returned, and so it is in the names of units and weights.
+    if not (
+        first_rules and run and all(each.name.startswith(("module.", "_orig_mod.")) for each in run.units)
+    ):
+        model = bare(model)
+    model = copied(model) if copy else model
+    if first_rules:
+        keep_first_rules(model)
+    return model.to("cpu", torch.float32).eval()
+
+
+def version_hint(run: Run) -> str:
+    """A sentence for when a hub's library has changed since the run: it may have renamed modules."""
+    library = _HUB_LIBRARIES.get(str(run.architecture.source).partition(":")[0], "torchvision")
+    made = run.versions.get(library) or (run.architecture.config or {}).get(f"{library}_version")
+    if not made or made == version(library):
+        return ""
+    return (
+        f" The run was made with {library} {made}, and this is {version(library)}. "
+        f"Open it after: pip install {library}=={made}"
+    )

@@ -3,8 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
-FORMAT_VERSION = 1
-MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {}  # From that format to the next.
+FORMAT_VERSION = 2
+
+
+def _from_1(run: dict[str, Any]) -> dict[str, Any]:
+    return run | {"first_format": 1, "architecture": run["architecture"] | {"first_format": 1}}
+
+
+MIGRATIONS: dict[int, Callable[[dict[str, Any]], dict[str, Any]]] = {1: _from_1}  # Each to the next format.
 
 
 def migrated(run: dict[str, Any]) -> dict[str, Any]:

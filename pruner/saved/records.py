@@ -15,12 +15,24 @@ ARRAYS = {  # The type, and the number of axes.
 
 
 @dataclass(frozen=True)
+class Resize:
+    """A hub's own way to the input size: resize every image, then cut out its centre."""
+
+    to: tuple[int, int]
+    mode: Literal["shortest", "exact", "cover", "contain"]
+    library: Literal["pillow", "torchvision"] = "pillow"
+    offset: Literal["nearest", "down"] = "nearest"  # How the crop's corner is rounded.
+
+
+@dataclass(frozen=True)
 class Preprocessing:
     size: tuple[int, int]
     mean: tuple[float, ...]  # One per channel.
     std: tuple[float, ...]
     crop: float | None = 1.0  # The share of the image that the centre crop spans; None stretches.
     interpolation: str = "bilinear"
+    resize: Resize | None = None  # If set, it gives the pixels that `crop` only comes near.
+    bgr: bool = False
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -36,6 +48,7 @@ class Architecture:
     channels: int
     config: dict[str, Any] | None  # The source's own description.
     removed_before: list[str]  # By earlier runs.
+    first_format: int  # Of the first of those runs, whose rules found the units.
 
 
 @dataclass(frozen=True)
@@ -54,6 +67,7 @@ class Run:
     """`run.json`."""
 
     format_version: int
+    first_format: int  # The one that the run began in, whose rules read the data.
     config: dict[str, Any]  # The application checks these as it checks flags.
     versions: dict[str, str]
     environment: dict[str, str | int]

@@ -1,6 +1,5 @@
 """Greedy selection: what the classifier's input loses when one more unit goes."""
 
-import copy
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
@@ -8,6 +7,7 @@ from contextlib import nullcontext
 import numpy as np
 from torch import Tensor, nn
 
+from ..forward.copying import copied
 from ..forward.frozen import to_fastest_layout
 from ..forward.inputs import Inputs, in_layout, rows
 from ..forward.modes import batch_statistics, head_inputs, measuring
@@ -33,7 +33,7 @@ class Greedy:
         estimator: Estimator,
         share: Share,
     ) -> None:
-        model, example = copy.deepcopy(model).eval(), rows(sample[0], 0, 1)
+        model, example = copied(model).eval(), rows(sample[0], 0, 1)
         self.inputs = in_layout(sample[0], to_fastest_layout(model, example))
         self.labels, self.estimator, self.share = sample[1], estimator, share
         self.move = move(model, example)

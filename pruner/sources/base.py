@@ -1,9 +1,10 @@
 """What every model source is asked for, and what it hands back."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
@@ -21,3 +22,6 @@ class Built:
     new_head: bool = False  # The hub's head was for other classes, so this one is untrained.
     preprocessing: dict[str, Any] = field(default_factory=dict)  # What the source knows of it.
     config: dict[str, Any] | None = None  # What the source needs to rebuild it without the hub.
+    classes: list[str] | None = None  # What the source calls the head's outputs.
+    # Renames a checkpoint's keys as the source's library does when it loads one.
+    rename: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None

@@ -1,10 +1,11 @@
-"""Reading checkpoints as people save them, and putting them into a model."""
+"""Reading checkpoints as people save them."""
 
-import argparse
 import hashlib
 import pickle
+import types
 import warnings
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,15 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from ..errors import InputError, first_line, some
+from ..errors import InputError, first_line, raise_if_out_of_memory
 
 State = dict[str, Tensor]
 
-_CONTAINERS = ("state_dict", "model", "net", "model_state_dict", "model_state")
-_PREFIXES = ("module.", "_orig_mod.", "model.", "net.")
+_TENSOR_BUILDERS = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
 
 
 def read_weights(path: Path, allow_pickle: bool = False) -> State:
+    """Every tensor in the file, under the dotted path of the keys that lead to it."""
     if not path.is_file():
         raise InputError(f"The weights file {path} does not exist.")
     with path.open("rb") as file:
@@ -28,65 +29,75 @@ def read_weights(path: Path, allow_pickle: bool = False) -> State:
     try:
         if is_safetensors:
             return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([argparse.Namespace]), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # About pickle protocols, which the user cannot act on.
-            saved = torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+            saved = _unpickled(path, allow_pickle)
+        state = dict(_tensors(saved, ""))
     except Exception as error:
-        if isinstance(error, pickle.UnpicklingError) and "Unsupported global" in str(error):
-            raise InputError(
-                f"{path} holds pickled Python objects, such as a whole module, and reading those can run "
-                "code. Save model.state_dict() instead, or pass --allow-pickle if you trust the file."
-            ) from error
+        raise_if_out_of_memory(error)
         raise InputError(f"{path} is damaged, or is no checkpoint ({first_line(error)}).") from error
-    return _state_in(saved, path)
-
-
-def _state_in(saved: Any, path: Path) -> State:
-    if isinstance(saved, nn.Module):
-        return dict(saved.state_dict())
-    if isinstance(saved, Mapping):
-        for key in _CONTAINERS:
-            if isinstance(saved.get(key), (Mapping, nn.Module)):
-                return _state_in(saved[key], path)
-        if saved and all(isinstance(value, Tensor) for value in saved.values()):
-            return dict(saved)
-    raise InputError(f"{path} holds no weights, at its top level or under {', '.join(_CONTAINERS)}.")
-
-
-def without_wrappers(state: State, model: nn.Module) -> State:
-    """Strip the prefixes that DataParallel, torch.compile and training frameworks add."""
-    wanted = model.state_dict().keys()
-    while not wanted & state.keys():
-        prefix = next((each for each in _PREFIXES if all(key.startswith(each) for key in state)), None)
-        if prefix is None:
-            break
-        state = {key.removeprefix(prefix): value for key, value in state.items()}
+    holds_module = any(
+        getattr(each, "is_module", False) for each in (saved, *getattr(saved, "values", list)())
+    )
+    if not state or (holds_module and not any(each.ndim > 1 for each in state.values())):
+        raise InputError(
+            f"{path} holds no weights, unless inside pickled Python objects, such as a whole module. Reading "
+            "those can run code. Save model.state_dict() instead, or pass --allow-pickle if you trust the "
+            "file."
+        )
     return state
 
 
-def other_class_count(state: State, model: nn.Module) -> int | None:
-    """The checkpoint's number of classes, if its last layer is all that does not fit the model."""
-    state, wanted = without_wrappers(state, model), model.state_dict()
-    misfits = [key for key in wanted if key in state and state[key].shape != wanted[key].shape]
-    counts = {(len(state[key]), len(wanted[key])) for key in misfits if state[key].ndim and wanted[key].ndim}
-    only_rows = all(state[key].shape[1:] == wanted[key].shape[1:] for key in misfits)
-    complete = all(key in state or key.endswith("num_batches_tracked") for key in wanted)
-    return counts.pop()[0] if len(counts) == 1 and only_rows and complete else None
+def _unpickled(path: Path, allow_pickle: bool) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=not allow_pickle)
+    except pickle.UnpicklingError:
+        if allow_pickle:
+            raise
+    # torch refuses a whole file for one object that it does not know, such as a NumPy scalar.
+    reader = types.SimpleNamespace(
+        __name__="inert",
+        Unpickler=_InertUnpickler,
+        load=lambda file, **options: _InertUnpickler(file, **options).load(),
+    )
+    return torch.load(path, map_location="cpu", weights_only=False, pickle_module=reader)
 
 
-def load_weights(model: nn.Module, state: State, origin: object) -> None:
-    state, wanted = without_wrappers(state, model), model.state_dict()
-    counters = {key: value for key, value in wanted.items() if key.endswith("num_batches_tracked")}
-    state = counters | state
-    problems = {
-        "missing": [key for key in wanted if key not in state],
-        "unexpected": [key for key in state if key not in wanted],
-        "of another shape": [key for key in wanted if key in state and state[key].shape != wanted[key].shape],
-    }
-    if any(problems.values()):
-        listed = "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
-        raise InputError(f"{origin} holds weights of another architecture ({listed}). Check --model.")
-    model.load_state_dict(state)
+class _Inert(dict):
+    """Stands in for any pickled class or function, and does nothing."""
+
+    is_module = False
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+    def __init__(self, *_args: Any, **_options: Any) -> None:
+        pass
+
+    def __call__(self, *_args: Any) -> "_Inert":
+        return _Inert()
+
+    def __setstate__(self, state: Any) -> None:
+        self.is_module = isinstance(state, dict) and "_modules" in state
+
+    append = extend = add = __call__
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch._utils" and name in _TENSOR_BUILDERS:
+            return getattr(torch._utils, name)
+        if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
+            return getattr(torch, name)
+        return OrderedDict if (module, name) == ("collections", "OrderedDict") else type(name, (_Inert,), {})
+
+
+def _tensors(saved: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(saved, Tensor):
+        yield path[:-1], saved
+    elif isinstance(saved, nn.Module):
+        yield from _tensors(saved.state_dict(), path)
+    elif isinstance(saved, (Mapping, list, tuple)):
+        for key, value in saved.items() if isinstance(saved, Mapping) else enumerate(saved):
+            yield from _tensors(value, f"{path}{key}.")
 
 
 def plain_state(model: nn.Module) -> State:

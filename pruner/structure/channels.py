@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from ..forward.copying import has_plain_weight
 from .graph import Graph, Op
 
 # Operations that treat each channel by itself and leave it in its place.
@@ -71,7 +72,7 @@ def _has_channel_weights(model: nn.Module, graph: Graph, op: Op) -> bool:
     module = model.get_submodule(op.module)
     if graph.calls[op.module] != 1 or len(op.inputs) != 1:
         return False
-    return (
+    return has_plain_weight(module) and (
         (op.name == "batch_norm" and isinstance(module, nn.modules.batchnorm._BatchNorm))
         or (op.name == "conv2d" and isinstance(module, nn.Conv2d) and module.groups == 1)
         or (op.name == "linear" and isinstance(module, nn.Linear) and len(op.shape) == 2)

@@ -6,19 +6,20 @@ from collections.abc import Collection, Iterable
 from torch import nn
 
 from ..forward.inputs import Inputs
-from .branches import Branch, Site, Structure
+from .branches import Branch, Site, Spill, Structure
 from .channels import UnsliceableError, readers_of
 from .graph import Call, Graph, Op, ancestors, record_graph
-from .naming import named_afresh, recalled
+from .naming import has_first_rules, named_afresh, recalled
 from .placeholders import NoChannels
 
 
 def analyse(model: nn.Module, example: Inputs) -> Structure:
     graph = record_graph(model, example)
     live = ancestors(graph.output)
+    spilling = not has_first_rules(model)
     found: dict[Op, Branch] = {}
     for op in graph.ops:
-        if op in live and op.is_addition and (branch := _residual_branch(graph, op, live)):
+        if op in live and op.is_addition and (branch := _residual_branch(graph, op, live, spilling)):
             found[op] = branch
         elif op in live and op.is_concatenation:
             found |= {each.features: each for each in _dense_branches(model, graph, op, live, found)}
@@ -29,10 +30,10 @@ def analyse(model: nn.Module, example: Inputs) -> Structure:
     if named is None:
         named = named_afresh(graph, _without_nested(branches))
         _mark_dependent(graph, [branch for branch in named.values() if not branch.is_dense])
-    return Structure(graph, named)
+    return Structure(graph, named, drops_jointly_dead=not has_first_rules(model))
 
 
-def _residual_branch(graph: Graph, addition: Op, live: set[Op]) -> Branch | None:
+def _residual_branch(graph: Graph, addition: Op, live: set[Op], spilling: bool) -> Branch | None:
     left, right = (ancestors(operand) for operand in addition.inputs)
     if not any(op.from_input for op in left & right):
         return None  # A position embedding, bias or mask, or another input.
@@ -52,10 +53,28 @@ def _residual_branch(graph: Graph, addition: Op, live: set[Op]) -> Branch | None
         or shortcut.shape != addition.shape
     ):
         return None
-    ops = live - ancestors(graph.output, lambda op, source: op is addition and source is features)
+    spills = _spills(addition, sides[operand], live) if spilling else []
+    cuts = {(addition, features), *((each.merge, each.part) for each in spills)}
+    ops = live - ancestors(graph.output, lambda op, source: (op, source) in cuts)
     assert addition.merge is not None
     owner = _common_call([addition, *(op for op in ops if op.parameters)])
-    return Branch(addition, features, ops, owner, Site(addition.module, addition.merge, operand))
+    return Branch(
+        addition, features, ops, owner, Site(addition.module, addition.merge, operand), spills=spills
+    )
+
+
+def _spills(addition: Op, side: set[Op], live: set[Op]) -> list[Spill]:
+    """What else a concatenation of the sum takes from the branch's layers."""
+    layers = {op for op in side if op.macs}
+    return [
+        Spill(merge, operand)
+        for merge in addition.consumers
+        if merge in live and merge.is_concatenation and merge.stack[-1] is addition.stack[-1]
+        for operand, part in enumerate(merge.inputs)
+        if merge.shape[1] == sum(each.shape[1] for each in merge.inputs)
+        and addition not in (sources := ancestors(part))
+        and layers & sources
+    ]
 
 
 def _dense_branches(
@@ -128,7 +147,7 @@ def _without_nested(branches: list[Branch]) -> list[Branch]:
 
 def _mark_dependent(graph: Graph, branches: list[Branch]) -> None:
     """A unit that feeds only other branches would vanish with them, unasked."""
-    cuts = {(branch.merge, branch.features) for branch in branches if branch.reason is None}
+    cuts = {cut for branch in branches if branch.reason is None for cut in branch.cuts}
     lasting = ancestors(graph.output, lambda op, source: (op, source) in cuts)
     for branch in branches:
         if branch.merge not in lasting:

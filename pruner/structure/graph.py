@@ -1,5 +1,7 @@
 """The dataflow graph of one real forward pass."""
 
+import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -11,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..errors import InputError, first_line
+from ..errors import InputError, first_line, raise_if_out_of_memory
 from ..forward.inputs import Inputs, call, map_tensors, tensors_in
 from ..forward.modes import measuring
-from ..forward.outputs import logits_of
+from ..forward.outputs import RESHAPES, SQUASHES, is_distribution, main_output
 from .macs import MacCounter
 
 _ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
@@ -47,6 +49,7 @@ class Call:
 
     path: str
     output: "Op | None" = None
+    returns_tensor: bool = False
     merges: int = 0  # Merges so far in this call, its children's included.
 
 
@@ -91,6 +94,7 @@ class Graph:
     output: Op
     calls: Counter[str]  # How often each module ran.
     sizes: dict[str, int]  # The number of values in each parameter.
+    squashed: bool  # The output is probabilities, or their logarithms.
 
     @property
     def macs(self) -> int:
@@ -100,6 +104,10 @@ class Graph:
     def params(self) -> int:
         return sum(self.sizes.values())
 
+    @property
+    def logits_shape(self) -> tuple[int, ...]:
+        return (1, 2) if math.prod(self.output.shape) == 1 else self.output.shape
+
     @cached_property
     def uses(self) -> Counter[str]:
         return Counter(name for op in self.ops for name in op.parameters)
@@ -107,8 +115,11 @@ class Graph:
     @cached_property
     def head(self) -> str | None:
         """The path of the last linear layer, if the logits come straight from it."""
-        weighted = [op for op in self.ops if op.macs and op.from_input]
-        if not weighted or weighted[-1].name != "linear" or weighted[-1].shape != self.output.shape:
+        live = ancestors(self.output)
+        weighted = [op for op in self.ops if op.macs and op.from_input and op in live]
+        if not weighted or weighted[-1].name != "linear":
+            return None
+        if weighted[-1].shape != (self.output.shape if len(self.output.shape) > 1 else (1, 1)):
             return None
         last = weighted[-1]
         return last.module if f"{last.module}.weight" in last.parameters else None
@@ -141,15 +152,31 @@ def record_graph(model: nn.Module, example: Inputs) -> Graph:
         for path, module in model.named_modules():
             if isinstance(module, torch.jit.ScriptModule):
                 raise InputError("TorchScript modules hide their structure. Pass the Python module instead.")
-            hooks.enter_context(module.register_forward_pre_hook(partial(recorder.enter, path)))
+            hooks.enter_context(module.register_forward_pre_hook(partial(recorder.enter, path), prepend=True))
             hooks.enter_context(module.register_forward_hook(recorder.leave))
         try:
             with counter, recorder:
                 output = call(model, sample)
         except Exception as error:
+            raise_if_out_of_memory(error)
             shape = "×".join(map(str, given[0].shape[1:]))
             raise InputError(f"The model fails on an input of {shape} ({first_line(error)}).") from error
-    return recorder.graph(logits_of(output))
+    graph = recorder.graph(main_output(output))
+    _warn_of_deeper_output(graph, [recorder.producers.get(id(each)) for each in tensors_in(output)])
+    return graph
+
+
+def _warn_of_deeper_output(graph: Graph, outputs: list[Op | None]) -> None:
+    def macs(output: Op) -> int:
+        return sum(op.macs for op in ancestors(output))
+
+    alike = [op for op in outputs if op and op is not graph.output and op.shape == graph.output.shape]
+    if any(macs(op) > 1.1 * macs(graph.output) for op in alike):
+        warnings.warn(
+            "Another of the model's outputs has the same shape as the one that is used, and comes from more "
+            "of the model. If that is the main one, return it first, or name it logits.",
+            stacklevel=1,
+        )
 
 
 class _Recorder(TorchFunctionMode):
@@ -172,7 +199,9 @@ class _Recorder(TorchFunctionMode):
         self.calls[path] += 1
 
     def leave(self, _module: nn.Module, _args: Any, output: Any) -> None:
-        self.stack.pop().output = self.producers.get(id(next(tensors_in(output), None)))
+        ended = self.stack.pop()
+        ended.output = self.producers.get(id(next(tensors_in(output), None)))
+        ended.returns_tensor = isinstance(output, Tensor)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, macs = function_name(func), self.counter.macs
@@ -213,7 +242,12 @@ class _Recorder(TorchFunctionMode):
             op.overwritten |= _version(tensor) != version
         if id(logits) not in self.producers:
             raise InputError("The model's output is not computed from its input by torch operations.")
-        return Graph(self.ops, self.producers[id(logits)], self.calls, self.sizes)
+        last = output = self.producers[id(logits)]
+        while last.name in {*RESHAPES, "log", "exp"} and last.inputs:
+            last = last.inputs[0]
+        return Graph(
+            self.ops, output, self.calls, self.sizes, last.name in SQUASHES or is_distribution(logits)
+        )
 
 
 def _version(tensor: Tensor) -> int:

@@ -10,6 +10,7 @@ from .branches import Branch, Site
 from .graph import Graph
 
 _MEMORY = "_infoprune_units"
+_FIRST_RULES = "_infoprune_first_rules"
 
 
 class _Remembered(NamedTuple):
@@ -17,6 +18,18 @@ class _Remembered(NamedTuple):
     parameters: frozenset[str]
     site: Site
     reason: str | None
+
+
+def keep_first_rules(model: nn.Module) -> None:
+    """Have this model, and its copies, analysed and cut as for run folders of format 1.
+
+    Those knew no spills and kept layers that are only jointly dead, so their names and weights differ.
+    """
+    setattr(model, _FIRST_RULES, True)
+
+
+def has_first_rules(model: nn.Module) -> bool:
+    return hasattr(model, _FIRST_RULES)
 
 
 def remember(model: nn.Module, survivors: Iterable[Branch]) -> None:

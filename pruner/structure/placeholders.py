@@ -23,7 +23,20 @@ class NoChannels(nn.Module):
         return first_tensor(inputs)[:, :0]
 
 
+class Unread(nn.Module):
+    """Still called, but only removed branches read its result. A zero that broadcasts will do."""
+
+    def forward(self, *inputs: Any) -> Tensor:
+        given = first_tensor(inputs)
+        return given.new_zeros([1] * given.ndim)
+
+
 def replace_module(model: nn.Module, path: str, module: nn.Module) -> None:
     parent, _, name = path.rpartition(".")
     module.training = model.get_submodule(path).training
     model.get_submodule(parent)._modules[name] = module
+
+
+def zeros_beside(stream: Tensor, channels: int) -> Tensor:
+    """Stands for the channels that a removed branch put next to the stream."""
+    return stream.new_zeros(stream.shape[0], channels, *stream.shape[2:])

@@ -1,12 +1,13 @@
 """A module's forward pass as a list of steps that can be edited and replayed."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import nn
 
 from ..forward.inputs import map_nested
+from .arguments import Assumed, check_arguments
 
 MODULE, ARGS, KWARGS = range(3)  # The slots that are filled before the first step.
 Values = dict[int, Any]
@@ -63,8 +64,12 @@ class Step:
 class Program:
     steps: list[Step]
     output: Any
+    assumed: Assumed | None = None
+    reads_length: bool = False  # The code called `len` on a tensor.
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.assumed:
+            check_arguments(module, args, kwargs, self.assumed)
         values = {MODULE: module, ARGS: args, KWARGS: kwargs}
         for step in self.steps:
             step.run(values)
@@ -76,7 +81,7 @@ class Program:
             if step.slot in needed:
                 needed |= step.needs
                 steps.append(step)
-        return Program(steps[::-1], self.output)
+        return replace(self, steps=steps[::-1])
 
     def substitute(self, slots: Iterable[int], replacement: Ref | None) -> None:
         """Make everything that reads one of these slots read `replacement`."""

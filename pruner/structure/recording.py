@@ -8,6 +8,7 @@ import operator
 import random
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,12 +16,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..errors import raise_if_out_of_memory
 from ..forward.inputs import cloned, map_nested, tensors_in
+from .arguments import absent, assumed_of, optional_argument
 from .graph import function_name, merge_operands
 from .program import ARGS, KWARGS, MODULE, Child, Method, Program, Ref, Step
 
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}
 _READS_VALUES |= {"allclose", "is_nonzero", "__array__", "__contains__"}
+TELLING_BATCH = 11  # Code that calls `len` is recorded on this many samples: few other sizes equal it.
 _RANDOM = {"rand", "randn", "randint", "rand_like", "bernoulli", "bernoulli_", "uniform_", "randperm"}
 
 
@@ -33,10 +37,35 @@ class RandomPathError(UnrecordableError):
 
 
 def record_program(module: nn.Module, inputs: tuple[Any, Any], inline: Collection[str] = ()) -> Program:
-    """Run `module.forward(*args, **kwargs)`, stepping into the submodules whose paths are in `inline`."""
+    """Run `module.forward(*args, **kwargs)`, stepping into the submodules whose paths are in `inline`.
+
+    An argument that is None stays free if the module only hands it on to children, as with a mask.
+    """
+    plain = program = _record(module, inputs, inline, [])
+    free: list[str] = []
+    for name in absent(module, *inputs):
+        try:
+            trial = _record(module, inputs, inline, [*free, name])
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            continue
+        blank = Program([replace(step) for step in trial.steps], trial.output)
+        blank.substitute([step.slot for step in trial.steps if step.function is optional_argument], None)
+        if repr((blank.steps, blank.output)) == repr((plain.steps, plain.output)):
+            program, free = trial, [*free, name]
+    return program
+
+
+def _record(module: nn.Module, inputs: tuple[Any, Any], inline: Collection[str], free: list[str]) -> Program:
     recorder = _Recorder(module)
     args, kwargs = cloned(inputs)
-    args, kwargs = recorder.bind(args, Ref(ARGS)), recorder.bind(kwargs, Ref(KWARGS))
+    args, kwargs = list(recorder.bind(args, Ref(ARGS))), recorder.bind(kwargs, Ref(KWARGS))
+    for name, position in absent(module, *inputs).items():
+        stand_in = recorder.stand_in(position, name)
+        if name in free and position < len(args):
+            args[position] = stand_in
+        elif name in free:
+            kwargs[name] = stand_in
     python_state = random.getstate()
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         stack.callback(random.setstate, python_state)
@@ -49,7 +78,12 @@ def record_program(module: nn.Module, inputs: tuple[Any, Any], inline: Collectio
             output = module.forward(*args, **kwargs)
         if random.getstate() != python_state:
             raise RandomPathError("it picks its path at random")
-    return Program(recorder.steps, recorder.template(output))
+    return Program(
+        recorder.steps,
+        recorder.template(output),
+        assumed_of(module, *inputs, free=free),
+        bool(recorder.lengths),
+    )
 
 
 class _Size(int):
@@ -93,10 +127,21 @@ class _Recorder(TorchFunctionMode):
         }
         self.from_input = {ARGS, KWARGS}
         self.from_chance: set[int] = set()
+        self.stand_ins: dict[int, tuple[Tensor, Ref]] = {}
+        self.lengths: dict[int, Ref] = {}
         self.merges = 0
         self.inlined = [("", 0)]  # Each with the merges counted before it began.
         self.depth = 0  # Of calls inside the child that is running as one step.
         self.child_call: tuple[Any, ...] = ()
+
+    def stand_in(self, position: int, name: str) -> Tensor:
+        """Takes the place of a None, which children get back. Code that looks at it takes another path."""
+        tensor = torch.empty(0)
+        self.stand_ins[id(tensor)] = (
+            tensor,
+            self._append(optional_argument, (Ref(ARGS), Ref(KWARGS), position, name)),
+        )
+        return tensor
 
     def enter(self, path: str, inline: bool, _module: nn.Module, args: Any, kwargs: Any) -> Any:
         if inline and not self.depth:
@@ -106,7 +151,7 @@ class _Recorder(TorchFunctionMode):
         if self.depth > 1:
             return None
         self.child_call = (Child(path), (Ref(MODULE), *args), kwargs)
-        return map_nested(_plain, (args, kwargs))
+        return map_nested(lambda leaf: None if id(leaf) in self.stand_ins else _plain(leaf), (args, kwargs))
 
     def leave(self, _module: nn.Module, _args: Any, output: Any) -> Any:
         if not self.depth:
@@ -118,6 +163,8 @@ class _Recorder(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = function_name(func), kwargs or {}
+        if any(id(tensor) in self.stand_ins for tensor in tensors_in((args, kwargs))):
+            raise UnrecordableError("it uses an argument that the example lacks")
         merge = None
         if merge_operands(name, args):
             merge = (self.inlined[-1][0], self.merges - self.inlined[-1][1])
@@ -143,7 +190,10 @@ class _Recorder(TorchFunctionMode):
             func, args = getattr, (args[0], func.__self__.__name__)
         elif args and isinstance(args[0], Tensor) and getattr(Tensor, name, None) is func:
             func = Method(name)
-        return self.emit(func, args, kwargs, result, merge)
+        bound = self.emit(func, args, kwargs, result, merge)
+        if name == "__len__":  # `len` hands on a plain integer, which is then known by its value alone.
+            self.lengths[result] = bound.ref
+        return bound
 
     def emit(self, function: Any, args: Any, kwargs: Any, result: Any, merge: Any = None) -> Any:
         """Add a step, and return its result with each part tied to the step."""
@@ -184,10 +234,14 @@ class _Recorder(TorchFunctionMode):
     def _reference(self, leaf: Any) -> Any:
         if isinstance(leaf, _Size):
             return leaf.ref if leaf.recorder is self else int(leaf)
+        if type(leaf) is int and leaf == TELLING_BATCH and leaf in self.lengths:
+            return self.lengths[leaf]
         if isinstance(leaf, torch.Size):
             return self.template(tuple(leaf))
         if isinstance(leaf, (torch.dtype, torch.device)):
             return self._like_input(leaf)
+        if id(leaf) in self.stand_ins:
+            return self.stand_ins[id(leaf)][1]
         if isinstance(leaf, Tensor) and id(leaf) in self.refs:
             return self.refs[id(leaf)][1]
         if isinstance(leaf, Tensor) and id(leaf) in self.state:

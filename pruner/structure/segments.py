@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..errors import raise_if_out_of_memory
 from ..forward.inputs import Inputs, arguments, cloned, in_layout, rows, varied_pair
 from ..forward.modes import measuring
-from ..forward.outputs import agree, logits_of, output_for
+from ..forward.outputs import agree, main_output, output_for
 from .branches import Branch, Structure
 from .program import ARGS, KWARGS, MODULE, Child, Program, Ref, Step, Values, fill, slots_in
 from .recording import record_program
@@ -39,7 +40,7 @@ class Segments:
         state = cloned(state)
         for later in range(index, len(self)):
             self.advance(state, later)
-        return logits_of(fill(self.program.output, state))
+        return main_output(fill(self.program.output, state))
 
 
 def split_into_segments(model: nn.Module, structure: Structure, example: Inputs) -> Segments:
@@ -59,8 +60,8 @@ def split_into_segments(model: nn.Module, structure: Structure, example: Inputs)
                     segments.finish(segments.start(pair), 0), output_for(model, pair)
                 ):
                     return segments
-            except Exception:  # Splitting only saves time, so any model that resists it runs whole.
-                pass
+            except Exception as error:  # Splitting only saves time, so a model that resists it runs whole.
+                raise_if_out_of_memory(error)
     whole = Step(KWARGS + 1, _whole, (Ref(MODULE), Ref(ARGS), Ref(KWARGS)))
     return _segments(model, Program([whole], Ref(whole.slot)), branches)
 

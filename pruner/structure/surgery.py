@@ -1,34 +1,34 @@
 """Cutting branches out of a model."""
 
-import copy
 from collections.abc import Collection
-from contextlib import ExitStack
-from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
-from ..forward.inputs import Inputs, cloned, rows
+from ..errors import InputError
+from ..forward.copying import copied
+from ..forward.inputs import Inputs
 from ..forward.modes import measuring
-from ..forward.outputs import output_for
+from .blocks import Blocks
 from .branches import Branch, Structure
 from .channels import channels_by_op, slice_inputs
-from .graph import Graph, Op, function_name, record_graph
+from .graph import Op, function_name
+from .leftovers import drop_leftovers
 from .naming import remember
-from .placeholders import NoChannels, Removed, replace_module
+from .placeholders import NoChannels, replace_module, zeros_beside
 from .program import Child, Method, Program, PrunedForward, Ref, Step, slots_in
-from .recording import RandomPathError, UnrecordableError, record_program
+from .recording import RandomPathError, UnrecordableError
 
 
 def cut_out(
     model: nn.Module, structure: Structure, branches: Collection[Branch], example: Inputs
 ) -> nn.Module:
     """A copy of `model` without these branches, or any parameter that only they used."""
-    model = copy.deepcopy(model)
+    model = copied(model)
     merged = [branch for branch in branches if branch.site.merge is not None]
     with measuring(model):
-        inputs = _inputs_of(model, {branch.owner.path for branch in merged}, example)
-        forwards = {path: _forward_without(model, path, given, merged) for path, given in inputs.items()}
+        blocks = Blocks(model, {branch.owner.path for branch in merged}, example)
+        forwards = {path: _forward_without(blocks, path, merged) for path in blocks.paths}
     for path, forward in forwards.items():
         model.get_submodule(path).forward = forward
     for op, channels in channels_by_op([reader for branch in branches for reader in branch.readers]).items():
@@ -36,27 +36,23 @@ def cut_out(
     for branch in branches:
         if branch.site.merge is None:
             replace_module(model, branch.site.module, NoChannels())
-    _drop_unused(model, structure.graph, record_graph(model, example))
+    drop_leftovers(model, structure.graph, example, structure.drops_jointly_dead)
     remember(model, (branch for branch in structure.branches.values() if branch not in branches))
+    for module in model.modules() if branches else ():
+        if hasattr(module, "save_pretrained"):
+            vars(module)["save_pretrained"] = _refuse_to_save
     return model
 
 
-def _inputs_of(model: nn.Module, paths: Collection[str], example: Inputs) -> dict[str, Any]:
-    inputs: dict[str, Any] = {}
-
-    def keep(path: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
-        inputs[path] = cloned((args, kwargs))
-
-    with ExitStack() as hooks:
-        for path in paths:
-            module = model.get_submodule(path)
-            hooks.enter_context(module.register_forward_pre_hook(partial(keep, path), with_kwargs=True))
-        output_for(model, rows(example, 0, 1))
-    return inputs
+def _refuse_to_save(*_args: Any, **_options: Any) -> NoReturn:
+    raise InputError(
+        "A pruned model's config still describes every layer, so from_pretrained would fill the removed ones "
+        "with random weights. Keep the run folder for infoprune.load, or use `infoprune export`."
+    )
 
 
-def _forward_without(model: nn.Module, path: str, inputs: Any, branches: list[Branch]) -> PrunedForward:
-    block = model.get_submodule(path)
+def _forward_without(blocks: Blocks, path: str, branches: list[Branch]) -> PrunedForward:
+    block = blocks.model.get_submodule(path)
     start = len(path) + 1 if path else 0
     # A block may hand the addition to a child; that child's steps then become the block's.
     inline = {
@@ -66,25 +62,22 @@ def _forward_without(model: nn.Module, path: str, inputs: Any, branches: list[Br
         for call in branch.merge.stack[branch.merge.stack.index(branch.owner) :]
     }
     cuts = [branch for branch in branches if branch.owner.path in inline]
-    programs: list[Program] = []
-    for training in (False, True):
-        for name in inline:
-            model.get_submodule(name).training = training
-        try:
-            program = record_program(block, inputs, {name[start:] for name in inline - {path}})
-        except RandomPathError:
-            # Stochastic depth by a coin flip: with the only branch gone, no choice is left.
-            if not programs or any(_parameters_of(block, step) for step in programs[0].steps):
-                raise
-            programs.append(programs[0])
-            continue
-        finally:
-            for name in inline:
-                model.get_submodule(name).training = False
+    programs = [blocks.record(path, inline, training=False)]
+    try:
+        programs.append(blocks.record(path, inline, training=True, known=programs[0]))
+        at_random = None
+    except RandomPathError as error:
+        at_random = error
+    dead = {name[start:] for branch in cuts for name in branch.parameters}
+    for training, program in enumerate(programs):
         for branch in cuts:
-            _bypass(block, program, branch, branch.site.module[start:], training)
-        dead = {name[start:] for branch in cuts for name in branch.parameters}
-        programs.append(_without_parameters(block, program, dead))
+            _bypass(block, program, branch, branch.site.module[start:], bool(training))
+        programs[training] = _without_parameters(block, program, dead)
+    if at_random:
+        # Stochastic depth by a coin flip: with the only branch gone, no choice is left.
+        if any(_parameters_of(block, step) for step in programs[0].steps):
+            raise at_random
+        programs.append(programs[0])
     return PrunedForward(block, programs)
 
 
@@ -98,6 +91,14 @@ def _bypass(block: nn.Module, program: Program, branch: Branch, site: str, train
         _make_empty(program, features, min(set(operands) - {features}, key=lambda ref: ref.slot))
         return
     shortcut, last = operands[1 - branch.site.operand], branch.merge
+    for spill in branch.spills:
+        joining = next(each for each in program.steps if each.merge == (site, spill.merge.merge))
+        parts, slot = list(joining.args[0]), max(each.slot for each in program.steps) + 1
+        parts[spill.operand] = Ref(slot)
+        joining.args = (parts, *joining.args[1:])
+        program.steps.insert(
+            program.steps.index(joining), Step(slot, zeros_beside, (shortcut, spill.part.shape[1]))
+        )
     readers = [other for other in program.steps if step.slot in other.needs]
     if _repeats_relu(branch) and len(readers) == 1 and _is_relu(block, readers[0]):
         step, last, training = readers[0], last.consumers[0], False
@@ -147,20 +148,3 @@ def _without_parameters(block: nn.Module, program: Program, dead: set[str]) -> P
             lost.add(step.slot)
     program.substitute(lost & slots_in(program.output), None)
     return program.without_unused_steps()
-
-
-def _drop_unused(model: nn.Module, before: Graph, after: Graph) -> None:
-    dead = before.uses.keys() - after.uses.keys()
-
-    def visit(path: str, module: nn.Module) -> None:
-        parameters = {name for name, _ in module.named_parameters(prefix=path)}
-        if path in before.calls and path not in after.calls and parameters and parameters <= dead:
-            replace_module(model, path, Removed(module))
-            return
-        for name in list(module._parameters):
-            if f"{path}.{name}".lstrip(".") in dead:
-                module._parameters[name] = None
-        for name, child in list(module.named_children()):
-            visit(f"{path}.{name}".lstrip("."), child)
-
-    visit("", model)

@@ -19,7 +19,9 @@ Visitor = Callable[[Branch, Tensor, list[Tensor]], Tensor | None]
 
 
 @contextmanager
-def tapped(model: nn.Module, branches: Iterable[Branch], visit: Visitor) -> Iterator[None]:
+def tapped(
+    model: nn.Module, branches: Iterable[Branch], visit: Visitor, zero_spills: bool = False
+) -> Iterator[None]:
     tap = _Tap(visit)
     with ExitStack() as stack:
         for branch in branches:
@@ -28,9 +30,11 @@ def tapped(model: nn.Module, branches: Iterable[Branch], visit: Visitor) -> Iter
                 stack.enter_context(module.register_forward_hook(partial(tap.visit_output, branch)))
                 continue
             if module not in tap.sites:
-                stack.enter_context(module.register_forward_pre_hook(tap.enter))
+                stack.enter_context(module.register_forward_pre_hook(tap.enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(tap.leave, always_call=True))
             tap.sites.setdefault(module, {})[branch.site.merge] = branch
+            for spill in branch.spills if zero_spills else ():
+                tap.zeroed.setdefault((module, spill.merge.merge), set()).add(spill.operand)
         with tap:
             yield
 
@@ -47,7 +51,7 @@ def masked(model: nn.Module, branches: Iterable[Branch]) -> Iterator[None]:
             stack.callback(columns.copy_, columns.clone())
             columns.zero_()
         residual = [branch for branch in branches if not branch.is_dense]
-        with tapped(model, residual, lambda _branch, features, _stream: torch.zeros_like(features)):
+        with tapped(model, residual, lambda _branch, features, _stream: torch.zeros_like(features), True):
             yield
 
 
@@ -56,6 +60,7 @@ class _Tap(TorchFunctionMode):
         super().__init__()
         self.visit = visit
         self.sites: dict[nn.Module, dict[int, Branch]] = {}
+        self.zeroed: dict[tuple[nn.Module, int | None], set[int]] = {}  # Operands of concatenations.
         self.running: list[tuple[nn.Module, int]] = []  # With the merges counted before each began.
         self.merges = 0
 
@@ -76,6 +81,9 @@ class _Tap(TorchFunctionMode):
         if self.running and (operands := merge_operands(function_name(func), args)):
             module, before = self.running[-1]
             branch = self.sites[module].get(self.merges - before)
+            if zeroed := self.zeroed.get((module, self.merges - before)):
+                parts = [torch.zeros_like(part) if n in zeroed else part for n, part in enumerate(operands)]
+                args = (parts, *args[1:])
             self.merges += 1
             if branch is not None:
                 features = operands.pop(branch.site.operand)

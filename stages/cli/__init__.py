@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from infoprune.errors import InputError, RunError
+from infoprune.errors import InputError, RunError, explaining_memory
 
 from ..console import is_first_worker, say
 from ..workers.process import keep_freed_memory
@@ -30,7 +30,7 @@ def main(words: Sequence[str] | None = None) -> int:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), explaining_memory():
             warnings.showwarning = _show_warning
             if (arguments := parse(list(sys.argv[1:] if words is None else words))) is None:
                 return 0

@@ -14,9 +14,10 @@ from infoprune.structure.graph import record_graph
 from ..config.parsing import make_config
 from ..config.settings import IN_MEMORY, DataSettings
 from ..console import count, is_first_worker, table, warn
+from ..data.classes import matched_to_model
 from ..data.feed import open_feeds
-from ..data.reading import data_home, read_data
-from ..setup.model import from_run, matched_classes, starting_model
+from ..data.reading import data_home, read_data, with_validation
+from ..setup.model import from_run, starting_model
 from ..tasks import TASKS
 from ..tasks.evaluation import evaluate
 from ..workers.group import joined
@@ -60,11 +61,15 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
 def _measure(arguments: Namespace) -> dict[str, Any]:
     config = make_config(_settings(arguments))
     with joined(config.device, config.timeout) as workers:
-        data = read_data(config, config.seed, {})
-        if arguments.folder:
-            start = from_run(RunFiles(arguments.folder), arguments.stage, config, None)
+        files = RunFiles(arguments.folder) if arguments.folder else None
+        is_runs_own = files is not None and "data" not in arguments.settings
+        if files and is_runs_own:
+            data = read_data(config, {}, first_format=files.run().first_format)
         else:
-            start = starting_model(config, data)
+            data = read_data(config, {}, "train" if config.val or config.test else "test")
+        start = (
+            from_run(files, arguments.stage, config, data, None) if files else starting_model(config, data)
+        )
         if start.origin == "new head":
             raise InputError(
                 f"{config.model} was trained for other classes than the data's {len(data.classes)}. "
@@ -72,11 +77,13 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
             )
         if start.origin == "scratch":
             warn("No --weights are given, so the model is measured as its source builds it.")
-        data = data if config.classes else matched_classes(data, start.classes)
         model, example = start.model.to(workers.device), start.example(workers.device)
-        task, graph = TASKS["classify"](data.classes), record_graph(model, example)
-        task.check(graph.output.shape)
-        split = "test" if "test" in data.splits else "val"
+        graph = record_graph(model, example)
+        data = data if config.classes else matched_to_model(data, graph.logits_shape[-1], start.classes)
+        data = with_validation(data, config.val_share, config.seed) if is_runs_own else data
+        task = TASKS["classify"](data.classes)
+        task.check(graph.logits_shape)
+        split: str = next(name for name in ("test", "val", "train") if name in data.splits)
         chosen = {split: data.splits[split]}
         feeds = open_feeds(
             chosen, start.preprocessing, data_home(config), workers.device, config.loader_workers
@@ -84,7 +91,7 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
         measured = evaluate(model, task, feeds[split], workers, "Evaluating")
         task.warn_of_start(measured.metric)
         return {name.replace("-", ""): value for name, value in measured.metrics.items()} | {
-            "split": "test" if split == "test" else "validation",
+            "split": "validation" if split == "val" else split,
             "samples": len(feeds[split]),
             "macs": graph.macs,
             "params": graph.params,

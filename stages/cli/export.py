@@ -10,7 +10,7 @@ from infoprune.errors import InputError, suggestion
 from infoprune.runtimes import RUNTIMES
 from infoprune.runtimes.timing import interleaved_ms
 from infoprune.saved.files import RunFiles
-from infoprune.saved.loading import load_unwrapped
+from infoprune.saved.loading import chosen_result, load_unwrapped
 
 from ..config.parsing import make_config
 from ..export import FORMATS, export
@@ -19,7 +19,7 @@ from ..setup.model import own_architecture
 
 @torch.no_grad()
 def main(arguments: Namespace) -> None:
-    path, files = Path(arguments.to), RunFiles(arguments.folder)
+    path, files = Path(arguments.to).expanduser(), RunFiles(arguments.folder)
     form = arguments.format or path.suffix.lstrip(".")
     if form not in FORMATS:
         raise InputError(f"--format must be {' or '.join(FORMATS)}, not {form!r}.{suggestion(form, FORMATS)}")
@@ -30,7 +30,9 @@ def main(arguments: Namespace) -> None:
     source = make_config(arguments.settings).architecture
     run, runtime = files.run(), RUNTIMES[form]
     architecture = own_architecture(source, run.architecture) if source else None
-    pruned, original = (load_unwrapped(files, each, architecture) for each in (arguments.stage, 0))
+    pruned, original = (
+        load_unwrapped(files, chosen_result(files, each), architecture) for each in (arguments.stage, 0)
+    )
     error, served = export(pruned, run, form, path)
     print(
         f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB); its output is within {error:.1e} of PyTorch's."

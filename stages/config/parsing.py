@@ -43,6 +43,10 @@ def make_config(given: Mapping[str, Any]) -> Config:
     if config.classes and len(config.classes) == 1:
         lines = read_text(Path(config.classes[0]), MAX_CONFIG_BYTES).splitlines()
         resolved["classes"] = tuple(filter(None, map(str.strip, lines)))
+        if len(resolved["classes"]) < 2:
+            raise InputError(
+                f"--classes {config.classes[0]} must name at least two classes, one on each line."
+            )
     return config.model_copy(update=resolved)
 
 
@@ -60,13 +64,21 @@ def _shaped(name: str, value: Any) -> Any:
         items = list(value) if isinstance(value, (list, tuple)) or len(getattr(value, "shape", ())) else items
         if not items:
             raise InputError(f"{flag(name)} needs at least one value.")
-        if name != "keep" and len(items) == 1 and isinstance(items[0], str):
+        if name != "keep" and len(items) == 1 and isinstance(items[0], str) and not _is_path(name, items[0]):
             items = re.split("[,x×]" if name == "image_size" else ",", items[0])
     for item in items:
         if (isinstance(item, str) and not item) or (type(item) is bool and FIELDS[name]["type"] != "boolean"):
             raise _refusal(name, item, False)
     items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+    if name.endswith("_column") and type(value) is int:
+        return str(value)
     return items if several else items[0]
+
+
+def _is_path(name: str, value: str) -> bool:
+    """A class file's path may hold a comma, and so look like a list of names."""
+    path = os.path.expanduser(value)  # noqa: PTH111
+    return name == "classes" and (os.path.isfile(path) or path.lower().endswith(".txt"))  # noqa: PTH113
 
 
 def _refusal(name: str, value: Any, out_of_bounds: bool) -> InputError:
@@ -83,8 +95,8 @@ def _absolute(name: str, value: str) -> str:
     location, colon, factory = value.rpartition(":")
     if name in ("model", "architecture") and colon and location.endswith(".py"):
         return f"{Path(location).expanduser().resolve()}:{factory}"
-    if name == "model" and value.startswith("hf:") and Path(value[3:]).is_dir():
-        return f"hf:{Path(value[3:]).resolve()}"
+    if name == "model" and value.startswith("hf:") and Path(value[3:]).expanduser().is_dir():
+        return f"hf:{Path(value[3:]).expanduser().resolve()}"
     path = Path(value).expanduser()
     is_name = {
         "model": not (path / "run.json").is_file(),

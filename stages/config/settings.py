@@ -69,10 +69,10 @@ class DataSettings(_Settings):
     data: str | None = setting(
         None,
         "start",
-        "an image folder, an .npz, or digits, cifar10, cifar100, svhn, mnist, fashion-mnist "
-        "(default: digits)",
+        "an image folder, a table of labels, an .npz, or digits, cifar10, cifar100, svhn, mnist, "
+        "fashion-mnist (default: digits)",
     )
-    val: str | None = setting(None, "start", "validation images, as a folder or .npz", metavar="PATH")
+    val: str | None = setting(None, "start", "validation images, as a folder, table or .npz", metavar="PATH")
     test: str | None = setting(None, "start", "test images, only ever reported on", metavar="PATH")
     val_share: Share = setting(
         0.1, "start", "share held out, up to 5,000 images, if there is no validation set"
@@ -80,6 +80,8 @@ class DataSettings(_Settings):
     classes: tuple[str, ...] | None = setting(
         None, "start", "class names in the model's order, or a file with one a line (default: sorted)"
     )
+    input_column: str | None = setting(None, "start", "a table's column of images", "NAME|N")
+    label_column: str | None = setting(None, "start", "a table's column of labels", "NAME|N")
     data_dir: str | None = setting(
         None, None, "where named data sets and decoded images are kept (default: ~/.cache/infoprune)"
     )

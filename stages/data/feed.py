@@ -1,25 +1,34 @@
 """Batches of normalised images on the device."""
 
+import multiprocessing
 import os
+import pickle
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from infoprune.errors import InputError
+from infoprune.errors import InputError, first_line
 from infoprune.forward.inputs import Inputs, in_layout
 from infoprune.saved.records import Preprocessing
 
 from ..workers.process import usable_cores
 from ..workers.seeds import Key
 from ..workers.signals import exit_with_parent
-from .images.preprocessing import augmented, fitted, normalised
+from .images.preprocessing import augmented, normalised
 from .splits import Images, Read, Reader, Split
+
+T = TypeVar("T")
+MAIN_GUARD = (
+    'Loader processes import your script anew, so call infoprune under `if __name__ == "__main__":` and '
+    "define the Dataset outside any function. Or pass loader_workers=0."
+)
 
 
 class Order(NamedTuple):
@@ -45,6 +54,14 @@ class Feed:
     def labels(self) -> np.ndarray:
         return self.split.labels
 
+    def digests(self) -> list[int]:
+        rows = self.split.rows
+        return [
+            each
+            for start in range(0, len(rows), 256)
+            for each in self.reader.digests(rows[start : start + 256])
+        ]
+
     def example(self) -> Inputs:
         return torch.zeros(1, *self.preprocessing.shape, device=self.device)
 
@@ -63,7 +80,7 @@ class Feed:
                 worker_init_fn=_start_loader,
                 generator=torch.Generator(),  # Or it would draw from the global one.
             )
-        for batch in fetched:
+        for batch in _explaining_loader_faults(fetched):
             if isinstance(batch, InputError):
                 raise batch
             yield self._prepared(layout, *(part.to(self.device, non_blocking=True) for part in batch))
@@ -75,7 +92,6 @@ class Feed:
     def _prepared(
         self, layout: torch.memory_format, pixels: Tensor, labels: Tensor, moves: Tensor | None = None
     ) -> tuple[Inputs, Tensor]:
-        pixels = fitted(pixels, self.preprocessing)
         pixels = pixels if moves is None else augmented(pixels, moves)
         return in_layout(normalised(pixels, self.preprocessing), layout), labels
 
@@ -93,6 +109,16 @@ class _Batches(Dataset):
             return error  # Raised in a loader process, it would arrive wrapped in a traceback.
         moves = [] if order.moves is None else [torch.from_numpy(order.moves)]
         return pixels, torch.from_numpy(self.labels[order.positions]), *moves
+
+
+def _explaining_loader_faults(batches: Iterable[T]) -> Iterator[T]:
+    try:
+        yield from batches
+    except (RuntimeError, OSError, AttributeError, pickle.PicklingError) as error:
+        starting = re.search("exited unexpectedly|Broken pipe|pickle|local object", str(error))
+        if not starting or multiprocessing.get_start_method() == "fork":
+            raise
+        raise InputError(f"A loader process could not start ({first_line(error)}). {MAIN_GUARD}") from error
 
 
 def _start_loader(_number: int) -> None:

@@ -7,14 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from infoprune.errors import InputError, some, suggestion
+from infoprune.errors import InputError, suggestion
+from infoprune.saved.migrations import FORMAT_VERSION
 
 from ..config.settings import NAMED_DATA, DataSettings
 from ..workers.seeds import Draw, generator
+from .classes import in_class_order, renumbered
 from .formats import FORMATS, Source
 from .formats.datasets import read_dataset
 from .formats.published import read_named
-from .splits import Data, Split
+from .splits import Data
 
 _MOST_VALIDATION_IMAGES = 5000
 
@@ -24,67 +26,66 @@ def data_home(config: DataSettings) -> Path:
     return Path(config.data_dir) if config.data_dir else cache / "infoprune"
 
 
-def read_data(config: DataSettings, seed: int, datasets: dict[str, Any]) -> Data:
-    """The splits that `config` names. `datasets` may stand in for `data`, `val` and `test`."""
-    data = _read(datasets.get("data", config.data or "digits"), "train", config)
-    for role in ("val", "test"):
-        if (source := datasets.get(role, getattr(config, role))) is not None:
-            other = _read(source, role, config)
-            if role not in other.splits:
+def read_data(
+    config: DataSettings, datasets: dict[str, Any], role: str = "train", first_format: int = FORMAT_VERSION
+) -> Data:
+    """The splits that `config` names. `datasets` may stand in for `data`, `val` and `test`.
+
+    Data that has no splits of its own is taken as `role`. `first_format` is that of a run being opened.
+    """
+
+    def read(given: Any, role: str) -> Data:
+        if not isinstance(given, str):
+            return read_dataset(given, role)
+        if given in NAMED_DATA:
+            return read_named(given, data_home(config))
+        return _read_path(Source(Path(given), role, config.input_column, config.label_column, first_format))
+
+    data = read(datasets.get("data", config.data or "digits"), role)
+    for name in ("val", "test"):
+        if (given := datasets.get(name, getattr(config, name))) is not None:
+            other = read(given, name)
+            if name not in other.splits:
                 raise InputError(
-                    f"--{role} {source} holds no {role} split. Point it at the images themselves."
+                    f"--{name} {given} holds no {name} split. Point it at the images themselves."
                 )
-            data.splits[role] = _renumbered(
-                other.splits[role], other.classes, data.classes, f"The {role} data"
+            data = _with_gaps_filled(data, other)
+            data.splits[name] = renumbered(
+                other.splits[name], other.classes, data.classes, f"The {name} data"
             )
     if len({split.images.normalised for split in data.splits.values()}) > 1:
         raise InputError(
             "Some splits hold normalised floats and others raw pixels. Give them all in one form."
         )
-    if config.classes:
-        data = in_class_order(data, list(config.classes), "--classes")
-    if "val" not in data.splits and "train" in data.splits:
-        train = data.splits["train"]
-        held = _held_out(train.labels, config.val_share, seed)
-        data = Data(
-            data.classes, data.splits | {"train": train.subset(~held), "val": train.subset(held)}, True
-        )
-    return data
+    return in_class_order(data, list(config.classes), "--classes") if config.classes else data
 
 
-def in_class_order(data: Data, classes: list[str], origin: str) -> Data:
-    if len(set(classes)) != len(classes):
-        raise InputError(f"{origin} names a class twice.")
-    splits = {
-        name: _renumbered(split, data.classes, classes, f"Compared with {origin}, the {name} data")
-        for name, split in data.splits.items()
-    }
-    return replace(data, classes=classes, splits=splits)
+def _with_gaps_filled(data: Data, other: Data) -> Data:
+    """A number that only `other` has is a class too, unless it lies past the last: that is a mistake."""
+    if not (data.numbered and other.numbered) or int(other.classes[-1]) > int(data.classes[-1]):
+        return data
+    numbers = sorted({*data.classes, *other.classes}, key=int)
+    return replace(in_class_order(data, numbers, "the other splits"), numbered=True)
 
 
-def _read(source: Any, role: str, config: DataSettings) -> Data:
-    if not isinstance(source, str):
-        return read_dataset(source, role)
-    if source in NAMED_DATA:
-        return read_named(source, data_home(config))
-    path = Path(source)
-    if not path.exists():
-        raise InputError(f"The data {path} does not exist.{suggestion(path.name, NAMED_DATA)}")
+def _read_path(source: Source) -> Data:
+    if not source.path.exists():
+        raise InputError(f"The data {source.path} does not exist.{suggestion(source.path.name, NAMED_DATA)}")
     for reader in FORMATS.values():
-        if data := reader(Source(path, role)):
+        if data := reader(source):
             return data
-    raise InputError(f"{path} is none of: {', '.join(FORMATS)}. Unpack an archive of images first.")
+    raise InputError(f"{source.path} is none of: {', '.join(FORMATS)}. Unpack an archive of images first.")
 
 
-def _renumbered(split: Split, own: list[str], classes: list[str], what: str) -> Split:
-    """Match classes by name. Labels that are bare numbers already count in the model's order."""
-    number = {name: index for index, name in enumerate(classes)}
-    present = [own[label] for label in np.unique(split.labels)]
-    if unknown := [name for name in present if name not in number]:
-        if own == [str(index) for index in range(len(own))] and len(own) <= len(classes):
-            return split
-        raise InputError(f"{what} has unknown classes: {some(unknown)}. Known are: {some(classes, 5)}.")
-    return replace(split, labels=np.array([number.get(name, -1) for name in own])[split.labels])
+def with_validation(data: Data, share: float, seed: int) -> Data:
+    """Cuts validation images from the training images if there are none."""
+    if "val" in data.splits or "train" not in data.splits:
+        return data
+    train = data.splits["train"]
+    held = _held_out(train.labels, share, seed)
+    return replace(
+        data, splits=data.splits | {"train": train.subset(~held), "val": train.subset(held)}, val_is_cut=True
+    )
 
 
 def _held_out(labels: np.ndarray, share: float, seed: int) -> np.ndarray:

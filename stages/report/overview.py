@@ -4,11 +4,12 @@ import math
 import shlex
 from dataclasses import dataclass
 
-from infoprune.saved.records import Result, Status, Summary
+from infoprune.saved.records import Result, Run, Status, Summary
 
 from ..console import count, figure, table
 from ..store.folder import RunFolder
 
+_COLLAPSED_SHARE = 0.25  # Of the starting model's lead over chance.
 STAGE_COLUMNS = ("stage", "units", "MACs", "params", "val top-1", "test top-1", "latency ms", "speed-up", "")
 
 
@@ -36,6 +37,7 @@ class Overview:
     unit_count: int
     stages: list[Result]
     change: Change | None
+    collapse: str | None  # A warning, if the result has lost much of what the model knew.
 
     def stage_cells(self) -> list[tuple[object, ...]]:
         return [self._cells(stage) for stage in self.stages]
@@ -53,12 +55,12 @@ class Overview:
             figure(stage.test_top1, ".2f"),
             f"{stage.latency_ms:.2f}{beside}",
             f"{stage.speedup:.2f}×",
-            mark if stage.held else "past --max-drop",
+            f"{mark}, collapsed" if mark and self.collapse else mark if stage.held else "past --max-drop",
         )
 
 
 def overview(folder: RunFolder, status: Status | None = None) -> Overview:
-    run, results, chosen = folder.run(), folder.results(), folder.result_stage()
+    run, results, chosen = folder.run(), folder.all_results(), folder.result_stage()
     summary = Summary(status) if status else folder.summary()
     if summary.status == "running" and not folder.is_being_written():
         summary = Summary("interrupted")
@@ -72,6 +74,7 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
         unit_count=len(run.units),
         stages=results,
         change=_change(folder, results[0], results[chosen]) if chosen else None,
+        collapse=_collapse(run, results[0], results[chosen]) if chosen else None,
     )
 
 
@@ -98,6 +101,24 @@ def _change(folder: RunFolder, start: Result, end: Result) -> Change:
     )
 
 
+def _collapse(run: Run, start: Result, end: Result) -> str | None:
+    lost, lead = start.val_top1 - end.val_top1, start.val_top1 - 100 / len(run.classes)
+    if lost <= max(5, _COLLAPSED_SHARE * lead):
+        return None
+    if not end.epochs:
+        cause = "A refit alone cannot repair this cut: raise --epochs, or cut less"
+    elif run.config["lr"]:
+        cause = f"The likely cause is --lr {run.config['lr']:g}: leave it out"
+    else:
+        cause = (
+            "The cut is probably too deep for this much retraining: raise --epochs, cut less, or lower --lr"
+        )
+    return (
+        f"Accuracy collapsed from {start.val_top1:.1f}% to {end.val_top1:.1f}% on validation, so do not ship "
+        f"stage {end.stage}. {cause}. --max-drop keeps the last stage that holds."
+    )
+
+
 def describe(view: Overview) -> str:
     lines = [table(STAGE_COLUMNS, view.stage_cells(), left=(8,)), ""] if view.stages else []
     if change := view.change:
@@ -109,6 +130,7 @@ def describe(view: Overview) -> str:
         )
     elif view.next is None:
         lines.append("No stage kept within --max-drop, so the result is the starting model.")
+    lines += [view.collapse] if view.collapse else []
     folder = shlex.quote(view.folder)
     if view.next is None:
         lines.append(f"Status: finished. The report is {view.folder}/report.html")

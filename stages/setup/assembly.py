@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import infoprune
-from infoprune.errors import InputError
+from infoprune.errors import InputError, some
 from infoprune.moves.depth import Depth
 from infoprune.saved.files import checksum
 from infoprune.saved.migrations import FORMAT_VERSION
@@ -21,8 +21,10 @@ from infoprune.units import Unit, units_of
 
 from ..config.forms import as_record, default_folder
 from ..config.settings import IN_MEMORY, Config
+from ..console import say
+from ..data.classes import in_class_order, matched_to_model
 from ..data.feed import Feed, open_feeds
-from ..data.reading import data_home, read_data
+from ..data.reading import data_home, read_data, with_validation
 from ..data.splits import Data
 from ..method import Method
 from ..steps.measurement import Measurement
@@ -35,7 +37,7 @@ from ..store.folder import RunFolder
 from ..tasks import TASKS, Task
 from ..training.loop import Trainer
 from ..workers.group import Workers
-from .model import Start, kept_start, matched_classes, source_is_gone, starting_model
+from .model import Start, kept_start, source_is_gone, starting_model
 from .target import make_target, read_policy
 
 
@@ -52,18 +54,22 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple
     folder = RunFolder(config.out or default_folder(config)) if config.out or not objects else None
     stored = workers.on_first(lambda: stored_run(folder, config) if folder else None)
 
-    data = read_data(config, config.seed, objects)
+    first_format = stored.first_format if stored else FORMAT_VERSION
+    data = read_data(config, objects, first_format=first_format)
     if "train" not in data.splits:
         raise InputError(f"{config.data} has no training images. Expected a train folder beside the others.")
     kept = folder if stored and folder and source_is_gone(config) and folder.results() else None
     module = objects.get("model")
-    start = kept_start(kept, config, module) if kept else starting_model(config, data, module)
-    data = data if config.classes else matched_classes(data, start.classes)
-    task, depth = (
-        TASKS["classify"](data.classes),
-        Depth(start.model.to(workers.device), start.example(workers.device)),
-    )
-    task.check(depth.structure.graph.output.shape, data.splits["train"].labels)
+    start = kept_start(kept, config, module) if kept else starting_model(config, data, module, stored)
+    frozen = [name for name, each in start.model.named_parameters() if not each.requires_grad]
+    model = start.model.requires_grad_().to(workers.device)
+    depth = Depth(model, start.example(workers.device))
+    shape = depth.structure.graph.logits_shape
+    if not config.classes:
+        data = _in_model_order(data, shape[-1], start, stored)
+    data = with_validation(data, config.val_share, config.seed)
+    task = TASKS["classify"](data.classes)
+    task.check(shape, data.splits["train"].labels)
     units = units_of(depth)
     if start.origin == "new head" and (head := depth.structure.graph.head):
         # Zeros keep random values out of the fingerprint. Before the check, they would hide any fault.
@@ -72,7 +78,7 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple
     policy = _policy(config.policy, stored, len(units)) if config.policy and units else None
     target = make_target(config, units, depth, policy)
 
-    run = _record(config, workers, start, data, units, policy)
+    run = _record(config, workers, start, data, units, policy, first_format)
     if stored and kept:
         run.fingerprints["weights"] = stored.fingerprints["weights"]
         run = replace(run, origin=stored.origin, val_flatters=stored.val_flatters)
@@ -81,16 +87,24 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple
     feeds = open_feeds(
         data.splits, run.preprocessing, data_home(config), workers.device, config.loader_workers
     )
+    if frozen and not stored:
+        say(
+            f"Frozen parameters are retrained too, since a cut changes what every layer sees: {some(frozen)}."
+        )
     return found, run, _method(config, run, task, feeds, target)
+
+
+def _in_model_order(data: Data, outputs: int, start: Start, stored: Run | None) -> Data:
+    if stored and stored.first_format == 1 and set(data.classes) <= set(stored.classes):
+        return in_class_order(data, stored.classes, "the run")  # Format 1 matched fewer names.
+    return matched_to_model(data, outputs, None if stored and stored.first_format == 1 else start.classes)
 
 
 def _method(config: Config, run: Run, task: Task, feeds: dict[str, Feed], target: Target) -> Method:
     original, structure, names = target.move.model, target.move.structure, [unit.name for unit in run.units]
     train = feeds["train"]
     held_out: dict[str, Feed] = {name: feeds[name] for name in ("val", "test") if name in feeds}
-    trainer = Trainer(
-        config, config.seed, task, train, feeds["val"], not run.val_flatters, structure.graph.head
-    )
+    trainer = Trainer(config, config.seed, task, train, feeds["val"], not run.val_flatters, structure.graph)
     # A given policy only has to be spread over the stages.
     choosing = config.model_copy(update={"select": "rank"}) if config.policy else config
     return Method(
@@ -111,7 +125,13 @@ def _policy(path: str, stored: Run | None, count: int) -> list[int] | None:
 
 
 def _record(
-    config: Config, workers: Workers, start: Start, data: Data, units: list[Unit], policy: list[int] | None
+    config: Config,
+    workers: Workers,
+    start: Start,
+    data: Data,
+    units: list[Unit],
+    policy: list[int] | None,
+    first_format: int,
 ) -> Run:
     state = start.model.state_dict()
     # Random initial weights differ between torch builds, and are not the user's input.
@@ -119,11 +139,14 @@ def _record(
     layout = checksum(str([(key, tuple(value.shape)) for key, value in state.items()]).encode())
     fingerprints = {name: split.fingerprint() for name, split in data.splits.items()}
     device = workers.device
+    packages = {type(module).__module__.partition(".")[0] for module in start.model.modules()}
+    libraries = sorted(packages & {"timm", "transformers"})
     return Run(
         format_version=FORMAT_VERSION,
+        first_format=first_format,
         config=as_record(config),
         versions={"infoprune": infoprune.__version__}
-        | {name: version(name) for name in ("torch", "torchvision", "numpy")},
+        | {name: version(name) for name in ("torch", "torchvision", "numpy", *libraries)},
         environment={
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",

@@ -6,10 +6,13 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import nn
 
+from infoprune.forward.copying import copied
 from infoprune.forward.frozen import Frozen, chunk_size, to_default_layout, to_fastest_layout
-from infoprune.forward.inputs import in_layout
+from infoprune.forward.inputs import Inputs, in_layout
+from infoprune.forward.modes import batch_norms
 from infoprune.moves.refit import reestimate_batch_norm, refit
 from infoprune.saved.records import LogRow, Origin, Result
 from infoprune.structure.branches import Structure
@@ -17,6 +20,7 @@ from infoprune.structure.discovery import analyse
 
 from ..console import counted, progress, say
 from ..store.stage import Stage
+from ..tasks.evaluation import evaluate
 from ..training.distill import Teacher
 from ..training.head import fit_head
 from ..training.loop import Trainer
@@ -27,6 +31,7 @@ from .target import Target
 _STARTING_EPOCHS = {"scratch": 30.0, "new head": 3.0, "trained": 0.0}
 _STARTING_RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative to retraining's.
 _EXTRA_STAGE_SHARE = 0.1  # Of --epochs, for a stage added because the final timing fell short.
+_STALE_SHARE = 0.05
 _REFIT_PIXELS = 2048 * 32 * 32
 
 
@@ -78,7 +83,34 @@ class Recovery:
         )
         example = trainer.feed.example()
         teacher = Teacher(self.original, self.structure, example, trainer.task) if given.distill else None
-        return trainer.train(stage, model, recipe, teacher)
+        log = trainer.train(stage, model, recipe, teacher)
+        if any((1 - (norm.momentum or 1)) ** len(log) > _STALE_SHARE for norm in batch_norms(model)):
+            self._refresh_statistics(stage, model)
+        return log
+
+    def _refresh_statistics(self, stage: Stage, model: nn.Module) -> None:
+        """After few steps, BatchNorm's running statistics are still partly the uncut model's."""
+        trainer, fresh = self.trainer, copied(model)
+        reestimate_batch_norm(fresh, self._sample(stage, torch.contiguous_format))
+        stage.workers.copy_from_first(fresh)
+        old, new = (
+            evaluate(each, trainer.task, trainer.val, stage.workers, "Validating").metric
+            for each in (model, fresh)
+        )
+        if new - old > 2 * math.sqrt(old * (100 - old) / len(trainer.val)):  # Beyond the noise.
+            say(f"Stage {stage.number}: BatchNorm's statistics lagged, and are estimated anew")
+            model.load_state_dict(fresh.state_dict())
+
+    def _sample(self, stage: Stage, layout: torch.memory_format) -> list[Inputs]:
+        feed = self.trainer.feed
+        count = max(256, _REFIT_PIXELS // math.prod(feed.preprocessing.size))
+        chosen = generator(self.trainer.seed, Draw.REFIT, stage.number).permutation(len(feed))[:count]
+        # BatchNorm's statistics depend on the batch size, so the thread count must not set it.
+        size = max(32, chunk_size(self.structure.graph, feed.device, threads=1))
+        return [
+            in_layout(feed.batch(part)[0], layout)
+            for part in np.array_split(chosen, max(1, len(chosen) // size))
+        ]
 
     def _epochs(self, stage: Stage, removed: list[str], earlier: list[Result]) -> float:
         """An equal part of the total; a stage that meets the whole target early gets all that is left."""
@@ -92,14 +124,9 @@ class Recovery:
 
     def _refit(self, stage: Stage, model: nn.Module) -> None:
         """Every worker does the same work, so that none waits for another past the time-out."""
-        feed, graph, example = self.trainer.feed, self.structure.graph, self.trainer.feed.example()
-        count = max(256, _REFIT_PIXELS // math.prod(feed.preprocessing.size))
-        chosen = generator(self.trainer.seed, Draw.REFIT, stage.number).permutation(len(feed))[:count]
-        teacher, layout = Frozen(self.original, graph, example).model, to_fastest_layout(model, example)
-        # BatchNorm's statistics depend on the batch size, so the thread count must not set it.
-        size = max(32, chunk_size(graph, feed.device, threads=1))
-        parts = np.array_split(chosen, max(1, len(chosen) // size))
-        batches = [in_layout(feed.batch(part)[0], layout) for part in parts]
+        example = self.trainer.feed.example()
+        teacher = Frozen(self.original, self.structure.graph, example).model
+        batches = self._sample(stage, to_fastest_layout(model, example))
         structure = analyse(model, example)
         reestimate_batch_norm(model, batches)
         with progress(f"Stage {stage.number}: refitting", len(structure.branches) + 1, "unit") as bar:

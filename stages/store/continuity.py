@@ -1,10 +1,10 @@
 """Whether a command may continue the run that a folder holds."""
 
 import os
-from dataclasses import asdict
 from typing import Any
 
 from infoprune.errors import InputError
+from infoprune.saved.loading import version_hint
 from infoprune.saved.records import Run
 
 from ..config.forms import FIELDS, as_record, flag
@@ -65,7 +65,7 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
     differences += [
         f"{flag('image_size' if name == 'size' else name) if name in ('size', 'mean', 'std') else name} "
         f"was {_shown(value)}, now {_shown(getattr(record.preprocessing, name))}"
-        for name, value in asdict(stored.preprocessing).items()
+        for name, value in vars(stored.preprocessing).items()
         if value != getattr(record.preprocessing, name)
     ]
     if stored.classes != record.classes:
@@ -74,14 +74,16 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
         differences.append("the model's units changed")
     if stored.policy != record.policy and "selection" in work_begun(folder):
         differences.append("--policy changed")
-    _refuse(folder, differences)
+    _refuse(folder, differences, version_hint(stored))
     folder.verify()
 
 
 def warn_if_inexact(stored: Run, record: Run) -> None:
     before, now = (each.environment | each.versions for each in (stored, record))
     if changes := [
-        f"{name} was {before.get(name)}, now {now[name]}" for name in now if before.get(name) != now[name]
+        f"{name} was {before.get(name)}, now {now[name]}"
+        for name in now
+        if before.get(name, now[name]) != now[name]
     ]:
         warn(f"The run goes on, but no longer bit-identical to an unbroken one: {'; '.join(changes)}.")
 
@@ -102,9 +104,9 @@ def _shown(value: Any) -> str:
     )
 
 
-def _refuse(folder: RunFolder, differences: list[str]) -> None:
+def _refuse(folder: RunFolder, differences: list[str], hint: str = "") -> None:
     if differences:
         raise InputError(
-            f"{folder.path} holds a run whose work rests on other input: {'; '.join(differences)}. "
+            f"{folder.path} holds a run whose work rests on other input: {'; '.join(differences)}.{hint} "
             f"Choose another --out, or continue it as it was with: infoprune resume {folder.path}"
         )

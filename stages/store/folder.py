@@ -108,7 +108,8 @@ class RunFolder(RunFiles):
         except DamagedError:
             warn(f"{self.path / 'summary.json'} was damaged, and is written anew.")
             return False
-        return finished and self._units_intact() and (self.path / "report.html").is_file()
+        report = self.path / "report.html"
+        return finished and self._units_intact() and report.is_file() and b"</html>" in report.read_bytes()
 
     def _summary(self, status: Status, message: str | None) -> Summary:
         return Summary(status, message, self.result_stage(), self.results())

@@ -12,13 +12,6 @@ from . import Task
 _TEMPERATURE = 4.0
 
 
-def class_count_error(model: int, data: int) -> InputError:
-    return InputError(
-        f"The model has {model} classes, but the data has {data}. Give the data that it was trained on, or "
-        "list all of the model's classes with --classes."
-    )
-
-
 class Classify(Task):
     metric_name = "top-1"
 
@@ -30,7 +23,12 @@ class Classify(Task):
                 f"The model must return logits of shape [images, classes], not {list(output_shape)}."
             )
         if output_shape[1] != len(self.classes):
-            raise class_count_error(output_shape[1], len(self.classes))
+            raise InputError(
+                f"The model has {output_shape[1]} classes, but the data has {len(self.classes)} "
+                f"({some(map(repr, self.classes), 5)}). Give the data that it was trained on, or a model "
+                "with a head for these. If the data has only some of its classes, list them all with "
+                "--classes."
+            )
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(output, labels)

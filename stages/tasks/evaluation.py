@@ -12,7 +12,6 @@ from infoprune.errors import RunError
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, in_layout
 from infoprune.forward.modes import measuring
-from infoprune.forward.outputs import output_for
 from infoprune.structure.graph import record_graph
 
 from ..console import progress
@@ -33,7 +32,7 @@ def evaluate(model: nn.Module, task: Task, feed: Feed, workers: Workers, descrip
     frozen = Frozen(model, record_graph(model, feed.example()), feed.example())
 
     def answers(inputs: Inputs) -> Tensor:
-        output = output_for(frozen.model, inputs)
+        output = frozen.logits(inputs)
         return torch.where(output.isfinite().all(1, keepdim=True), task.answers(output), math.nan)
 
     rows = over_samples(answers, frozen, feed, np.arange(len(feed)), workers, description)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from infoprune.forward.frozen import Frozen
-from infoprune.forward.inputs import Inputs, call, chunks, first_tensor, in_layout
-from infoprune.forward.outputs import logits_of
+from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
 from infoprune.structure.branches import Structure
 
 from ..tasks import Task
@@ -34,16 +33,15 @@ def feature_places(original: Structure) -> list[str]:
         if last.is_dense:
             after = [each.op for each in last.readers if not each.is_norm and each.op not in inside]
             places += [op.module for op in after[:1] if len(op.shape) == 4]
-        elif last.owner.output is not None and last.owner.output.shape == last.merge.shape:
+        elif last.spills or (last.owner.output is not None and last.owner.output.shape == last.merge.shape):
             places.append(last.owner.path)
     return [path for path in dict.fromkeys(places) if path and original.graph.calls[path] == 1]
 
 
 class Teacher(Frozen):
     def __init__(self, original: nn.Module, structure: Structure, example: Inputs, task: Task) -> None:
-        super().__init__(original, structure.graph, example)
-        self.task = task
-        self.places = feature_places(structure)
+        self.task, self.places = task, feature_places(structure)
+        super().__init__(original, structure.graph, example, watched=self.places)
         self.student_maps: dict[str, Tensor] = {}
 
     @contextmanager
@@ -57,7 +55,7 @@ class Teacher(Frozen):
         found = []
         with torch.no_grad(), _collecting(self.model, self.places, maps):
             for chunk in chunks(inputs, self.chunk):
-                output = logits_of(call(self.model, in_layout(chunk, self.layout)))
+                output = self.logits(in_layout(chunk, self.layout))
                 found.append([*(maps[place] for place in self.places), output])
         return [self._joined(parts, len(first_tensor(inputs))) for parts in zip(*found, strict=True)]
 

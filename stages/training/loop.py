@@ -13,6 +13,7 @@ from infoprune.errors import RunError
 from infoprune.forward.frozen import to_default_layout, to_fastest_layout
 from infoprune.saved.records import LogRow
 from infoprune.sources.weights import State, plain_state
+from infoprune.structure.graph import Graph
 
 from ..config.settings import TrainingSettings
 from ..console import progress, say
@@ -45,7 +46,7 @@ class Trainer:
     feed: Feed
     val: Feed
     keeps_best: bool  # The best epoch on `val`, rather than the last.
-    head: str | None
+    graph: Graph  # Of the starting model.
 
     def train(
         self,
@@ -63,8 +64,10 @@ class Trainer:
         if prepare and not saved:
             prepare()
         layout = to_fastest_layout(model, self.feed.example())
-        optimizers = recipe.optimizers(model, self.head)
-        stepper = Stepper(model, optimizers, self.task, teacher, workers, settings.precision)
+        optimizers = recipe.optimizers(model, self.graph.head)
+        stepper = Stepper(
+            model, optimizers, self.task, teacher, workers, settings.precision, self.graph.squashed
+        )
         history = _History(**saved["history"]) if saved else _History()
         if saved:
             stepper.restore(saved)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infoprune.forward.inputs import Inputs, call
-from infoprune.forward.outputs import logits_of
+from infoprune.forward.inputs import Inputs
+from infoprune.forward.outputs import Logits
 
 from ..tasks import Task
 from ..workers.group import Workers
@@ -24,6 +24,18 @@ def autocast_type(precision: str, device: torch.device) -> torch.dtype | None:
     return {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}[precision]
 
 
+class _Together:
+    """Several optimizers as one, so that an overflow in any gradient skips the step for all."""
+
+    def __init__(self, optimizers: list[torch.optim.Optimizer]) -> None:
+        self.optimizers = optimizers
+        self.param_groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+
 class Stepper:
     def __init__(
         self,
@@ -33,11 +45,12 @@ class Stepper:
         teacher: Teacher | None,
         workers: Workers,
         precision: str,
+        squashed: bool = False,
     ) -> None:
         self.optimizers, self.task, self.teacher, self.workers = optimizers, task, teacher, workers
-        self.parallel = spread(model, workers)
+        self.parallel = spread(Logits(model, squashed), workers)
         self.parameters = list(model.parameters())
-        self.peaks = [group["lr"] for group in self._groups()]
+        self.peaks = [group["lr"] for group in _Together(optimizers).param_groups]
         self.autocast = autocast_type(precision, workers.device)
         self.scaler = torch.amp.GradScaler(workers.device.type, enabled=self.autocast is torch.float16)
 
@@ -51,15 +64,15 @@ class Stepper:
                 loss = self._loss(*next(batches)) * share
                 self.scaler.scale(loss * self.workers.count).backward()  # Workers' gradients are averaged.
             total += loss.detach()
-        for group, peak in zip(self._groups(), self.peaks, strict=True):
+        together: Any = _Together(self.optimizers)
+        for group, peak in zip(together.param_groups, self.peaks, strict=True):
             group["lr"] = peak * rate_factor
         if self.teacher:
             # Just after a removal the feature losses are huge, and would swamp the momentum.
-            for optimizer in self.optimizers:
-                self.scaler.unscale_(optimizer)
+            self.scaler.unscale_(together)
             nn.utils.clip_grad_norm_(self.parameters, _CLIPPED_NORM, foreach=True)
+        self.scaler.step(together)
         for optimizer in self.optimizers:
-            self.scaler.step(optimizer)
             optimizer.zero_grad()
         self.scaler.update()
         return total
@@ -68,7 +81,7 @@ class Stepper:
         with torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None):
             targets = self.teacher.targets(inputs) if self.teacher else []
             with self.teacher.watching(self.parallel.model) if self.teacher else nullcontext():
-                output = logits_of(call(self.parallel.wrapped, inputs)).float()
+                output = self.parallel.wrapped(inputs).float()
         loss = self.task.loss(output, labels)
         return loss + self.teacher.loss(output, targets) if self.teacher else loss
 
@@ -79,6 +92,3 @@ class Stepper:
         self.parallel.restore(self.optimizers, state)
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.optimizers for group in optimizer.param_groups]

@@ -7,15 +7,17 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from infoprune.forward.outputs import Logits
+
 from .group import Workers
 
 
 class Parallel:
     """One process that holds the whole model. The other kinds override what differs."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.wrapped = model  # What the forward pass goes through.
+    def __init__(self, entry: Logits) -> None:
+        self.model = entry.model
+        self.wrapped: nn.Module = entry  # What the forward pass goes through.
 
     def accumulating(self) -> AbstractContextManager[None]:
         """For a pass whose gradients need not be exchanged yet."""
@@ -37,12 +39,12 @@ class Parallel:
 class Replicated(Parallel):
     """Every worker holds the whole model, and gradients are averaged."""
 
-    def __init__(self, model: nn.Module, workers: Workers) -> None:
-        super().__init__(model)
+    def __init__(self, entry: Logits, workers: Workers) -> None:
+        super().__init__(entry)
         # Looking for unused parameters also stops DDP from regrouping its buckets after the first
         # step, which would change the order of sums, and so the bits, of a resumed run.
         self.wrapped = DistributedDataParallel(
-            model, process_group=workers.model_group, find_unused_parameters=True
+            entry, process_group=workers.model_group, find_unused_parameters=True
         )
 
     def accumulating(self) -> AbstractContextManager[None]:
@@ -50,5 +52,5 @@ class Replicated(Parallel):
         return self.wrapped.no_sync()
 
 
-def spread(model: nn.Module, workers: Workers) -> Parallel:
-    return Replicated(model, workers) if workers.count > 1 else Parallel(model)
+def spread(entry: Logits, workers: Workers) -> Parallel:
+    return Replicated(entry, workers) if workers.count > 1 else Parallel(entry)

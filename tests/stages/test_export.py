@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from zoo import ZOO, randomise
 
 import infoprune
-from infoprune.runtimes import pt2
+from infoprune.runtimes import RUNTIMES, pt2
 from infoprune.saved.files import RunFiles
 from infoprune.stages import export, run
 
@@ -71,3 +71,13 @@ def test_the_export_command_keeps_only_a_file_that_matches(finished, tmp_path, c
     assert "not overwritten" in refused("export", finished, "--format", "onnx", "--to", finished / "run.json")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert 'pip install ".[onnx]"' in refused("export", finished, "--to", tmp_path / "model.onnx")
+
+
+def test_an_operator_that_onnx_lacks_is_named():
+    class Special(torch.nn.Module):
+        def forward(self, x):
+            return torch.special.bessel_j0(x).flatten(1)
+
+    with pytest.raises(RuntimeError, match=r"no operator for \w+\.\w*bessel_j0") as caught:
+        RUNTIMES["onnx"].write(Special(), torch.zeros(2, 3, 4, 4), {})
+    assert "\x1b" not in str(caught.value)

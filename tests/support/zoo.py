@@ -11,7 +11,7 @@ import transformers
 from torch import nn
 
 from infoprune import remove_units
-from infoprune.forward.outputs import logits_of, relative_error
+from infoprune.forward.outputs import main_output, relative_error
 from infoprune.sources import Request, build
 
 
@@ -62,6 +62,9 @@ ZOO = {
     "timm-mixer": (from_timm("mixer_s32_224", img_size=64), 64, 16),
     "timm-poolformer": (from_timm("poolformer_s12"), 64, 24),
     "timm-ghostnet": (from_timm("ghostnet_050"), 64, 16),
+    "timm-rexnet": (from_timm("rexnet_100"), 32, 11),
+    "timm-dpn": (from_timm("dpn48b"), 32, 16),
+    "timm-hrnet": (from_timm("hrnet_w18_small"), 32, 27),
     "hf-resnet": (hugging_face("resnet", depths=[2, 2], hidden_sizes=[32, 64], embedding_size=16), 32, 4),
     "hf-vit": (hugging_face("vit", intermediate_size=96, **SMALL_VIT), 32, 6),
     "hf-dinov2": (hugging_face("dinov2", patch_size=8, **SMALL_VIT), 32, 6),
@@ -99,7 +102,7 @@ def reload_all(folder):
         with safetensors.safe_open(path, "pt") as file:
             model = remove_units(ZOO[path.stem][0](), file.metadata()["removed"].split(), images)
         model.load_state_dict(state)
-        assert relative_error(logits_of(model.eval()(images)), logits) < 1e-5, path.stem
+        assert relative_error(main_output(model.eval()(images)), logits) < 1e-5, path.stem
         print(path.stem)
 
 

@@ -13,6 +13,9 @@ from ..splits import Data
 class Source:
     path: Path  # It exists.
     role: str  # The split that samples belong to if the source has no splits of its own.
+    input_column: str | None
+    label_column: str | None
+    first_format: int  # Of the run that it is read for. Format 1 knew fewer layouts.
 
 
 # Tried in order, each under the words that an error uses for it. A reader returns None for what
@@ -21,6 +24,7 @@ FORMATS: Table[Callable[[Source], Data | None]] = Table(
     __name__,
     {
         "a data set's official files": "published:read",
+        "a table of labels": "listed:read",
         "a folder of images": "folders:read",
         "an .npz": "npz:read",
     },

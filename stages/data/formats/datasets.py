@@ -11,17 +11,18 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
-from infoprune.errors import InputError, first_line
+from infoprune.errors import InputError, first_line, raise_if_out_of_memory
 from infoprune.saved.records import Preprocessing
 
 from ...console import progress
 from ...workers.seeds import Key, globals_restored, seed_globals
 from ..images.files import pixels_of
 from ..images.preprocessing import fitted
-from ..labels import number_labels
-from ..splits import Data, Images, Reader, Split
+from ..labels import labelled
+from ..splits import Data, Images, Reader, digests_of
 
 _SAMPLED = 64
+_MOST_COMPARED = 20_000  # Looking for the same image in two splits has to read each.
 
 
 def _item(dataset: Any, row: int, key: Key) -> tuple[Tensor, Any]:
@@ -36,8 +37,10 @@ def _item(dataset: Any, row: int, key: Key) -> tuple[Tensor, Any]:
         )
         if isinstance(image, Image.Image):
             return pixels_of(image), label
-        pixels = torch.as_tensor(image)
+        pixels = torch.as_tensor(image).detach().cpu()
+        label = label.cpu() if isinstance(label, Tensor) else label
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise InputError(
             f"Item {row} of the Dataset is no (image, label) pair ({first_line(error)})."
         ) from error
@@ -62,6 +65,9 @@ class DatasetImages(Images):
             self.sample = {row: _item(dataset, row, ()) for row in rows}
         self.normalised = self.sample[0][0].is_floating_point()
 
+    def __len__(self) -> int:
+        return len(self.dataset)
+
     def shape(self) -> tuple[int, int, int] | None:
         shapes = [image.shape for image, _ in self.sample.values()]
         return (
@@ -77,7 +83,14 @@ class DatasetImages(Images):
 
     def open(self, preprocessing: Preprocessing, cache: Path, device: torch.device) -> Reader:
         in_memory = isinstance(getattr(self.dataset, "dataset", self.dataset), (TensorDataset, list))
-        return Reader(partial(_read_items, self.dataset, preprocessing), streams=not in_memory)
+        read = partial(_read_items, self.dataset, preprocessing)
+        return Reader(
+            read,
+            not in_memory,
+            lambda rows: [
+                digests_of(read(np.array([row]), ()).float())[0] for row in rows if row < _MOST_COMPARED
+            ],
+        )
 
 
 def read_dataset(dataset: Any, role: str) -> Data:
@@ -100,8 +113,7 @@ def read_dataset(dataset: Any, role: str) -> Data:
     while isinstance(dataset, Subset):
         dataset = dataset.dataset
     names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
-    classes, numbers = number_labels({role: labels}, names, "The Dataset")
-    return Data(classes, {role: Split.whole(images, numbers[role])})
+    return labelled({role: (images, labels)}, "The Dataset", names)
 
 
 def _listed_labels(dataset: Any) -> np.ndarray | None:

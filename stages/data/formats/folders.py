@@ -1,7 +1,7 @@
 """Image folders as people keep them."""
 
 import csv
-import os
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -9,89 +9,109 @@ import numpy as np
 from infoprune.errors import InputError, some
 
 from ...console import warn
+from ..classes import places_by_name
 from ..images.files import FileImages
-from ..splits import SPLIT_NAMES, Data, Split
+from ..images.listing import entries, images_below, own_images
+from ..names import SPLIT_NAMES, likeness, split_mentioned, split_named
+from ..splits import Data, Split
 from . import Source
-
-_CLUTTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
-# Labels and notes that are kept beside images. Any other file must be an image.
-_NOTES = {".txt", ".csv", ".tsv", ".json", ".xml", ".md", ".yaml", ".yml", ".xmp", ".py", ".ipynb", ".log"}
+from .listed import tables_in
 
 Listing = dict[str, list[Path]]
 
 
 def read(source: Source) -> Data | None:
-    return _read_folder(source.path, source.role) if source.path.is_dir() else None
-
-
-def _read_folder(root: Path, role: str) -> Data:
-    """A folder of split folders, or of class folders, which are taken as the split `role`."""
-    kaggle = root / "ILSVRC" / "Data" / "CLS-LOC"
-    children = _entries(kaggle if kaggle.is_dir() else root, folders=True)
-    found = {
-        name: [each for each in children if each.name.lower() in words] for name, words in SPLIT_NAMES.items()
+    """A folder of split folders, or of class folders."""
+    if not source.path.is_dir():
+        return None
+    root, kaggle = source.path, source.path / "ILSVRC" / "Data" / "CLS-LOC"
+    root = kaggle if kaggle.is_dir() else root
+    while not (folders := _split_folders(root, source.first_format)) and (inner := _only_child(root)):
+        root = inner  # An archive that unpacked into a folder of its own.
+    folders = folders or {source.role: root}
+    listings = {
+        name: listing
+        for name, folder in folders.items()
+        if (listing := _list_split(folder, name == "test" and "train" in folders, root))
     }
-    # Among vehicles, `train` is a class: it holds images, not class folders.
-    has_train = any(_entries(folder, folders=True) for folder in found["train"])
-    has_splits = has_train or (children and sum(map(len, found.values())) == len(children))
-    if not has_splits and len(children) == 1 and _entries(children[0], folders=True):
-        return _read_folder(children[0], role)  # An archive that unpacked into a folder of its own.
-    listings: dict[str, Listing] = {}
-    for name, folders in found.items() if has_splits else [(role, [root])]:
-        if len(folders) > 1:
-            raise InputError(f"{root} has both {folders[0].name} and {folders[1].name}. Keep one of them.")
-        if folders and (listing := _list_split(folders[0], optional=name == "test" and bool(found["train"]))):
-            listings[name] = listing
-    classes = sorted(next(iter(listings.values())))
-    if "train" not in listings:
-        classes = sorted({name for listing in listings.values() for name in listing})
+    classes = sorted(listings.get("train") or {name for listing in listings.values() for name in listing})
+    _warn_of_other_readings(next(iter(listings.values())), classes, root)
     return Data(classes, {name: _as_split(name, listing, classes) for name, listing in listings.items()})
 
 
-def _entries(folder: Path, folders: bool) -> list[Path]:
-    with os.scandir(folder) as entries:
-        names = [
-            entry.name
-            for entry in entries
-            if entry.is_dir() == folders and entry.name[0] != "." and entry.name.lower() not in _CLUTTER
+def _only_child(folder: Path) -> Path | None:
+    children = entries(folder, folders=True)
+    return children[0] if len(children) == 1 and entries(children[0], folders=True) else None
+
+
+def _split_folders(root: Path, first_format: int) -> dict[str, Path]:
+    children = entries(root, folders=True)
+    found: dict[str, list[Path]] = {}
+    for name, words in SPLIT_NAMES.items():
+        exact = [each for each in children if each.name.lower() in words]
+        # Among vehicles, `bullet_train` is a class: it holds images, not class folders.
+        near = [each for each in children if split_named(each.name) == name]
+        near = near or [
+            each for each in children if split_mentioned(each.name) == name and entries(each, True)
         ]
-    return [folder / name for name in sorted(names)]
+        found[name] = exact or (near if first_format > 1 else [])
+    used = [folder for folders in found.values() for folder in folders]
+    nested = [name for name in found if any(entries(folder, folders=True) for folder in found[name])]
+    is_plain = any(split_named(folder.name) for folder in found["train"])
+    if not (len(used) == len(children) or len(nested) > 1 or ("train" in nested and is_plain)):
+        return {}
+    for folders in found.values():
+        if len(folders) > 1:
+            raise InputError(f"{root} has both {folders[0].name} and {folders[1].name}. Keep one of them.")
+    if unused := [each.name for each in children if each not in used]:
+        warn(f"Folders beside the splits of {root} are not used: {some(unused, 5)}. See --val and --test.")
+    # Archives of one split often unpack into a folder of the same name.
+    inner = {folder: each for folder in used if (each := _only_child(folder)) and split_mentioned(each.name)}
+    return {name: inner.get(folders[0], folders[0]) for name, folders in found.items() if folders}
 
 
-def _own_images(folder: Path) -> list[Path]:
-    files = _entries(folder, folders=False)
-    return [
-        path for path in files if path.suffix.lower() not in _NOTES and path.name not in ("LICENSE", "README")
-    ]
-
-
-def _images_below(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    if (real := folder.resolve()) in above:
-        return []  # A link back to a folder that is being listed.
-    below = (_images_below(child, above | {real}) for child in _entries(folder, folders=True))
-    return [*_own_images(folder), *(path for paths in below for path in paths)]
-
-
-def _list_split(folder: Path, optional: bool) -> Listing:
+def _list_split(folder: Path, optional: bool, root: Path) -> Listing:
     if annotations := _annotations(folder):
         listing: Listing = {}
-        for path in _images_below(folder):
+        for path in images_below(folder):
             if path.stem not in annotations:
                 raise InputError(f"{path} has no label in the annotations of {folder}.")
             listing.setdefault(annotations[path.stem], []).append(path)
         return listing
-    children = _entries(folder, folders=True)
-    listing = {
-        child.name: _images_below(child) for child in children if list(children) != [folder / "images"]
-    }
+    children = entries(folder, folders=True)
+    listing = {child.name: images_below(child) for child in children if list(children) != [folder / "images"]}
     if not any(listing.values()):
         if not optional:
-            raise InputError(f"{folder} has no class folders with images. Expected {folder}/CLASS/image.jpg.")
+            tables = [path for each in (root, folder) for path in tables_in(each)]
+            hint = f"such as {some(dict.fromkeys(tables))}" if tables else "of files and labels"
+            raise InputError(
+                f"{folder} has no class folders with images. Expected {folder}/CLASS/image.jpg. "
+                f"For images in one folder, pass a table {hint}, as --data, --val or --test."
+            )
         warn(f"{folder} has no class folders, so it has no labels and is not used.")
         return {}
-    if loose := _own_images(folder):
+    if loose := own_images(folder):
         warn(f"Files outside any class folder are not used: {some(loose)}.")
     return listing
+
+
+def _warn_of_other_readings(listing: Listing, classes: list[str], root: Path) -> None:
+    inner = {name: {path.parent for path in paths} for name, paths in listing.items()}
+    if any(len(folders) > 1 for folders in inner.values()):
+        finest = sorted({folder.name for folders in inner.values() for folder in folders})
+        tables = some(path.name for path in tables_in(root))
+        cure = f"pass a table as --data, such as {tables}" if tables else "pass a table of labels as --data"
+        warn(
+            f"The class folders hold further folders. The top level is taken: {len(classes)} classes "
+            f"({some(classes)}). The innermost folders would give {len(finest)} ({some(finest)}). For those, "
+            f"{cure}."
+        )
+    alike = Counter(likeness(name) for name in classes if len(name) > 1)
+    if twins := [ascii(name) for name in classes if alike[likeness(name)] > 1]:
+        warn(
+            "These count as different classes, but differ only by case, spacing or Unicode form: "
+            f"{some(twins, 6)}."
+        )
 
 
 def _annotations(folder: Path) -> dict[str, str]:
@@ -107,8 +127,9 @@ def _annotations(folder: Path) -> dict[str, str]:
 
 
 def _as_split(name: str, listing: Listing, classes: list[str]) -> Split:
-    if unknown := [each for each, paths in listing.items() if paths and each not in classes]:
+    places = dict(zip(listing, places_by_name(list(listing), classes), strict=True))
+    if unknown := [each for each, paths in listing.items() if paths and places[each] is None]:
         raise InputError(f"The {name} images have classes that the training images lack: {some(unknown)}.")
-    paths = [path for each in classes for path in listing.get(each, [])]
-    labels = np.repeat(np.arange(len(classes)), [len(listing.get(each, [])) for each in classes])
-    return Split.whole(FileImages(paths), labels)
+    ordered = sorted((each for each in listing if listing[each]), key=lambda each: places[each] or 0)
+    labels = np.repeat([places[each] or 0 for each in ordered], [len(listing[each]) for each in ordered])
+    return Split.whole(FileImages([path for each in ordered for path in listing[each]]), labels)

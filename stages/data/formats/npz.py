@@ -5,13 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from infoprune.errors import InputError, first_line, some
+from infoprune.errors import InputError, first_line, raise_if_out_of_memory, some
 
+from ...console import warn
 from ..images.arrays import ArrayImages, channels_first
-from ..labels import number_labels
-from ..splits import MAX_ARCHIVE_BYTES, SPLIT_NAMES, Data, Split
+from ..labels import labelled
+from ..names import SPLIT_NAMES
+from ..splits import MAX_ARCHIVE_BYTES, Data
 from . import Source
 
+_TOLERANCE = 0.02  # Of the range: resizing and rounding overshoot it a little.
 _IMAGE_KEYS = ("x", "images", "data", "imgs")
 _LABEL_KEYS = ("y", "labels", "targets")
 
@@ -33,11 +36,14 @@ def read(source: Source) -> Data | None:
     except InputError:
         raise
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise InputError(f"{path} is not an .npz of plain arrays ({first_line(error)}).") from error
+
+    names = list(arrays)
 
     def find(kinds: tuple[str, ...], splits: tuple[str, ...]) -> np.ndarray | None:
         keys = [key for kind in kinds for split in splits for key in (f"{kind}_{split}", f"{split}_{kind}")]
-        return next((arrays[key] for key in keys or kinds if key in arrays), None)
+        return next((arrays.pop(key) for key in keys or kinds if key in arrays), None)
 
     pairs = {
         name: (find(_IMAGE_KEYS, words), find(_LABEL_KEYS, words)) for name, words in SPLIT_NAMES.items()
@@ -59,27 +65,34 @@ def read(source: Source) -> Data | None:
             )
         images[name], labels[name] = channels_first(x), y.ravel()
     if not images:
-        raise InputError(f"{path} needs arrays x and y, or x_train and y_train. It has: {some(arrays, 6)}.")
-    classes, numbers = number_labels(labels, arrays.get("classes"), path)
+        raise InputError(f"{path} needs arrays x and y, or x_train and y_train. It has: {some(names, 6)}.")
+    classes = arrays.pop("classes", None)
+    if arrays:
+        warn(f"Arrays in {path} that are not used: {some(arrays, 6)}.")
     pixels = _as_pixels(images, path)
-    return Data(classes, {name: Split.whole(ArrayImages(pixels[name]), numbers[name]) for name in images})
+    return labelled({name: (ArrayImages(pixels[name]), labels[name]) for name in images}, path, classes)
 
 
 def _as_pixels(images: dict[str, np.ndarray], path: Path) -> dict[str, np.ndarray]:
     """uint8 for values in [0, 1] or [0, 255]. Other floats are taken to be normalised already."""
     if not all(each.dtype.kind in "biuf" and np.isfinite(each).all() for each in images.values()):
         raise InputError(f"{path}: images must be finite numbers.")
-    first = next(iter(images.values()))
-    low, high = first.min(), first.max()
-    if first.dtype == np.uint8 and all(each.dtype == np.uint8 for each in images.values()):
+    tops = {name: _top_of_scale(each) for name, each in images.items()}
+    if len(set(tops.values())) > 1:
+        ranges = ", ".join(f"{name} from {each.min():g} to {each.max():g}" for name, each in images.items())
+        raise InputError(f"{path}: the splits are scaled differently: {ranges}. Save them all on one scale.")
+    if all(each.dtype == np.uint8 for each in images.values()):
         return images
-    if low < 0 or (high > 255 and first.dtype != np.uint16):
+    if (top := next(iter(tops.values()))) is None:
         return {name: each.astype(np.float32) for name, each in images.items()}
-    scale = 255 if high <= 1 else 1 if high <= 255 else 255 / 65535
-    for name, each in images.items():
-        if each.min() < 0 or each.max() * float(scale) > 2 * 255:
-            raise InputError(f"{path}: the {name} images are scaled differently from the others.")
     return {
-        name: (each * np.float32(scale)).round().clip(0, 255).astype(np.uint8)
+        name: (each * np.float32(255 / top)).round().clip(0, 255).astype(np.uint8)
         for name, each in images.items()
     }
+
+
+def _top_of_scale(images: np.ndarray) -> int | None:
+    low, high = float(images.min()), float(images.max())
+    tops = (1, 255, 65535) if images.dtype == np.uint16 else (1, 255)
+    top = next((top for top in tops if high <= top * (1 + _TOLERANCE)), None)
+    return top if low >= -_TOLERANCE * high else None

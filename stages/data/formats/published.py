@@ -12,7 +12,7 @@ from typing import IO, Any
 import filelock
 import numpy as np
 
-from infoprune.errors import InputError, first_line
+from infoprune.errors import InputError, first_line, raise_if_out_of_memory
 
 from ...console import say
 from ..images.arrays import ArrayImages, channels_first
@@ -145,6 +145,7 @@ def _read(published: _Published, paths: list[Path]) -> Data:
         classes = _DIGITS if published.name in ("mnist", "svhn") else list(train.classes)
         return Data(classes, {"train": _split(train, len(classes)), "test": _split(test, len(classes))})
     except Exception as error:  # Each decoder has its own family of errors.
+        raise_if_out_of_memory(error)
         raise InputError(
             f"The {published.reader} files in {paths[0].parent} cannot be read ({first_line(error)}). "
             "Delete them to download them again."
@@ -154,7 +155,7 @@ def _read(published: _Published, paths: list[Path]) -> Data:
 def _split(dataset: Any, classes: int) -> Split:
     images = channels_first(np.asarray(dataset.data))
     labels = np.asarray(dataset.labels if hasattr(dataset, "labels") else dataset.targets)
-    if len(images) != len(labels) or labels.min() < 0 or labels.max() >= classes:
+    if labels.min() < 0 or labels.max() >= classes:
         raise ValueError("its labels do not match its images")
     return Split.whole(ArrayImages(images), labels)
 

@@ -3,31 +3,30 @@
 import hashlib
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import cached_property, partial
 from pathlib import Path
 
-import filelock
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from infoprune.errors import InputError, RunError, first_line, some
+from infoprune.errors import InputError, first_line, raise_if_out_of_memory, some
 from infoprune.saved.records import Preprocessing
 
 from ...console import progress
-from ...store.atomic import array_bytes, write_atomically
 from ...workers.process import usable_cores
 from ...workers.seeds import Key
-from ..splits import Images, Reader
+from ..splits import Images, Reader, digests_of
+from .cache import cached
 from .preprocessing import fitted
 
 MAX_PIXELS = 250_000_000
+_LARGE_PIXELS = 32_000_000  # Such an image is shrunk as it is decoded, even before a hub's own resize.
 CACHED_BYTES = 2 * 2**30  # Decoded splits up to this size are kept; larger ones stream.
-_CACHE_FOLDER_BYTES = 8 * 2**30
 _HASHED_BYTES = 2**30  # Past this, a fingerprint reads every file's size and a spread of contents.
 _FORMATS = ["JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF", "JPEG2000"]
 
@@ -41,6 +40,7 @@ def _opened(path: Path) -> Iterator[Image.Image]:
                 raise ValueError(f"{image.width}×{image.height} is over the limit of 250 megapixels")
             yield image
     except Exception as error:
+        raise_if_out_of_memory(error)
         raise InputError(f"{path} cannot be read as an image ({first_line(error)})") from error
 
 
@@ -58,23 +58,40 @@ def _own_pixel_limit() -> Iterator[None]:
 
 def pixels_of(image: Image.Image) -> Tensor:
     """uint8 [1 or 3, height, width], upright, with transparency shown on white."""
-    image = ImageOps.exif_transpose(image)
+    pixels = np.array(_plain(ImageOps.exif_transpose(image)))
+    return torch.from_numpy(pixels.reshape(*pixels.shape[:2], -1)).permute(2, 0, 1)
+
+
+def _plain(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image, dtype=np.float32)
         top = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
         image = Image.fromarray((values * (255 / top)).round().clip(0, 255).astype(np.uint8))
     elif image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    pixels = np.array(image if image.mode in ("L", "RGB") else image.convert("RGB"))
-    return torch.from_numpy(pixels.reshape(*pixels.shape[:2], -1)).permute(2, 0, 1)
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
 
 
 def _decode(path: Path, preprocessing: Preprocessing) -> Tensor:
     with _opened(path) as image:
         side = 3 * max(preprocessing.size)
-        image.draft(None, (side, side))  # A large JPEG decodes far faster at a fraction of its size.
+        if not preprocessing.resize or image.width * image.height > _LARGE_PIXELS:
+            image.draft(None, (side, side))  # A large JPEG decodes far faster at a fraction of its size.
+        if image.width * image.height > _LARGE_PIXELS:
+            return fitted(_reduced(image, max(1, min(image.size) // side))[None], preprocessing)[0]
         pixels = pixels_of(image)
     return fitted(pixels[None], preprocessing)[0]
+
+
+def _reduced(image: Image.Image, factor: int) -> Tensor:
+    """Band by band, so that only the decoded file itself is ever held at full size."""
+    exif, bands = image.getexif(), []
+    for top in range(0, image.height, 16 * factor):
+        band = image.crop((0, top, image.width, min(image.height, top + 16 * factor)))
+        bands.append(np.asarray(_plain(band).reduce(factor)))
+    small = Image.fromarray(np.concatenate(bands))
+    small.info["exif"] = exif.tobytes()
+    return pixels_of(small)
 
 
 def _read_files(paths: list[Path], preprocessing: Preprocessing, rows: np.ndarray, _key: Key) -> Tensor:
@@ -85,6 +102,9 @@ def _read_files(paths: list[Path], preprocessing: Preprocessing, rows: np.ndarra
 class FileImages(Images):
     def __init__(self, paths: list[Path]) -> None:
         self.paths = paths
+
+    def __len__(self) -> int:
+        return len(self.paths)
 
     def shape(self) -> tuple[int, int, int] | None:
         sizes = set()
@@ -110,26 +130,31 @@ class FileImages(Images):
         return digest.hexdigest()
 
     def open(self, preprocessing: Preprocessing, cache: Path, device: torch.device) -> Reader:
-        if len(self.paths) * np.prod(preprocessing.shape) > CACHED_BYTES:
-            # Nothing is kept but the fact that every file could be read.
-            _cached(cache, f"readable {self._digest}", lambda: self._decode_all(preprocessing, keep=False))
-            return Reader(partial(_read_files, self.paths, preprocessing), streams=True)
-        key = f"{self._digest} {preprocessing.shape} {preprocessing.crop} {preprocessing.interpolation}"
+        key = f"{self._digest} {preprocessing}"
         if self._stats[:, 0].sum() >= _HASHED_BYTES:
             key += hashlib.sha256(self._stats.tobytes()).hexdigest()
-        pixels = torch.from_numpy(_cached(cache, key, lambda: self._decode_all(preprocessing, keep=True)))
+        if len(self.paths) * np.prod(preprocessing.shape) > CACHED_BYTES:
+            digests = cached(cache, f"digests {key}", lambda: self._decode_all(preprocessing, keep=False))
+            return Reader(
+                partial(_read_files, self.paths, preprocessing), True, lambda rows: digests[rows].tolist()
+            )
+        pixels = torch.from_numpy(cached(cache, key, lambda: self._decode_all(preprocessing, keep=True)))
         return Reader.resident(pixels, device)
 
     def _decode_all(self, preprocessing: Preprocessing, keep: bool) -> np.ndarray:
-        pixels = np.empty((len(self.paths) if keep else 0, *preprocessing.shape), np.uint8)
+        """The pixels, or if they are not to be kept, a digest of each image."""
+        pixels = (
+            np.empty((len(self.paths), *preprocessing.shape), np.uint8)
+            if keep
+            else np.empty(len(self.paths), np.int64)
+        )
         problems: list[str] = []
 
         def decode(rows: range) -> int:
             for row in rows:
                 try:
                     image = _decode(self.paths[row], preprocessing)
-                    if keep:
-                        pixels[row] = image.numpy()
+                    pixels[row] = image.numpy() if keep else digests_of(image[None])[0]
                 except InputError as error:
                     problems.append(str(error))
             return len(rows)
@@ -144,36 +169,3 @@ class FileImages(Images):
         if problems:
             raise InputError(f"{some(sorted(problems), 5)}. Replace, convert or remove such files.")
         return pixels
-
-
-def _cached(cache: Path, key: str, make: Callable[[], np.ndarray]) -> np.ndarray:
-    """One process per machine makes the array; the others wait, then map the same memory."""
-    folder, name = cache / "decoded", hashlib.sha256(key.encode()).hexdigest()[:32]
-    with ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(folder / f"{name}.lock"))
-        except OSError:
-            return make()  # A read-only cache only costs time.
-        for path in folder.glob(f"{name}-*.npy"):
-            with suppress(ValueError, OSError, EOFError):
-                if path.stem.endswith(_content_tag(array := np.load(path, mmap_mode="c"))):
-                    return array
-        array = make()
-        with suppress(RunError, OSError):
-            for leftover in folder.glob(f".{name}-*"):
-                leftover.unlink()
-            _make_room(folder, array.nbytes)
-            write_atomically(folder / f"{name}-{_content_tag(array)}.npy", array_bytes(array))
-        return array
-
-
-def _content_tag(array: np.ndarray) -> str:
-    return hashlib.sha256(array.reshape(-1).data).hexdigest()[:16]
-
-
-def _make_room(folder: Path, needed: int) -> None:
-    for path in sorted(folder.glob("*.npy"), key=lambda path: -path.stat().st_mtime):
-        needed += path.stat().st_size
-        if needed > _CACHE_FOLDER_BYTES:
-            path.unlink()

@@ -5,17 +5,23 @@ from torch import Tensor
 from torch.nn import functional
 
 from infoprune.saved.records import Preprocessing
+from infoprune.sources.resizing import hub_resized
 
 MAX_SIDE = 4096
 _GREY = (0.299, 0.587, 0.114)
 
 
 def fitted(images: Tensor, wanted: Preprocessing) -> Tensor:
-    """Bring a batch to the model's size and channels. One that has the size is not cropped."""
+    """Bring a batch to the model's size and channels."""
     if images.shape[1] == 3 and len(wanted.mean) == 1:
         grey = (images * torch.tensor(_GREY, device=images.device)[:, None, None]).sum(1, keepdim=True)
         images = grey if images.is_floating_point() else grey.round().to(torch.uint8)
-    if tuple(images.shape[2:]) != wanted.size:
+    images = images.flip(1) if wanted.bgr else images
+    if wanted.resize and not images.is_floating_point():
+        images = torch.stack(
+            [hub_resized(each, wanted) for each in images.expand(-1, len(wanted.mean), -1, -1)]
+        )
+    elif tuple(images.shape[2:]) != wanted.size:
         images = _resized(images, wanted)
     return images.expand(-1, len(wanted.mean), -1, -1)
 

@@ -13,7 +13,7 @@ from torch import nn
 from zoo import ZOO, randomise
 
 from infoprune import find_units, remove_units, score_units
-from infoprune.forward.outputs import logits_of, relative_error
+from infoprune.forward.outputs import main_output, relative_error
 from infoprune.sources.weights import plain_state
 from infoprune.structure.discovery import analyse
 from infoprune.structure.graph import record_graph
@@ -56,9 +56,9 @@ def test_contract(name, saved):
     second = [each for each in second if each not in first]
     pruned = remove_units(remove_units(model, first, images), second, images)
     with torch.no_grad():
-        output = logits_of(pruned(images))
-        assert relative_error(output, logits_of(silenced(model, first + second, images)(images))) < 1e-4
-        assert relative_error(output, logits_of(model(images))) > 1e-3
+        output = main_output(pruned(images))
+        assert relative_error(output, main_output(silenced(model, first + second, images)(images))) < 1e-4
+        assert relative_error(output, main_output(model(images))) > 1e-3
     before, after = analyse(model, images), analyse(pruned, images)
     assert [each for each in after.branches if each in names] == [
         each for each in names if each not in first + second
@@ -74,7 +74,7 @@ def test_contract(name, saved):
     for module in pruned.train().modules():
         if isinstance(module, nn.Dropout):
             module.p = 0
-    logits_of(pruned(images)).square().sum().backward()
+    main_output(pruned(images)).square().sum().backward()
     unused = {key for key, _ in model.named_parameters()} - before.graph.uses.keys()
     assert {key for key, parameter in pruned.named_parameters() if parameter.grad is None} == unused
     assert not unused or name == "hf-dinov2"  # Its mask token serves pre-training only.

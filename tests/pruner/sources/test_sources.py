@@ -19,7 +19,8 @@ from zoo import ZOO, randomise
 
 import infoprune
 from infoprune.sources import Request, build
-from infoprune.sources.weights import load_weights, plain_state, read_weights
+from infoprune.sources.matching import load_weights
+from infoprune.sources.weights import plain_state, read_weights
 from infoprune.stages import run
 
 

@@ -24,7 +24,7 @@ from infoprune.stages.data.feed import Order, open_feeds
 from infoprune.stages.data.formats import npz, published
 from infoprune.stages.data.images import files
 from infoprune.stages.data.images.preprocessing import augmented
-from infoprune.stages.data.reading import read_data
+from infoprune.stages.data.reading import read_data, with_validation
 from infoprune.stages.data.rounds import draw_round
 from infoprune.stages.training.batches import resolve_augment
 
@@ -32,7 +32,7 @@ RAW = Preprocessing((8, 8), (0.0,) * 3, (1 / 255,) * 3)
 
 
 def read(data, seed=0, **settings):
-    return read_data(make_config({"data": data, **settings}), seed, {})
+    return with_validation(read_data(make_config({"data": data, **settings}), {}), 0.1, seed)
 
 
 def pixels(data, split, cache, preprocessing=RAW):

@@ -4,13 +4,16 @@ import copy
 
 import pytest
 import torch
+import toys
 from harness import summary
 from torch import nn
 from zoo import ZOO, randomise
 
+import infoprune
 from infoprune import remove_units
-from infoprune.forward.outputs import logits_of
+from infoprune.forward.outputs import main_output
 from infoprune.moves.refit import refit
+from infoprune.sources.cifar import DenseLayer
 from infoprune.stages import run
 from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.batches import Batches
@@ -128,7 +131,7 @@ def test_distillation_finds_places_and_is_zero_only_for_the_original(name):
     losses = []
     for student in (model, pruned):
         with teacher.watching(student), torch.no_grad():
-            losses.append(teacher.loss(logits_of(student(images)), teacher.targets(images)))
+            losses.append(teacher.loss(main_output(student(images)), teacher.targets(images)))
     assert losses[0] < 1e-4 * losses[1]
 
 
@@ -140,7 +143,7 @@ def test_the_refit_brings_unseen_images_closer_to_the_original(name):
     )
 
     def error():
-        return (logits_of(pruned(unseen)) - logits_of(model(unseen))).square().mean()
+        return (main_output(pruned(unseen)) - main_output(model(unseen))).square().mean()
 
     before, weights = error(), copy.deepcopy(pruned.state_dict())
     list(refit(pruned, analyse(pruned, images), model, structure, images.split(32)))
@@ -169,3 +172,42 @@ def test_the_refit_restores_a_layer_that_was_scrambled(name, layer):
     before = (scrambled(seen[0]) - true(seen[0])).var()
     list(refit(damaged, analyse(damaged, images), model, structure, images.split(32)))
     assert (scrambled(seen[0]) - true(seen[0])).var() < 0.05 * before
+
+
+def test_an_overflow_in_one_optimizers_gradients_skips_the_step_for_all():
+    model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 2))
+    optimizers = [
+        *Recipe(1, "muon", 0.1).optimizers(model[0], None),
+        *Recipe(1, "sgd", 0.1).optimizers(model[1], None),
+    ]
+    step = Stepper(model, optimizers, TASK, None, Workers(torch.device("cpu")), "fp16")
+    before, batch = copy.deepcopy(model.state_dict()), (torch.randn(8, 16) / 100, torch.arange(8) % 2)
+    with model[0].bias.register_hook(lambda gradient: gradient * torch.inf):
+        step(iter([batch]), [1.0], 1.0)
+    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+    step(iter([batch]), [1.0], 1.0)
+    assert not any(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+
+
+def test_a_dense_block_that_feeds_a_convolution_and_batch_norm():
+    layers = [
+        nn.Conv2d(3, 8, 1),
+        DenseLayer(8, 4, False),
+        nn.Conv2d(12, 8, 1),
+        nn.BatchNorm2d(8),
+        nn.Flatten(),
+    ]
+    model, images = randomise(nn.Sequential(*layers, nn.Linear(128, 7))), torch.randn(4, 3, 4, 4)
+    teacher = Teacher(model, analyse(model, images), images[:1], TASK)
+    with teacher.watching(model):
+        assert teacher.places == ["2"] and teacher.loss(model(images), teacher.targets(images)) < 1e-5
+
+
+def test_statistics_that_lag_after_a_few_steps_are_estimated_anew(tmp_path):
+    model = toys.net()
+    model = infoprune.load(toys.prune(model, tmp_path / "start", stop_after="score"), 0, model=model)
+    for block in model.blocks:  # Statistics far from what the layers now see, as after a deep cut.
+        block.norm.running_mean += 5
+    out = toys.prune(model, tmp_path / "run", train_epochs=0, epochs=0.2, distill=False)
+    before, after = (stage["val_top1"] for stage in summary(out)["stages"])
+    assert before < 50 and after > 80

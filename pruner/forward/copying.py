@@ -1,0 +1,35 @@
+"""Getting a model of one's own to work on."""
+
+import copy
+
+from torch import nn
+
+from ..errors import InputError, first_line, raise_if_out_of_memory
+from .inputs import tensors_in
+
+
+def copied(model: nn.Module) -> nn.Module:
+    """A deep copy, also where hooks such as `weight_norm` have left computed tensors on modules."""
+    held = (tensor for module in model.modules() for tensor in tensors_in(vars(module)))
+    memo = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise InputError(f"The model cannot be copied by copy.deepcopy ({first_line(error)}).") from error
+
+
+def bare(model: nn.Module) -> nn.Module:
+    """The model inside torch.compile's and DataParallel's wrappers."""
+    while True:
+        if isinstance(model, (nn.DataParallel, nn.parallel.DistributedDataParallel)):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model
+
+
+def has_plain_weight(layer: nn.Module) -> bool:
+    """Whether a change to the layer's weight lasts: a hook may compute it anew for each pass."""
+    return "weight" in layer._parameters

@@ -1,0 +1,75 @@
+"""Giving a model the head that its checkpoint was trained with."""
+
+import os
+import re
+
+from torch import nn
+
+from .matching import Match, matches
+from .weights import State
+
+
+def other_class_count(state: State, model: nn.Module) -> int | None:
+    """The checkpoint's number of classes, if only numbers of outputs do not fit the model."""
+    match, wanted = matches(state, model)[0], model.state_dict()
+    pairs = [(match.found[key].shape, wanted[key].shape) for key in match.misshapen]
+    counts = {theirs[:1] for theirs, _ in pairs}
+    only_rows = all(theirs and theirs[1:] == ours[1:] for theirs, ours in pairs)
+    return counts.pop()[0] if len(counts) == 1 and only_rows and not match.missing else None
+
+
+def fit_head_to(model: nn.Module, state: State) -> nn.Module | None:
+    """Resize or replace last layers that the checkpoint has otherwise. Returns a replacement, if any."""
+    match = matches(state, model)[0]
+    if (path := _replaced_head(model, match)) and (
+        head := _head_from(match, path, model.get_submodule(path))
+    ):
+        model.set_submodule(path, head)
+        return head
+    for key in match.misshapen:
+        path, _, name = key.rpartition(".")
+        layer, shape = model.get_submodule(path), match.found[key].shape
+        if path and name == "weight" and type(layer) is nn.Linear and shape[1:] == (layer.in_features,):
+            model.set_submodule(path, nn.Linear(layer.in_features, shape[0], layer.bias is not None))
+    return None
+
+
+def _replaced_head(model: nn.Module, match: Match) -> str | None:
+    """The module around the last linear layer that holds every key that differs there."""
+    last = [path for path, module in model.named_modules() if type(module) is nn.Linear][-1:]
+    top = f"{last[0].partition('.')[0]}." if last else "\0"
+    added = [key for key in match.beside if key.startswith(top)]
+    differing = [key for key in (*match.missing, *match.misshapen, *added) if key.startswith(top)]
+    if not added or not all(key.startswith(top) for key in match.missing):
+        return None
+    path = ".".join(os.path.commonprefix([key.split(".")[:-1] for key in (*differing, f"{last[0]}.")]))  # noqa: RUF071
+    parts = [each for each in model.get_submodule(path).modules() if not isinstance(each, nn.Sequential)]
+    is_plain = all(type(each) in (nn.Linear, nn.Dropout, nn.ReLU, nn.Hardswish) for each in parts)
+    return path if is_plain else None
+
+
+def _head_from(match: Match, path: str, old: nn.Module) -> nn.Module | None:
+    """A linear layer, or a sequence of them. A checkpoint cannot tell what stood between, so that is ReLU."""
+    state = {
+        key[len(path) + 1 :]: each
+        for key, each in (match.found | match.beside).items()
+        if key.startswith(f"{path}.")
+    }
+    width = next(each.in_features for each in old.modules() if type(each) is nn.Linear)
+    if "weight" in state and state["weight"].ndim == 2:
+        return nn.Linear(width, len(state["weight"]), "bias" in state)
+    if not all(re.fullmatch(r"\d{1,2}\.\w+", key) for key in state):
+        return None
+    head, wants_activation = nn.Sequential(), False
+    for index in range(max(int(key.partition(".")[0]) for key in state) + 1):
+        if f"{index}.running_mean" in state:
+            head.append(nn.BatchNorm1d(width))
+        elif (weight := state.get(f"{index}.weight")) is None:
+            head.append(nn.ReLU() if wants_activation else nn.Identity())
+            wants_activation = False
+        elif weight.ndim == 2:
+            head.append(nn.Linear(width, width := len(weight), f"{index}.bias" in state))
+            wants_activation = True
+        else:
+            return None
+    return head

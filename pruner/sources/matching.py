@@ -1,0 +1,117 @@
+"""Which of a checkpoint's tensors are a model's weights."""
+
+import re
+import warnings
+from collections import Counter
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..errors import InputError, some
+from .weights import State
+
+_WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_USUAL_PLACES = ("state_dict", "model", "net", "model_state_dict", "model_state")  # The first is preferred.
+_AVERAGED = re.compile(r"(?<![a-z])(ema|swa|teacher|shadow|avg)", re.IGNORECASE)
+_COUNTER = "num_batches_tracked"
+_BOOKKEEPING = (_COUNTER, "total_ops", "total_params", "attn_mask", "relative_coords_table")
+
+
+@dataclass(frozen=True)
+class Match:
+    prefix: str
+    found: State  # Under the model's own keys, whatever their shapes.
+    missing: list[str]
+    misshapen: list[str]
+    beside: State  # Under the same prefix, which is left off.
+
+    @property
+    def faults(self) -> int:
+        return len(self.missing) + len(self.misshapen)
+
+
+def matches(state: State, model: nn.Module) -> list[Match]:
+    """One for each prefix under which some of the model's keys stand, the best first."""
+    wanted = model.state_dict()
+    ways = [({key: key for key in state}, {key: key for key in wanted})]
+    plain = [{_WRAPPERS.sub("", key): key for key in keys} for keys in (state, wanted)]
+    if len(plain[0]) == len(state) and len(plain[1]) == len(wanted):
+        ways.append((plain[0], plain[1]))
+    for theirs, ours in ways:
+        votes = Counter(key[:cut] for key in theirs for cut in _cuts(key) if key[cut:] in ours)
+        found = [
+            _match(state, wanted, theirs, ours, prefix) for prefix, _ in votes.most_common(16) or [("", 0)]
+        ]
+        found.sort(key=_preference)
+        if not found[0].faults:
+            break
+    return found
+
+
+def _cuts(key: str) -> list[int]:
+    return [0, *(each.end() for each in re.finditer("[._/]", key))]
+
+
+def _match(state: State, wanted: State, theirs: dict[str, str], ours: dict[str, str], prefix: str) -> Match:
+    below = {key[len(prefix) :]: state[theirs[key]] for key in theirs if key.startswith(prefix)}
+    found = {ours[key]: value for key, value in below.items() if key in ours}
+    return Match(
+        prefix,
+        found,
+        [key for key in wanted if key not in found and not key.endswith(_COUNTER)],
+        [key for key in found if found[key].shape != wanted[key].shape and not key.endswith(_COUNTER)],
+        {key: value for key, value in below.items() if key not in ours},
+    )
+
+
+def _preference(match: Match) -> tuple[int, bool, int]:
+    place = match.prefix.partition(".")[0] or _USUAL_PLACES[0]
+    return match.faults, bool(_AVERAGED.search(match.prefix)), (*_USUAL_PLACES, place).index(place)
+
+
+def load_weights(model: nn.Module, state: State, origin: object, strict: bool = False) -> None:
+    """Every weight must be there. Unless `strict`, tensors that are no part of the model may be too."""
+    best, *others = matches(state, model)
+    copies = tuple(each.prefix for each in others if not each.faults)
+    beside = [key for key in best.beside if not f"{best.prefix}{key}".startswith(copies or "\0")]
+    problems = {
+        "missing": best.missing,
+        "unexpected": beside if strict else _layers_among(beside, best.beside, model),
+        "of another shape": best.misshapen,
+    }
+    if any(problems.values()):
+        listed = "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
+        raise InputError(f"{origin} holds weights of another architecture ({listed}). Check the model.")
+    if copies:
+        names = [each.rstrip("._/") or "the top level" for each in (best.prefix, *copies)]
+        warnings.warn(
+            f"{origin} holds several sets of weights. Taken: {names[0]}. Left: {some(names[1:])}.",
+            stacklevel=2,
+        )
+    root = best.prefix.partition(".")[0] + "."
+    outside = [key for key in state if key.startswith(root) and not _is_under(key, (best.prefix, *copies))]
+    if left := beside + outside:
+        warnings.warn(f"{origin} also holds {some(left)}, which the model has no place for.", stacklevel=2)
+    own = model.state_dict()
+    model.load_state_dict(own | {key: value.reshape(own[key].shape) for key, value in best.found.items()})
+
+
+def _is_under(key: str, prefixes: tuple[str, ...]) -> bool:
+    return key.startswith(prefixes) or _WRAPPERS.sub("", key).startswith(prefixes)
+
+
+def _layers_among(keys: list[str], state: State, model: nn.Module) -> list[str]:
+    """Those that would extend a part of the model: the checkpoint is then of a larger one."""
+
+    def family(key: str) -> str:
+        return re.sub(r"\d+", "", _WRAPPERS.sub("", key).partition(".")[0])
+
+    families, buffers = {family(key) for key in model.state_dict()}, dict(model.named_buffers())
+    return [
+        key
+        for key in keys
+        if family(key) in families
+        and state[key].is_floating_point()
+        and key not in buffers
+        and not key.endswith(_BOOKKEEPING)
+    ]

@@ -1,0 +1,83 @@
+"""Making the classes of one source agree with those of another, or with a model's."""
+
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+
+from infoprune.errors import InputError, some
+
+from ..console import warn
+from .labels import places_of_numbers
+from .names import likeness
+from .splits import Data, Split
+
+
+def places_by_name(names: list[str], classes: list[str]) -> list[int | None]:
+    """Where each name stands among `classes`: as it is, or else written alike, if only one class is."""
+    # Hubs list synonyms, as in "tench, Tinca tinca".
+    forms = [{likeness(name), likeness(name.partition(",")[0])} for name in classes]
+    counts = Counter(form for each in forms for form in each)
+    alike = {form: place for place, each in enumerate(forms) for form in each if counts[form] == 1}
+    exact = {name: place for place, name in enumerate(classes)}
+    return [exact.get(name, alike.get(likeness(name))) for name in names]
+
+
+def renumbered(split: Split, own: list[str], classes: list[str], what: str) -> Split:
+    """Match classes by name. Labels that are bare numbers count in the order of named classes."""
+    places, present = places_by_name(own, classes), np.unique(split.labels)
+    if unknown := [own[label] for label in present if places[label] is None]:
+        named = not all(name.isdecimal() for name in classes)
+        if not (counted := places_of_numbers(own, classes) if named else None):
+            raise InputError(f"{what} has unknown classes: {some(unknown)}. Known are: {some(classes, 5)}.")
+        places = list(counted)
+    return replace(split, labels=np.array([-1 if place is None else place for place in places])[split.labels])
+
+
+def in_class_order(data: Data, classes: list[str], origin: str) -> Data:
+    if len(set(classes)) != len(classes):
+        raise InputError(f"{origin} names a class twice.")
+    splits = {
+        name: renumbered(split, data.classes, classes, f"Compared with {origin}, the {name} data")
+        for name, split in data.splits.items()
+    }
+    return replace(data, classes=classes, splits=splits, numbered=False)
+
+
+def matched_to_model(data: Data, outputs: int, names: list[str] | None) -> Data:
+    """Number the classes as a trained model does. It has this many outputs, and may have names for them."""
+    if names:
+        return _matched_by_name(data, names)
+    if outputs == len(data.classes):
+        return data
+    if data.numbered and outputs == int(data.classes[-1]) + 1:  # Some of its classes do not occur.
+        return in_class_order(data, [str(number) for number in range(outputs)], "the model")
+    empty = empty_classes(data)
+    if outputs == len(data.classes) - len(empty):
+        warn(f"Classes with no images are left out, as the model has none for them: {some(empty)}.")
+        return in_class_order(data, [name for name in data.classes if name not in empty], "the model")
+    return data
+
+
+def empty_classes(data: Data) -> list[str]:
+    used = {label for split in data.splits.values() for label in np.unique(split.labels)}
+    return [name for label, name in enumerate(data.classes) if label not in used]
+
+
+def _matched_by_name(data: Data, names: list[str]) -> Data:
+    places = places_by_name(data.classes, names)
+    if any(place is not None for place in places) or len(names) != len(data.classes):
+        # The data's own spelling stays. It also tells apart classes that a hub gives one name.
+        spelling = dict(zip(places, data.classes, strict=True))
+        try:
+            return in_class_order(data, [spelling.get(*each) for each in enumerate(names)], "the model")
+        except InputError as error:
+            raise InputError(f"{error} Rename them, or give the model's order with --classes.") from error
+    if places_of_numbers(data.classes, names):  # Folders sort as 1, 10, 2.
+        return in_class_order(data, sorted(data.classes, key=int), "the model")
+    pairs = some(f"{own} as {theirs}" for own, theirs in zip(data.classes, names, strict=True))
+    warn(
+        f"The model has other class names, so they are paired in order: {pairs}. --classes gives another "
+        "order."
+    )
+    return data

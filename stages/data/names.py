@@ -1,0 +1,39 @@
+"""Names as people write them: of splits, and of classes."""
+
+import re
+import unicodedata
+
+SPLIT_NAMES = {
+    "train": ("train", "training"),
+    "val": ("val", "valid", "validation"),
+    "test": ("test", "testing"),
+}
+_FILLERS = "sets?|data(?:set)?|images?|imgs?|split|labels?|list|files?"
+
+
+def split_named(name: str) -> str | None:
+    """The split that `Train`, `val_set` or `testImages` stands for."""
+    core = re.sub(rf"{_FILLERS}|[\W_]", "", name.casefold())
+    return next(
+        (
+            split
+            for split, words in SPLIT_NAMES.items()
+            if core in (*words, "dev" if split == "val" else None)
+        ),
+        None,
+    )
+
+
+def split_mentioned(name: str) -> str | None:
+    """As `split_named`, and also among other words, as in `seg_train` or `val2017`."""
+    words = re.findall("[A-Z]?[a-z]+|[A-Z]+", name)
+    splits = {split for word in (name, *words) if (split := split_named(word))}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def likeness(name: str) -> str:
+    """Equal for class names that differ only by letter case, spacing, Unicode form or leading zeros."""
+    plain = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    if re.fullmatch(r"-?[0-9]{1,18}", name.strip()):
+        return str(int(name))
+    return plain or name
