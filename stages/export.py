@@ -9,7 +9,7 @@ from torch import nn
 
 from infoprune.errors import RunError
 from infoprune.forward.outputs import agree, output_for, relative_error
-from infoprune.runtimes import RUNTIMES, Runner
+from infoprune.runtimes import RUNTIMES
 from infoprune.saved.records import Run
 
 from .store.atomic import write_atomically
@@ -18,12 +18,12 @@ FORMATS = [name for name in RUNTIMES if name != "torch"]
 
 
 @torch.no_grad()
-def export(model: nn.Module, run: Run, form: str, path: Path) -> tuple[float, Runner]:
-    """Returns the file's relative error, and the file as its runtime opens it."""
+def export(model: nn.Module, run: Run, form: str, path: Path) -> tuple[float, bytes]:
+    """Returns the file's relative error, and its content."""
     metadata = {"classes": json.dumps(run.classes), "preprocessing": json.dumps(asdict(run.preprocessing))}
     images = torch.randn(3, *run.preprocessing.shape, generator=torch.Generator().manual_seed(0))
     content = RUNTIMES[form].write(model, images, metadata)
-    runner = RUNTIMES[form].open(content)
+    runner = RUNTIMES[form].open(content, None)
     pairs = [(runner(images[:size].clone()), output_for(model, images[:size])) for size in (1, 3)]
     error = max(relative_error(*pair) for pair in pairs)
     if not all(agree(*pair) for pair in pairs):
@@ -31,4 +31,4 @@ def export(model: nn.Module, run: Run, form: str, path: Path) -> tuple[float, Ru
             f"The {form} export differs from the PyTorch model by {error:.1e}, so it was not kept."
         )
     write_atomically(path, content)
-    return error, runner
+    return error, content

@@ -2,9 +2,13 @@
 
 import re
 import shlex
+import shutil
+import sys
 
 import pytest
-from harness import ROOT, summary
+import torch
+from harness import QUICK, ROOT, finish, flags, summary
+from toys import stripes
 
 from infoprune.stages.cli.parser import make_parser
 from infoprune.stages.config.parsing import make_config, read_toml
@@ -34,6 +38,21 @@ def test_the_walk_through_and_what_reads_its_files(tmp_path, monkeypatch, cli):
         exec(code, {})
     (tmp_path / "example.toml").write_text(blocks("docs/commands.md", "toml")[0])
     assert make_config(read_toml(tmp_path / "example.toml")).cut_macs == 0.4
+
+
+def test_the_architecture_pages_additions_are_a_file_and_a_line_each(tmp_path):
+    for name in ("metrics", "pruner", "stages"):
+        shutil.copytree(ROOT / name, tmp_path / name)
+    for code in blocks("docs/architecture.md", "python"):
+        (tmp_path / code.split()[1]).write_text(code)
+    lines = {"pruner/search": '"spread": "spread:class_spread"', "stages/data/formats": '"a .pt": "pt:read"'}
+    for package, line in lines.items():
+        table = tmp_path / package / "__init__.py"
+        table.write_text(table.read_text().replace("    {\n", f"    {{\n{line},\n"))
+    torch.save(dict(zip("xy", map(torch.from_numpy, stripes(30)), strict=True)), tmp_path / "d.pt")
+    words = flags(data=tmp_path / "d.pt", score="spread", out=tmp_path / "run", remove=1, **QUICK)
+    finish(["run", *words], [sys.executable, shutil.copy(ROOT / "pipeline.py", tmp_path)])
+    assert summary(tmp_path / "run")["status"] == "finished"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

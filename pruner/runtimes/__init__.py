@@ -13,7 +13,7 @@ Runner = Callable[[Any], Any]  # From a batch of inputs to the model's main outp
 class Runtime:
     title: str
     write: Callable[[Any, Any, dict[str, str]], Any]  # From a model, inputs and metadata to what is served.
-    open: Callable[[Any], Runner]
+    open: Callable[[Any, int | None], Runner]  # With the number of threads, if the runtime has its own.
 
 
 # Those that `write` bytes are named for their file's suffix.

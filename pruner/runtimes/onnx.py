@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import import_extra
+from ..forward.copying import copied
 from . import Runner, Runtime
 from .pt2 import exporting, traced
 
@@ -13,6 +14,8 @@ OPSET = 20
 def _write(model: nn.Module, images: Tensor, metadata: dict[str, str]) -> bytes:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
+    if images.device.type != "cpu":
+        model, images = copied(model).cpu(), images.cpu()
     with exporting("onnx"):
         program = torch.onnx.export(
             traced(model, images),
@@ -32,13 +35,14 @@ def _write(model: nn.Module, images: Tensor, metadata: dict[str, str]) -> bytes:
 
 
 @exporting("onnx")
-def _open(content: bytes) -> Runner:
+def _open(content: bytes, threads: int | None) -> Runner:
     runtime = import_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
+    options.intra_op_num_threads = threads or 0
     # An idle session's spinning threads would slow the one that is being timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
-    return lambda images: torch.from_numpy(session.run(None, {"images": images.numpy()})[0])
+    return lambda images: torch.from_numpy(session.run(None, {"images": images.cpu().numpy()})[0])
 
 
 ONNX = Runtime("ONNX Runtime", _write, _open)

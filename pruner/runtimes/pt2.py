@@ -62,7 +62,7 @@ def _write(model: nn.Module, images: Tensor, metadata: dict[str, str]) -> bytes:
 
 
 @exporting("pt2")
-def _open(content: bytes) -> Runner:
+def _open(content: bytes, _threads: int | None) -> Runner:
     return torch.export.load(io.BytesIO(content)).module()
 
 

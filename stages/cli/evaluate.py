@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from infoprune.errors import InputError
-from infoprune.runtimes.timing import latencies_ms
+from infoprune.runtimes.timing import Clock
 from infoprune.saved.files import RunFiles
 from infoprune.structure.graph import record_graph
 
@@ -36,7 +36,10 @@ def main(arguments: Namespace) -> None:
         ("top-5", f"{result['top5']:.2f}"),
         ("MACs", count(result["macs"])),
         ("parameters", count(result["params"])),
-        (f"latency, batch {result['latency_batch']}", f"{result['latency_ms']:.2f} ms"),
+        (
+            f"latency in {result['runtime']}, batch {result['latency_batch']}",
+            f"{result['latency_ms']:.2f} ms",
+        ),
     ]
     print(table((f"{result['split']} images", f"{result['samples']:,}"), rows))
 
@@ -48,9 +51,11 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
         if "weights" in given:
             raise InputError("A run folder brings its own weights. Leave out --weights.")
         stored = RunFiles(arguments.folder).run().config
-        names = ["seed", "val_share", "latency_batch", "data_dir"]
+        names = ["seed", "val_share", "latency_batch", "runtime", "latency_threads", "data_dir"]
         names += [] if "data" in given else DataSettings.model_fields
-        given = {name: stored[name] for name in names} | {"architecture": given.pop("model", None)} | given
+        given = (
+            {name: stored.get(name) for name in names} | {"architecture": given.pop("model", None)} | given
+        )
         if IN_MEMORY in (given.get("data"), given.get("val"), given.get("test")):
             raise InputError("This run's data was passed from Python. Give the images with --data.")
     elif "model" not in given or "data" not in given or arguments.stage is not None:
@@ -90,11 +95,13 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
         )
         measured = evaluate(model, task, feeds[split], workers, "Evaluating")
         task.warn_of_start(measured.metric)
+        clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
         return {name.replace("-", ""): value for name, value in measured.metrics.items()} | {
             "split": "validation" if split == "val" else split,
             "samples": len(feeds[split]),
             "macs": graph.macs,
             "params": graph.params,
-            "latency_ms": workers.on_first(lambda: latencies_ms([model], example, config.latency_batch)[0]),
+            "latency_ms": workers.on_first(lambda: clock.time([model], example).ms[0]),
             "latency_batch": config.latency_batch,
+            "runtime": config.runtime,
         }

@@ -1,14 +1,13 @@
 """`infoprune export`."""
 
 from argparse import Namespace
-from functools import partial
 from pathlib import Path
 
 import torch
 
 from infoprune.errors import InputError, suggestion
 from infoprune.runtimes import RUNTIMES
-from infoprune.runtimes.timing import interleaved_ms
+from infoprune.runtimes.timing import Clock
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result, load_unwrapped
 
@@ -27,9 +26,9 @@ def main(arguments: Namespace) -> None:
         raise InputError(f"--to {path} is a folder. Name a file, such as {path / f'model.{form}'}.")
     if path.exists() and path.suffix != f".{form}":
         raise InputError(f"{path} exists and is no .{form} file, so it is not overwritten.")
-    source = make_config(arguments.settings).architecture
+    given = make_config(arguments.settings)
     run, runtime = files.run(), RUNTIMES[form]
-    architecture = own_architecture(source, run.architecture) if source else None
+    architecture = own_architecture(given.architecture, run.architecture) if given.architecture else None
     pruned, original = (
         load_unwrapped(files, chosen_result(files, each), architecture) for each in (arguments.stage, 0)
     )
@@ -37,10 +36,13 @@ def main(arguments: Namespace) -> None:
     print(
         f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB); its output is within {error:.1e} of PyTorch's."
     )
-    batch = torch.zeros(run.config["latency_batch"], *run.preprocessing.shape)
-    unpruned = runtime.open(runtime.write(original, batch, {}))
-    before, after = interleaved_ms([partial(each, batch) for each in (unpruned, served)], seconds=1)
+    clock = Clock(
+        form, run.config["latency_batch"], given.latency_threads or run.config.get("latency_threads")
+    )
+    example = torch.zeros(1, *run.preprocessing.shape)
+    timing = clock.time_served([runtime.write(original, example, {}), served], example, seconds=1)
+    (before, after), (low, high) = timing
     print(
-        f"In {runtime.title} on this CPU, a batch of {len(batch)} takes {after:.2f} ms against "
-        f"{before:.2f} ms unpruned: {before / after:.2f}× as fast."
+        f"In {runtime.title} on this CPU, a batch of {clock.batch} takes {after:.2f} ms against "
+        f"{before:.2f} ms unpruned: {timing.speedup:.2f}× as fast ({low:.2f} to {high:.2f})."
     )

@@ -59,9 +59,9 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
             names = [each for each in group.model_fields if (name, each) != ("resume", "out")]
             _add_settings(commands[name].add_argument_group(group.__doc__), names)
     _add_settings(commands["units"], ModelSettings.model_fields)
-    measuring = ["seed", "device", "latency_batch", "loader_workers"]
+    measuring = ["seed", "device", "latency_batch", "runtime", "latency_threads", "loader_workers"]
     _add_settings(commands["evaluate"], [*ModelSettings.model_fields, *DataSettings.model_fields, *measuring])
-    _add_settings(commands["export"], ["architecture"])
+    _add_settings(commands["export"], ["architecture", "latency_threads"])
     for name in ("evaluate", "inspect", "export"):
         commands[name].add_argument("--stage", type=int, metavar="N", help="that stage only")
     for name in ("units", "evaluate", "inspect"):

@@ -119,6 +119,12 @@ class PruningSettings(_Settings):
         "with no target, go as deep as that holds",
     )
     latency_batch: PositiveInt = setting(1, "start", "batch size at which latency is timed")
+    runtime: Literal["torch", "onnx"] = setting(
+        "torch", "start", "where latency is timed; onnx is ONNX Runtime on the CPU"
+    )
+    latency_threads: PositiveInt | None = setting(
+        None, "start", "threads that latency is timed on (default: the runtime's own choice)"
+    )
     preset: Annotated[str, _one_of(*PRESETS)] | None = setting(
         None, None, "ped: the published method, as a baseline"
     )

@@ -18,6 +18,8 @@ _LABEL_TITLES = (
     ("class", "category", "label name", "class name", "category name", "choice"),
     ("label id", "class id", "category id", "class index"),
 )
+_NO_VALUE = re.compile(r"n/?a|nan|null|none|-?inf|[-?]", re.IGNORECASE)
+_SPREADSHEET_ERROR = re.compile(r"#(N/A|[A-Z/0]+[!?])")
 _SPLIT_TITLES = ("split", "set", "subset", "partition", "data set", "phase", "usage")
 
 
@@ -66,11 +68,27 @@ def _determines(fine: list[str], coarse: list[str]) -> bool:
     return len(set(zip(fine, coarse, strict=True))) == len(set(fine))
 
 
+def check_labels(table: Table, column: int) -> None:
+    """Refuse what a spreadsheet or script leaves where it had no label."""
+    counts = Counter(cell for cell in table.columns[column] if cell)
+    words = {cell for cell in counts if _number(cell) is None}
+    are_numbers = 5 * sum(counts[cell] for cell in words) < counts.total()
+    strays = {cell for cell in words if are_numbers and (counts[cell] == 1 or _NO_VALUE.fullmatch(cell))}
+    for row, cell in enumerate(table.columns[column]):
+        if cell in strays or _SPREADSHEET_ERROR.fullmatch(cell):
+            raise table.fault(row, f"{cell!r} is no label like the others. Correct or remove the row.")
+
+
+def _number(cell: str) -> float | None:
+    is_number = re.fullmatch(r"[-+]?\d{1,15}([.,]\d+)?(e[-+]\d\d)?", cell, re.IGNORECASE)
+    return float(cell.replace(",", ".")) if is_number else None
+
+
 def labels_from(cells: list[str]) -> np.ndarray:
     """Numbers if all are, as a spreadsheet may write them. Spellings of one name become its commonest."""
     counts = Counter(cells)
-    if all(re.fullmatch(r"[-+]?[0-9]{1,15}([.,][0-9]+)?", cell) for cell in counts):
-        numbers = np.array([float(cell.replace(",", ".")) for cell in cells])
+    if None not in (values := {cell: _number(cell) for cell in counts}).values():
+        numbers = np.array([values[cell] for cell in cells])
         return numbers.astype(np.int64) if (numbers % 1 == 0).all() else numbers
     usual: dict[str, str] = {}
     spelling = {}

@@ -112,8 +112,9 @@ def _separator(text: str) -> str:
 
 def _fit(text: str, separator: str) -> float:
     """The share of the rows, past any title, that this separator splits."""
-    rows = list(islice(_rows(text[: 2**16], separator), _SAMPLED_ROWS))
-    return statistics.fmean([len(cells) > 1 for _, cells in rows[len(rows) // 2 :]] or [0])
+    reader = csv.reader(io.StringIO(text[: 2**16]), delimiter=separator, skipinitialspace=True)
+    rows = list(islice((cells for cells in reader if "".join(cells).strip()), _SAMPLED_ROWS))
+    return statistics.fmean([len(cells) > 1 for cells in rows[len(rows) // 2 :]] or [0])
 
 
 def _first_sample(rows: list[list[str]]) -> int:

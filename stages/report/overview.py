@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from infoprune.saved.records import Result, Run, Status, Summary
 
-from ..console import count, figure, table
+from ..console import count, counted, figure, table
 from ..store.folder import RunFolder
 
 _COLLAPSED_SHARE = 0.25  # Of the starting model's lead over chance.
@@ -34,6 +34,7 @@ class Overview:
     next: str | None  # The work that comes next, unless the run has finished.
     result_stage: int | None
     latency_batch: int
+    clock: str  # Where latency was timed, in words.
     unit_count: int
     stages: list[Result]
     change: Change | None
@@ -71,11 +72,18 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
         next=None if summary.status == "finished" else _next_work(folder, len(results)),
         result_stage=chosen,
         latency_batch=run.config["latency_batch"],
+        clock=_clock(run),
         unit_count=len(run.units),
         stages=results,
         change=_change(folder, results[0], results[chosen]) if chosen else None,
         collapse=_collapse(run, results[0], results[chosen]) if chosen else None,
     )
+
+
+def _clock(run: Run) -> str:
+    threads = run.config.get("latency_threads")
+    runtime = "ONNX Runtime" if run.config.get("runtime") == "onnx" else "PyTorch"
+    return f"{runtime} on {counted(threads, 'thread')}" if threads else runtime
 
 
 def _next_work(folder: RunFolder, stage: int) -> str:
@@ -123,7 +131,7 @@ def describe(view: Overview) -> str:
     lines = [table(STAGE_COLUMNS, view.stage_cells(), left=(8,)), ""] if view.stages else []
     if change := view.change:
         lines.append(
-            f"{change.speedup:.2f}× as fast at a batch of {view.latency_batch}, "
+            f"{change.speedup:.2f}× as fast in {view.clock} at a batch of {view.latency_batch}, "
             f"with {change.macs_cut:.0%} "
             f"fewer MACs. Top-1 on {change.images:,} {change.split} images changed by "
             f"{change.top1:+.2f} ± {change.standard_error:.2f} points."

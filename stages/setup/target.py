@@ -7,6 +7,8 @@ import numpy as np
 
 from infoprune.errors import InputError, first_line, suggestion
 from infoprune.moves.depth import Depth
+from infoprune.runtimes import RUNTIMES
+from infoprune.runtimes.timing import Clock
 from infoprune.structure.branches import Structure
 from infoprune.units import Unit
 
@@ -44,14 +46,17 @@ def make_target(config: Config, units: list[Unit], move: Depth, policy: list[int
         raise InputError(f"The target is out of reach. {deepest_cut(structure, candidates)}")
     stages = config.stages or (1 if config.max_drop is None else 5)
     stages = min(stages, int(amount) if kind == "units" else len(candidates))
-    return Target(kind, amount, stages, candidates, move, config.latency_batch)
+    clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
+    return Target(kind, amount, stages, candidates, move, clock)
 
 
-def check_speedup(target: Target) -> None:
-    if (most := target.speedup(target.candidates)) < target.amount:
+def check_clock(target: Target) -> None:
+    """Refuses a model that the runtime cannot take, and a speed-up that is out of reach."""
+    RUNTIMES[target.clock.runtime].write(target.move.model.eval(), target.move.example, {})
+    if target.kind == "speedup" and (most := target.speedup(target.candidates)) < target.amount:
         raise InputError(
             f"The target is out of reach: the deepest cut is {most:.2f}× as fast at a batch of "
-            f"{target.latency_batch}. {deepest_cut(target.move.structure, target.candidates)}"
+            f"{target.clock.batch}. {deepest_cut(target.move.structure, target.candidates)}"
         )
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from infoprune.runtimes.timing import latencies_ms
 from infoprune.saved.records import Result
 from infoprune.structure.graph import record_graph
 
@@ -37,11 +36,8 @@ class Measurement:
         }
         val, reported, example = measured["val"].metric, list(measured)[-1], self.feeds["val"].example()
         models = [self.original, model] if earlier else [model]
-        batch, seconds = (
-            self.target.latency_batch,
-            TIMING_SECONDS * (4 if self.target.kind == "speedup" else 1),
-        )
-        times = stage.workers.on_first(lambda: latencies_ms(models, example, batch, seconds))
+        seconds = TIMING_SECONDS * (4 if self.target.kind == "speedup" else 1)
+        timing = stage.workers.on_first(lambda: self.target.clock.time(models, example, seconds))
         graph = record_graph(model, example)
         result = Result(
             stage=stage.number,
@@ -50,8 +46,8 @@ class Measurement:
             params=graph.params,
             val_top1=val,
             test_top1=measured["test"].metric if "test" in measured else None,
-            latency_ms=times[-1],
-            speedup=times[0] / times[-1],
+            latency_ms=timing.ms[-1],
+            speedup=timing.speedup,
             epochs=training.epochs,
             held=not earlier or self.max_drop is None or val >= earlier[0].val_top1 - self.max_drop - 1e-9,
         )

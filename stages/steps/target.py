@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from infoprune.moves import Move
-from infoprune.runtimes.timing import latencies_ms
+from infoprune.runtimes.timing import Clock
 from infoprune.saved.records import Result
 
 from ..store.stage import Stage
@@ -20,14 +20,14 @@ class Target:
     stages: int
     candidates: list[str]  # What may go, in forward order.
     move: Move  # On the starting model.
-    latency_batch: int
+    clock: Clock
 
     def is_met(self, stage: Stage, cut: Sequence[str], whole: bool = False) -> bool:
         """Whether `cut` meets the whole target, or the part due by the end of `stage`. Parts are equal."""
         share = 1.0 if whole else min(1.0, stage.number / self.stages)
         if self.kind != "speedup" or len(cut) == len(self.candidates):
             return self._takes(cut, share)
-        key = f"batch {self.latency_batch} without {' '.join(sorted(cut))}"
+        key = f"batch {self.clock.batch} without {' '.join(sorted(cut))}"
         speedup = stage.timing(key, lambda: self.speedup(cut))
         return 1 - 1 / speedup >= share * (1 - 1 / (self.amount * _TIMING_MARGIN))
 
@@ -39,8 +39,7 @@ class Target:
 
     def speedup(self, cut: Sequence[str]) -> float:
         models = [self.move.model, self.move.apply(cut)]
-        before, after = latencies_ms(models, self.move.example, self.latency_batch, _DECISION_SECONDS)
-        return before / after
+        return self.clock.time(models, self.move.example, _DECISION_SECONDS).speedup
 
     def _takes(self, cut: Sequence[str], share: float) -> bool:
         if len(cut) == len(self.candidates):

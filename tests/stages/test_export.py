@@ -64,7 +64,7 @@ def test_the_export_command_keeps_only_a_file_that_matches(finished, tmp_path, c
     path = tmp_path / "model.pt2"
     assert "× as fast" in cli("export", finished, *flags(format="pt2", to=path)).out
     before, honest = path.read_bytes(), pt2.PT2
-    skewed = replace(honest, open=lambda content: lambda images: 1.01 * honest.open(content)(images))
+    skewed = replace(honest, open=lambda *given: lambda images: 1.01 * honest.open(*given)(images))
     monkeypatch.setattr(pt2, "PT2", skewed)
     result = cli("export", finished, "--stage", 1, "--to", path)
     assert result.code == 1 and "was not kept" in result.err and path.read_bytes() == before

@@ -8,9 +8,9 @@ import torch
 from harness import differences, flags, snapshot, summary
 
 import infoprune
+from infoprune.runtimes.timing import Clock, Timing
 from infoprune.saved.files import seal_of
 from infoprune.stages import run
-from infoprune.stages.steps import measurement, target
 from infoprune.stages.training import loop as training
 
 
@@ -137,16 +137,13 @@ def test_max_drop_stops_at_the_last_stage_that_held(trained, tmp_path):
 
 
 def test_a_speedup_rests_on_stored_timings_and_the_final_check(trained, tmp_path, monkeypatch):
-    def clock(overhead):
-        def latencies(models, example, *_):
-            return [overhead + len(infoprune.find_units(model, example)) for model in models]
+    overheads = {"cut": 1, "final": 4}  # The final weights time worse than the cut did.
 
-        return latencies
+    def time(_clock, models, example, seconds):
+        overhead = overheads["cut" if seconds else "final"]
+        return Timing([overhead + len(infoprune.find_units(model, example)) for model in models], (1, 1))
 
-    monkeypatch.setattr(target, "latencies_ms", clock(1))
-    monkeypatch.setattr(
-        measurement, "latencies_ms", clock(4)
-    )  # The final weights time worse than the cut did.
+    monkeypatch.setattr(Clock, "time", time)
     settings = trained | {"out": tmp_path / "run", "speedup": 1.5, "select": "rank"}
     out = run(stop_after="select", **settings)
     manifest = json.loads((out / "stage_01/stage.json").read_text())
@@ -155,7 +152,7 @@ def test_a_speedup_rests_on_stored_timings_and_the_final_check(trained, tmp_path
     del manifest["chosen"], manifest["checksum"]  # As if killed just before the policy counted.
     manifest["checksum"] = seal_of(manifest)
     (out / "stage_01/stage.json").write_text(json.dumps(manifest))
-    monkeypatch.setattr(target, "latencies_ms", clock(0))
+    overheads["cut"] = 0
     stages = summary(run(**settings))["stages"]
     assert [len(stage["removed"]) for stage in stages] == [0, 4, 5]
     assert stages[1]["speedup"] < 1.5 <= stages[2]["speedup"]

@@ -8,7 +8,7 @@ import numpy as np
 from infoprune.errors import InputError, some
 
 from ...console import warn
-from ..columns import label_column, labels_from, splits_in
+from ..columns import check_labels, label_column, labels_from, splits_in
 from ..images.files import FileImages
 from ..images.listing import entries
 from ..images.locating import IMAGE_SUFFIX, Locator
@@ -121,6 +121,7 @@ def _samples(
     splits = splits or [role] * len(table.lines)
     paths = _paths(table, inputs, splits, locator)
     if column is not None:
+        check_labels(table, column)
         labels = table.columns[column]
     else:  # A bare list of paths.
         labels = [path.parent.name for path in paths]

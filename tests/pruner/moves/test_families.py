@@ -79,4 +79,4 @@ def test_family(name, tmp_path):
         expected = pruned.eval()(images)
         assert torch.equal(loaded.eval()(images), expected)
     runtime = RUNTIMES["onnx"]
-    assert agree(runtime.open(runtime.write(loaded, images, {}))(images), expected)
+    assert agree(runtime.open(runtime.write(loaded, images, {}), 1)(images), expected)

@@ -1,5 +1,6 @@
 """Hub models: their own pixels, class names, types and versions."""
 
+import dataclasses
 import json
 
 import numpy as np
@@ -174,3 +175,23 @@ def test_half_precision_opens_and_another_version_is_named(tmp_path, cli, dtype)
 def test_another_kind_of_model_is_named(tmp_path, refused):
     transformers.WhisperConfig().save_pretrained(tmp_path)
     assert "of the kind whisper" in refused("units", "--model", f"hf:{tmp_path}")
+
+
+@pytest.mark.parametrize("name", ["resnet18", "timm:test_resnet"])
+def test_the_metadata_rebuilds_the_input_with_pillow_alone(photos, name):
+    preprocessing = starting_model(make_config({"model": name}), None).preprocessing
+    stored = json.loads(json.dumps(dataclasses.asdict(preprocessing)))
+    assert [stored["resize"][key] for key in ("mode", "library", "offset")] == [
+        "shortest",
+        "pillow",
+        "nearest",
+    ]
+
+    def rebuilt(image):
+        size = [int(stored["resize"]["to"][0] * side / min(image.size)) for side in image.size]
+        image = image.resize(size, Image.Resampling[stored["interpolation"].upper()])
+        left, top = (round((have - want) / 2) for have, want in zip(size, stored["size"][::-1], strict=True))
+        pixels = np.asarray(image)[top : top + stored["size"][0], left : left + stored["size"][1]]
+        return torch.tensor((pixels / 255 - stored["mean"]) / stored["std"]).permute(2, 0, 1).float()
+
+    assert_same_pixels(photos, preprocessing, rebuilt)

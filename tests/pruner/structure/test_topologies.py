@@ -13,7 +13,7 @@ from zoo import randomise
 
 from infoprune import find_units, remove_units, score_units
 from infoprune.metrics import energy_distance, fisher_divergence, mutual_information
-from infoprune.runtimes.timing import latencies_ms
+from infoprune.runtimes.timing import Clock
 
 IMAGES = torch.randn(12, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(3).repeat(4)
@@ -269,7 +269,7 @@ def test_measuring_leaves_no_trace():
     find_units(model, IMAGES)
     score_units(model, [(IMAGES, LABELS)])
     pruned = remove_units(model, ["1"], IMAGES)
-    latencies_ms([model], IMAGES, 2, seconds=0)
+    Clock(batch=2).time([model], IMAGES, seconds=0)
     assert state() == before
     assert torch.equal(torch.get_rng_state(), chance)
     assert (pruned.training, pruned[0].training) == (True, False)

@@ -84,7 +84,9 @@ def test_any_way_of_saving_gives_the_same_labels(
     assert labels_of(root / "any.csv") == {"train": TRUTH}
 
 
-@pytest.mark.parametrize("line", ["my photos/{} {}", "my photos/{}, {}, 0", "{1}\t{0}", "{},{}.0", "{};{},0"])
+@pytest.mark.parametrize(
+    "line", ["my photos/{} {}", "my photos/{}, {}, 0", "{1}\t{0}", "{},{}.0", "{};{},0", "{} {:.18e}"]
+)
 def test_lists_with_numbers(root, line):
     text = "\n".join(line.format(name, 100 + NAMES.index(label)) for name, label in TRUTH.items())
     expected = {name: str(100 + NAMES.index(label)) for name, label in TRUTH.items()}
@@ -131,6 +133,9 @@ def test_unclear_columns_are_shown_and_can_be_named(root):
             "file,label,split\n000.png,a,train\n001.png,b,later\n002.png,b,train\n",
             "line 3: the split 'later'",
         ),
+        ("".join(f"00{n}.png,{n % 2}\n" for n in range(6)) + "006.png,n/a\n", "line 7: 'n/a' is no label"),
+        ("000.png,a\n001.png,#N/A\n002.png,a\n", "line 2: '#N/A' is no label"),
+        ("id,label\n000,\n001,\n", "line 2: 000 has no label"),
         ("\n,\n", "is empty"),
         ("file,label\n", "no column names images"),
     ],

@@ -1,0 +1,71 @@
+"""The statistic, on a simulated clock, and the runtimes that it times."""
+
+import json
+import sys
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+import toys
+from harness import flags
+
+from infoprune.runtimes import timing
+
+
+@pytest.fixture
+def simulated(monkeypatch):
+    """Times tasks of 4 and 2 ms. `delay` gives what other work adds to a pass."""
+    now = [0.0]
+    monkeypatch.setattr(timing, "_now", lambda: now[0])
+
+    def timed(delay):
+        def task(seconds):
+            now[0] += seconds + delay(seconds, now[0])
+
+        return timing.in_turns([lambda: task(0.004), lambda: task(0.002)], 1)
+
+    return timed
+
+
+@pytest.mark.filterwarnings("error")
+def test_stalls_in_most_passes_do_not_move_it(simulated):
+    chance = np.random.default_rng(0)
+    result = simulated(lambda seconds, _: 0.01 * chance.poisson(250 * seconds) + chance.uniform(0, 1e-5))
+    assert result.ms == pytest.approx([4, 2], rel=0.01)
+    assert result.interval[0] <= result.speedup <= result.interval[1] < 2.02
+
+
+def test_noise_that_does_move_it_is_said(simulated):
+    with pytest.warns(UserWarning, match="noisy.*could be 1.17× to 2.00×"):
+        assert simulated(lambda _, now: 0.01 * (now > 0.1)).is_noisy
+
+
+def test_threads_are_set_for_the_timing_alone():
+    seen = []
+    model = toys.net(ending=lambda main, _: (seen.append(torch.get_num_threads()), main)[1])
+    timing.Clock(threads=2).time([model], torch.zeros(1, 3, 8, 8), 0)
+    assert (set(seen), torch.get_num_threads()) == ({2}, 1)
+
+
+def test_a_run_is_timed_in_onnx_runtime(tmp_path, cli, monkeypatch):
+    seen, run = set(), onnxruntime.InferenceSession.run
+
+    def noted(session, outputs, inputs):
+        seen.add((session.get_session_options().intra_op_num_threads, len(inputs["images"])))
+        return run(session, outputs, inputs)
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", noted)
+    out = toys.prune(
+        toys.net(), tmp_path / "run", runtime="onnx", latency_threads=1, latency_batch=3, train_epochs=0
+    )
+    assert (
+        seen == {(1, 3)}
+        and json.loads(cli("inspect", out, "--json").out)["clock"] == "ONNX Runtime on 1 thread"
+    )
+
+
+def test_a_missing_runtime_is_refused_before_any_work(tmp_path, trained, refused, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    assert ".[onnx]" in refused("run", *flags(out=tmp_path / "run", runtime="onnx", **trained))
+    assert not (tmp_path / "run").exists()
