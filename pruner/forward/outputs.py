@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,8 +12,20 @@ from torch.utils.weak import WeakIdKeyDictionary
 from ..errors import InputError
 from .inputs import Inputs, call, cloned, tensors_in
 
-SQUASHES = {"softmax", "log_softmax", "sigmoid", "sigmoid_"}
-RESHAPES = {"squeeze", "view", "reshape", "flatten", "__getitem__", "contiguous", "clone", "float", "to"}
+SQUASHES = {"softmax", "log_softmax", "sigmoid", "sigmoid_", "log_sigmoid", "special_expit"}
+_KEEPS_MEANING = {"log", "exp", "clamp", "clip", "clamp_min"}
+_RESHAPES = {
+    "type_as",
+    "squeeze",
+    "view",
+    "reshape",
+    "flatten",
+    "__getitem__",
+    "contiguous",
+    "clone",
+    "float",
+    "to",
+}
 
 _MAIN_NAMES = ("logits", "out", "output", "main")
 _SIDE_NAMES = re.compile("aux|feat|embed|hidden|att|loss", re.IGNORECASE)
@@ -34,9 +46,14 @@ def main_output(output: Any) -> Tensor:
                 "output. Name that one logits, or return it alone."
             )
         return main_output(parts[names[0]])
-    if (first := next(tensors_in(output), None)) is None:
+    if (first := next(_floats_in(output), None)) is None:
         raise InputError(f"The model returns {type(output).__name__}, which holds no logits.")
     return first
+
+
+def _floats_in(value: Any) -> Iterator[Tensor]:
+    """Whole numbers, such as a predicted class, are no logits."""
+    return (tensor for tensor in tensors_in(value) if tensor.is_floating_point())
 
 
 def _named_parts(output: Any) -> dict[Any, Any]:
@@ -45,13 +62,7 @@ def _named_parts(output: Any) -> dict[Any, Any]:
     elif hasattr(output, "_asdict"):
         output = output._asdict()
     items = output.items() if isinstance(output, Mapping) else ()
-    return {name: value for name, value in items if next(tensors_in(value), None) is not None}
-
-
-def is_distribution(output: Tensor) -> bool:
-    if output.ndim != 2 or output.shape[1] < 2:
-        return False
-    return bool((output >= 0).all() and ((output.float().sum(1) - 1).abs() < 0.01).all())
+    return {name: value for name, value in items if list(_floats_in(value))}
 
 
 class Logits(nn.Module):
@@ -75,8 +86,15 @@ class Logits(nn.Module):
             output = main_output(call(self.model, inputs))
         if output in watcher.before:
             return watcher.before[output]
-        # A softmax written out by hand, or a mean of several. Some models squash in eval mode only.
-        return output.float().clamp(min=1e-30).log() if is_distribution(output) else output
+        # Some models squash in eval mode only. Others do it by hand, or take a mean of several.
+        if output.numel() not in watcher.sizes or (output < 0).any():
+            return output
+        totals = output.reshape(len(output), -1).float().sum(1)
+        if output.shape[1:] not in ((), (1,)) and any(
+            totals.allclose(totals * 0 + each, 0.01) for each in (1, 100)
+        ):
+            return output.float().clamp(min=1e-30).log()
+        return output.float().logit(1e-7) if (output <= 1).all() else output
 
 
 class _SquashWatcher(TorchFunctionMode):
@@ -85,19 +103,24 @@ class _SquashWatcher(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.before: Any = WeakIdKeyDictionary()
+        self.sizes: set[int] = set()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs, source = getattr(func, "__name__", ""), kwargs or {}, args[0] if args else None
-        before = None
-        if isinstance(source, Tensor) and name in SQUASHES:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        source, before = args[0] if args else kwargs.get("input"), None
+        if not isinstance(source, Tensor):
+            return func(*args, **kwargs)
+        if name in SQUASHES:
             before = self.before.get(source, source.clone() if name.endswith("_") else source)
-        elif isinstance(source, Tensor) and source in self.before and name in {*RESHAPES, "log", "exp"}:
-            before = (
-                func(self.before[source], *args[1:], **kwargs) if name in RESHAPES else self.before[source]
-            )
+        elif source in self.before and name in _KEEPS_MEANING:
+            before = self.before[source]
+        elif source in self.before and name in _RESHAPES and args:
+            before = func(self.before[source], *args[1:], **kwargs)
         result = func(*args, **kwargs)
         if before is not None:
             self.before[result] = before
+        if name in SQUASHES or name == "exp":
+            self.sizes.add(result.numel())
         return result
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 
+import torch
 from torch import nn
 
 from .matching import Match, matches
@@ -19,33 +20,37 @@ def other_class_count(state: State, model: nn.Module) -> int | None:
 
 
 def fit_head_to(model: nn.Module, state: State) -> nn.Module | None:
-    """Resize or replace last layers that the checkpoint has otherwise. Returns a replacement, if any."""
+    """Follow the checkpoint in its first convolution's inputs and its head. Returns a new head, if any."""
     match = matches(state, model)[0]
     if (path := _replaced_head(model, match)) and (
         head := _head_from(match, path, model.get_submodule(path))
     ):
         model.set_submodule(path, head)
         return head
-    for key in match.misshapen:
-        path, _, name = key.rpartition(".")
-        layer, shape = model.get_submodule(path), match.found[key].shape
-        if path and name == "weight" and type(layer) is nn.Linear and shape[1:] == (layer.in_features,):
-            model.set_submodule(path, nn.Linear(layer.in_features, shape[0], layer.bias is not None))
+    first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
+    for path in (key.removesuffix(".weight") for key in match.misshapen if key.endswith(".weight")):
+        layer, weight = model.get_submodule(path), match.found[f"{path}.weight"]
+        if type(layer) is nn.Linear and weight.shape[1:] == (layer.in_features,):
+            model.set_submodule(path, nn.Linear(layer.in_features, len(weight), layer.bias is not None))
+        elif first and layer is first and weight[:, :1].shape == first.weight[:, :1].shape:
+            first.in_channels, first.weight = weight.shape[1], nn.Parameter(torch.zeros(weight.shape))
     return None
 
 
 def _replaced_head(model: nn.Module, match: Match) -> str | None:
-    """The module around the last linear layer that holds every key that differs there."""
+    """The module that holds the last linear layer, and the checkpoint's layers that the model lacks there."""
     last = [path for path, module in model.named_modules() if type(module) is nn.Linear][-1:]
-    top = f"{last[0].partition('.')[0]}." if last else "\0"
-    added = [key for key in match.beside if key.startswith(top)]
-    differing = [key for key in (*match.missing, *match.misshapen, *added) if key.startswith(top)]
-    if not added or not all(key.startswith(top) for key in match.missing):
+    top = last[0].partition(".")[0] if last else None
+    added = [
+        key.split(".")[:-1] for key in match.beside if key.startswith(f"{top}.") and key.endswith(".weight")
+    ]
+    if not added:
         return None
-    path = ".".join(os.path.commonprefix([key.split(".")[:-1] for key in (*differing, f"{last[0]}.")]))  # noqa: RUF071
+    path = ".".join(os.path.commonprefix([*added, last[0].split(".")]))  # noqa: RUF071
     parts = [each for each in model.get_submodule(path).modules() if not isinstance(each, nn.Sequential)]
-    is_plain = all(type(each) in (nn.Linear, nn.Dropout, nn.ReLU, nn.Hardswish) for each in parts)
-    return path if is_plain else None
+    return (
+        path if all(type(each) in (nn.Linear, nn.Dropout, nn.ReLU, nn.Hardswish) for each in parts) else None
+    )
 
 
 def _head_from(match: Match, path: str, old: nn.Module) -> nn.Module | None:
@@ -59,7 +64,7 @@ def _head_from(match: Match, path: str, old: nn.Module) -> nn.Module | None:
     if "weight" in state and state["weight"].ndim == 2:
         return nn.Linear(width, len(state["weight"]), "bias" in state)
     if not all(re.fullmatch(r"\d{1,2}\.\w+", key) for key in state):
-        return None
+        return _named_head(state, width)
     head, wants_activation = nn.Sequential(), False
     for index in range(max(int(key.partition(".")[0]) for key in state) + 1):
         if f"{index}.running_mean" in state:
@@ -73,3 +78,14 @@ def _head_from(match: Match, path: str, old: nn.Module) -> nn.Module | None:
         else:
             return None
     return head
+
+
+def _named_head(state: State, width: int) -> nn.Module | None:
+    """Linear layers under names of their own, in the order in which their sizes chain."""
+    layers = {key[:-7]: each for key, each in sorted(state.items()) if re.fullmatch(r"\w+\.weight", key)}
+    head = nn.Sequential()
+    while name := next((name for name, each in layers.items() if each.shape[1:] == (width,)), None):
+        if len(head):
+            head.add_module(f"before_{name}", nn.ReLU())
+        head.add_module(name, nn.Linear(width, width := len(layers.pop(name)), f"{name}.bias" in state))
+    return None if layers or not len(head) else head

@@ -57,8 +57,14 @@ def assumed_of(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any],
     assumed: Assumed = dict(enumerate(map(_constants, args)))
     assumed |= {name: ... for name, value in kwargs.items() if name in free or list(tensors_in(value))}
     for name, (position, value) in _parameters(module, args, kwargs).items():
-        assumed[position] = assumed[name] = ... if name in free else _constants(value)
+        # A whole number is mostly a size, which the steps follow. One with a default is an option.
+        is_option = type(value) is int and type(_default(module, name)) is int
+        assumed[position] = assumed[name] = ... if name in free else value if is_option else _constants(value)
     return assumed
+
+
+def _default(module: nn.Module, name: str) -> Any:
+    return inspect.signature(type(module).forward).parameters[name].default
 
 
 def _constants(value: Any) -> Any:

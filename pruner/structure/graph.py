@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..errors import InputError, first_line, raise_if_out_of_memory
 from ..forward.inputs import Inputs, call, map_tensors, tensors_in
 from ..forward.modes import measuring
-from ..forward.outputs import RESHAPES, SQUASHES, is_distribution, main_output
+from ..forward.outputs import SQUASHES, main_output
 from .macs import MacCounter
 
 _ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
@@ -94,7 +94,6 @@ class Graph:
     output: Op
     calls: Counter[str]  # How often each module ran.
     sizes: dict[str, int]  # The number of values in each parameter.
-    squashed: bool  # The output is probabilities, or their logarithms.
 
     @property
     def macs(self) -> int:
@@ -107,6 +106,11 @@ class Graph:
     @property
     def logits_shape(self) -> tuple[int, ...]:
         return (1, 2) if math.prod(self.output.shape) == 1 else self.output.shape
+
+    @cached_property
+    def squashed(self) -> bool:
+        """Whether a softmax or the like follows the last layer."""
+        return any(op.name in {*SQUASHES, "exp"} for op in ancestors(self.output, lambda op, _: op.macs > 0))
 
     @cached_property
     def uses(self) -> Counter[str]:
@@ -242,12 +246,7 @@ class _Recorder(TorchFunctionMode):
             op.overwritten |= _version(tensor) != version
         if id(logits) not in self.producers:
             raise InputError("The model's output is not computed from its input by torch operations.")
-        last = output = self.producers[id(logits)]
-        while last.name in {*RESHAPES, "log", "exp"} and last.inputs:
-            last = last.inputs[0]
-        return Graph(
-            self.ops, output, self.calls, self.sizes, last.name in SQUASHES or is_distribution(logits)
-        )
+        return Graph(self.ops, self.producers[id(logits)], self.calls, self.sizes)
 
 
 def _version(tensor: Tensor) -> int:

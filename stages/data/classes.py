@@ -66,14 +66,15 @@ def empty_classes(data: Data) -> list[str]:
 
 def _matched_by_name(data: Data, names: list[str]) -> Data:
     places = places_by_name(data.classes, names)
-    if any(place is not None for place in places) or len(names) != len(data.classes):
+    moved = any(place not in (None, own) for own, place in enumerate(places)) and not data.numbered
+    if None not in places or moved or len(names) != len(data.classes):
         # The data's own spelling stays. It also tells apart classes that a hub gives one name.
         spelling = dict(zip(places, data.classes, strict=True))
         try:
             return in_class_order(data, [spelling.get(*each) for each in enumerate(names)], "the model")
         except InputError as error:
             raise InputError(f"{error} Rename them, or give the model's order with --classes.") from error
-    if places_of_numbers(data.classes, names):  # Folders sort as 1, 10, 2.
+    if data.numbered or places_of_numbers(data.classes, names):  # Folders sort as 1, 10, 2.
         return in_class_order(data, sorted(data.classes, key=int), "the model")
     pairs = some(f"{own} as {theirs}" for own, theirs in zip(data.classes, names, strict=True))
     warn(

@@ -152,4 +152,17 @@ def open_feeds(
         if images not in readers:
             readers[images] = images.open(preprocessing, cache, device)
         feeds[name] = Feed(split, readers[images], preprocessing, device, loader_workers)
+    _check_scales(feeds)
     return feeds
+
+
+def _check_scales(feeds: dict[str, Feed]) -> None:
+    """Ready floats go to the model as they are, so nothing else would notice."""
+    spreads = {
+        name: float(feed.batch(np.arange(len(feed))[:: 1 + len(feed) // 32])[0].std())
+        for name, feed in feeds.items()
+        if feed.split.images.normalised
+    }
+    if spreads and max(spreads.values()) > 10 * min(spreads.values()):
+        found = ", ".join(f"{spread:.3g} in {name}" for name, spread in spreads.items())
+        raise InputError(f"The splits are scaled differently: their values spread by {found}. Use one scale.")

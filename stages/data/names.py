@@ -2,12 +2,14 @@
 
 import re
 import unicodedata
+from functools import lru_cache
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
+IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pg]m|avif|jp2)$", re.IGNORECASE)
 _FILLERS = "sets?|data(?:set)?|images?|imgs?|split|labels?|list|files?"
 
 
@@ -24,6 +26,7 @@ def split_named(name: str) -> str | None:
     )
 
 
+@lru_cache(4096)
 def split_mentioned(name: str) -> str | None:
     """As `split_named`, and also among other words, as in `seg_train` or `val2017`."""
     words = re.findall("[A-Z]?[a-z]+|[A-Z]+", name)
@@ -33,7 +36,9 @@ def split_mentioned(name: str) -> str | None:
 
 def likeness(name: str) -> str:
     """Equal for class names that differ only by letter case, spacing, Unicode form or leading zeros."""
-    plain = re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name).casefold()).strip()
+    plain = re.sub(
+        r"(?<=[^\W_])[\s_-]+(?=[^\W_])", " ", unicodedata.normalize("NFKC", name).casefold()
+    ).strip()
     if re.fullmatch(r"-?[0-9]{1,18}", name.strip()):
         return str(int(name))
     return plain or name

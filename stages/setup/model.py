@@ -23,6 +23,8 @@ from ..workers.seeds import Draw, seed_globals
 from .preprocessing import preprocessing_for
 from .weights import fill, read_state, with_checkpoint
 
+_MOST_HUB_CLASSES = 30_000
+
 
 @dataclass
 class Start:
@@ -52,6 +54,16 @@ def starting_model(
     built, request = _built(
         config, Request(classes, shape[0] if shape else 3), module, stored, data is not None
     )
+    if (
+        built.new_head
+        and data
+        and data.numbered
+        and len(data.classes) < (whole := int(data.classes[-1]) + 1) <= _MOST_HUB_CLASSES
+        and not stored
+    ):
+        # The numbers may count in the hub's own classes, of which some do not occur.
+        other = _built(config, replace(request, classes=whole), module, stored, True)
+        built, request = (built, request) if other[0].new_head else other
     model = workable(built.model, stored)
     known = built.preprocessing or ({"size": (32, 32)} if source in sources.BUILT_IN and not data else {})
     if stored and stored.first_format == 1:

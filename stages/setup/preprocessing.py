@@ -25,6 +25,8 @@ def preprocessing_for(
         raise InputError(f"An image size of {max(size)} is over the limit of {MAX_SIDE}. Lower --image-size.")
     defaults = _COLOUR if channels == 3 else {"mean": (0.5,), "std": (0.5,)}
     defaults = {"mean": (0.0,), "std": (1.0,)} if ready else defaults | known
+    if len(defaults["mean"]) not in (1, channels):  # The hub's are for a first layer that was replaced.
+        defaults = {"mean": (0.5,), "std": (0.5,)}
     per_channel = {}
     for name in ("mean", "std"):
         values = tuple(float(value) for value in getattr(config, name) or defaults[name])

@@ -35,10 +35,12 @@ def _item(dataset: Any, row: int, key: Key) -> tuple[Tensor, Any]:
             if isinstance(item, dict)
             else item[:2]
         )
+        label = label.cpu() if isinstance(label, Tensor) else label
+        if np.asarray(label).size != 1:
+            raise ValueError("its label must be one class, not a vector")
         if isinstance(image, Image.Image):
             return pixels_of(image), label
         pixels = torch.as_tensor(image).detach().cpu()
-        label = label.cpu() if isinstance(label, Tensor) else label
     except Exception as error:
         raise_if_out_of_memory(error)
         raise InputError(

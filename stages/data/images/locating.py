@@ -7,10 +7,9 @@ from collections import defaultdict
 from functools import cached_property
 from pathlib import Path
 
-from ..names import split_mentioned
+from ..names import IMAGE_SUFFIX, SPLIT_NAMES, split_mentioned
 from .listing import images_below
 
-IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pg]m|avif|jp2)$", re.IGNORECASE)
 _TABLE_FOLDERS = {"annotations", "labels", "lists", "meta", "metadata", "splits", "imagesets", "csv"}
 
 Parts = tuple[str, ...]
@@ -40,10 +39,31 @@ class Locator:
         suffix = IMAGE_SUFFIX.search(cell)
         return [path for path in found if not suffix or path.suffix.lower() == suffix[0].lower()]
 
-    def split_of(self, path: Path) -> str | None:
-        """The split that the file's outermost folder is named for."""
-        parts = path.parts[len(self.root.parts) : -1]
-        return next(filter(None, map(split_mentioned, parts[:2])), None)
+    def find_all(self, cells: list[str], splits: list[str], table: str) -> list[list[Path]]:
+        """Ids may repeat between folders, so rows look only in one named for their table or split."""
+        found = [self.find(cell) for cell in cells]
+        if all(map(self.as_written, cells)):
+            return found
+        homes = [
+            [path for path in paths if self._is_in(path, split, table)]
+            for paths, split in zip(found, splits, strict=True)
+        ]
+        housed = {split for split, paths in zip(splits, homes, strict=True) if paths}
+        for row, (cell, split) in enumerate(zip(cells, splits, strict=True)):
+            if self.as_written(cell) or any(map(split_mentioned, _parts(cell)[:-1])):
+                continue
+            if split in housed:
+                found[row] = homes[row] or [path for path in found[row] if self._is_loose(path)]
+            elif split == "val":  # Validation images are often drawn from the training folder.
+                found[row] = [path for path in found[row] if not self._is_in(path, "test", "")] or found[row]
+        return found
+
+    def _is_in(self, path: Path, split: str, table: str) -> bool:
+        folders = path.parts[len(self.root.parts) : -1][:2]
+        return table in folders or split in map(split_mentioned, folders)
+
+    def _is_loose(self, path: Path) -> bool:
+        return not any(self._is_in(path, split, "") for split in SPLIT_NAMES)
 
     @cached_property
     def _index(self) -> tuple[dict[Parts, list[Path]], dict[Parts, list[Path]]]:

@@ -20,6 +20,9 @@ SQUASHES = {
     "log_softmax": lambda main, _: torch.nn.functional.log_softmax(main, dim=1),
     "exp of log_softmax": lambda main, _: main.log_softmax(1).exp(),
     "sigmoid in place": lambda main, _: main.clone().sigmoid_(),
+    "clamped": lambda main, _: torch.sigmoid(input=main).clamp(1e-6, 1 - 1e-6).type_as(main),
+    "expit": lambda main, _: torch.special.expit(main),
+    "logsigmoid": lambda main, _: torch.nn.functional.logsigmoid(main),
     "reshaped": lambda main, _: main[:, :, None].softmax(1).squeeze(2),
     "before another": lambda main, side: {"out": main.softmax(1), "aux": side.softmax(1)},
 }
@@ -37,9 +40,18 @@ def test_a_squash_is_passed_by_even_where_it_saturates(name):
     assert torch.equal(logits_by(squashed), plain(IMAGES))
 
 
-def test_a_softmax_written_by_hand():
-    model = net(ending=lambda main, _: main.exp() / main.exp().sum(1, keepdim=True))
-    torch.testing.assert_close(logits_by(model), net()(IMAGES).log_softmax(1))
+@pytest.mark.parametrize(
+    ("outputs", "ending"),
+    [
+        (3, lambda main, _: main.exp() / main.exp().sum(1, keepdim=True)),
+        (3, lambda main, _: 100 * main.softmax(1)),
+        (1, lambda main, _: 1 / (1 + torch.exp(-main))),
+        (1, lambda main, _: (main.sigmoid() + main.sigmoid()) / 2),
+    ],
+)
+def test_a_squash_written_by_hand(outputs, ending):
+    found, expected = (logits_by(net(outputs, ending=each)).log_softmax(1) for each in (ending, None))
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize("epochs", [0, 1])
@@ -75,6 +87,7 @@ def test_one_output_is_a_binary_classifier(tmp_path, ending):
         lambda main, side: Pair(side, main),
         lambda main, side: Heads(side, main),
         lambda main, side: (main, side),
+        lambda main, side: (main.argmax(1), main),
     ],
 )
 def test_the_main_output_is_found(ending):

@@ -22,7 +22,7 @@ from infoprune.structure.discovery import analyse
 
 # Each is defined in another of timm's modules.
 MEMBERS = """
-    test_resnet test_efficientnet test_convnext test_vit test_nfnet test_byobnet test_mambaout
+    test_resnet tinynet_e test_convnext test_vit test_nfnet test_byobnet test_mambaout
     mobilenetv3_small_050 regnetx_002 rexnet_100 dpn48b hrnet_w18_small densenet121 ghostnet_050 resnetv2_18
     legacy_seresnet18 resnest14d skresnet18 dla34 cs3darknet_s ese_vovnet19b_dw legacy_xception xception41
     hardcorenas_a hgnetv2_b0 fasternet_t0 starnet_s050 repghostnet_050 repvit_m0_9 edgenext_xx_small

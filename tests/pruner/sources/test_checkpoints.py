@@ -113,6 +113,11 @@ HEADS = {
         "fc",
         lambda: nn.Sequential(nn.Linear(512, 9), nn.ReLU(), nn.Dropout(), nn.Linear(9, 2)),
     ),
+    "named layers": (
+        "resnet18",
+        "fc",
+        lambda: nn.Sequential(collections.OrderedDict(z=nn.Linear(512, 9), r=nn.ReLU(), a=nn.Linear(9, 2))),
+    ),
     "for a sequence": ("mobilenet_v3_small", "classifier", lambda: nn.Linear(576, 2)),
     "in a factory's": ("torchvision.models:resnet18", "fc", lambda: nn.Linear(512, 2)),
 }
@@ -125,12 +130,20 @@ def test_a_replaced_head(name, tmp_path):
     model.set_submodule(path, head())
     torch.save(randomise(model).state_dict(), tmp_path / "w.pt")
     np.savez(tmp_path / "d.npz", **dict(zip("xy", stripes(12, 2), strict=True)))
-    options = QUICK | {"train_epochs": 0, "rounds": 1, "image_size": 12, "stop_after": "score"}
+    options = QUICK | {
+        "train_epochs": 0,
+        "rounds": 1,
+        "image_size": 12,
+        "remove": 1,
+        "select": "rank",
+        "epochs": 0.1,
+    }
     out = infoprune.stages.run(
         source, tmp_path / "d.npz", weights=tmp_path / "w.pt", out=tmp_path / "run", **options
     )
     own = torchvision.models.resnet18() if ":" in source else None
     torch.testing.assert_close(infoprune.load(out, 0, model=own)(images), model(images))
+    assert infoprune.load(out, model=own)(images).shape == model(images).shape
 
 
 def test_a_hugging_face_models_own_file_as_weights(tmp_path):
@@ -140,3 +153,11 @@ def test_a_hugging_face_models_own_file_as_weights(tmp_path):
         make_config({"model": f"hf:{tmp_path}", "weights": tmp_path / "model.safetensors"}), None
     )
     torch.testing.assert_close(start.model(images).logits, model(images).logits)
+
+
+def test_a_first_layer_for_one_channel(tmp_path):
+    model, images = torchvision.models.resnet18(), torch.randn(2, 1, 12, 12)
+    model.conv1 = nn.Conv2d(1, 64, 7, 2, 3, bias=False)
+    torch.save(randomise(model).state_dict(), tmp_path / "w.pt")
+    start = starting_model(make_config({"model": "resnet18", "weights": tmp_path / "w.pt"}), None)
+    assert start.preprocessing.shape[0] == 1 and torch.equal(start.model(images), model(images))

@@ -149,7 +149,14 @@ def test_classes_follow_the_models_names(tmp_path, cli, refused):
 
     assert json.loads(cli(*words("Sea cat, Felis marina", "Ant", "Bee")).out)["top1"] == 40
     assert "paired in order: ant as x" in cli(*words("x", "y", "z")).err
+    assert "paired in order: ant as ants" in cli(*words("ants", "bee", "cats")).err
     assert "unknown classes: sea_cat" in refused(*words("cat", "ant", "bee"))
+
+
+def test_numbers_with_a_gap_keep_the_hubs_head(tmp_path, cli):
+    np.savez(tmp_path / "d.npz", x=np.zeros((4, 8, 8, 3), np.uint8), y=[0, 2, 2, 2])
+    words = flags(model=hub_folder(tmp_path / "hub", ["x", "y", "z"]), data=tmp_path / "d.npz")
+    assert json.loads(cli("evaluate", *words, "--json").out)["top1"] == 25
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -149,3 +149,14 @@ def test_layers_that_only_several_removals_leave_dead():
     assert "side.weight" in remove_units(model, ["first"], IMAGES).state_dict()
     pruned = remove_units(model, ["first", "second"], IMAGES)
     assert not list(pruned.parameters()) and torch.equal(pruned(IMAGES), IMAGES.flatten(1))
+
+
+def test_a_number_that_picks_a_path_is_refused():
+    class Counting(Two):
+        def forward(self, x, times=1):
+            return super().forward(x if times == 1 else -x)
+
+    pruned = remove_units(Counting(masking), ["a"], IMAGES)
+    assert torch.equal(pruned(IMAGES, times=1), pruned(IMAGES))
+    with pytest.raises(ValueError, match="argument times"):
+        pruned(IMAGES, times=2)

@@ -10,6 +10,7 @@ import torch
 import toys
 from harness import QUICK, fill, flags, start, wait
 from PIL import Image
+from torch.utils.data import TensorDataset
 
 from infoprune.saved.records import Preprocessing
 from infoprune.stages.config.parsing import make_config
@@ -171,3 +172,11 @@ def test_a_script_without_a_main_guard_under_spawn(tmp_path):
     )
     code, output = wait(start([tmp_path / "script.py"], [sys.executable]))
     assert code == 1 and '__name__ == "__main__"' in output.splitlines()[-1] and "is writing" not in output
+
+
+def test_datasets_on_different_scales_or_with_vectors_for_labels(tmp_path):
+    images, labels = toys.dataset(12).tensors
+    with pytest.raises(ValueError, match="scaled differently"):
+        toys.prune(toys.net(), tmp_path / "run", val=TensorDataset(images * 255, labels))
+    with pytest.raises(ValueError, match="one class, not a vector"):
+        toys.prune(toys.net(), tmp_path / "run", data=TensorDataset(images, torch.eye(3)[labels]))

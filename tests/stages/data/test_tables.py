@@ -135,7 +135,15 @@ def test_unclear_columns_are_shown_and_can_be_named(root):
         ),
         ("".join(f"00{n}.png,{n % 2}\n" for n in range(6)) + "006.png,n/a\n", "line 7: 'n/a' is no label"),
         ("000.png,a\n001.png,#N/A\n002.png,a\n", "line 2: '#N/A' is no label"),
-        ("id,label\n000,\n001,\n", "line 2: 000 has no label"),
+        ("id,label\n000,\n001,\n", "line 2: 000.png has no label"),
+        ('000.png,a,"dim\n001.png,b,fine\n002.png,a,fine\n', "starts on line 1 runs over other rows"),
+        ('000.png,a,x\n001.png,b,"dim\n002.png,a,x\n003.png,a,dim"\n', "starts on line 2 runs over"),
+        ("file,x,y,kind\n000.png,1,1,a\n001.png,2,1,b\n002.png,2,3,a\n", "not clear which column"),
+        (
+            "file,label,is_valid\n000.png,a,WAHR\n001.png,b,FALSCH\n",
+            "line 2: the split 'WAHR' is not true or",
+        ),
+        ("file,label,mode\n000.png,a,train\n001.png,b,eval\n", "line 3: the split 'eval'"),
         ("\n,\n", "is empty"),
         ("file,label\n", "no column names images"),
     ],
@@ -198,3 +206,53 @@ def test_a_table_gives_the_same_run_as_folders(tmp_path):
         for data in (table, photos)
     ]
     assert differences(*runs) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (
+            "000.png red fox train\n001.png Boeing 707 train\n002.png red fox test",
+            "red fox|Boeing 707|red fox",
+        ),
+        ("000 Boeing 707\n001 A320\n002 Boeing 707", "Boeing 707|A320|Boeing 707"),
+        ("col1,col2\n000.png,c0\n001.png,c1\n002.png,c0", "c0|c1|c0"),
+        ("# a note\n# label,image\n# 1,000.png\n# 2,001.png\n# more\n# 1,002.png", "# 1|# 2|# 1"),
+        ("000.png,AB\n001.png,AB-\n002.png,ab", "AB|AB-|AB"),
+        ("image,label,dataset,is_test\n000,a,x,no\n001,b,y,no\n002,a,x,yes", "a|b|a"),
+        ('image,label,note\n000,a,"two\nlines, really"\n001,b,\n002,a,', "a|b|a"),
+    ],
+)
+def test_rows_that_could_be_misread(root, text, expected):
+    found = labels_of(written(root, text))
+    assert (
+        "|".join(label for _, label in sorted((found["train"] | found.get("test", {})).items())) == expected
+    )
+
+
+def test_word_ids_are_not_taken_for_titles(tmp_path):
+    for name in "wxyz":
+        fill(tmp_path, ["photos"], 1, f"{name}.png")
+    assert len(labels_of(written(tmp_path, "w,ant\nx,bee\ny,cat\nz,cat\n"))["train"]) == 4
+
+
+def test_ids_beside_names_give_their_order(root):
+    path = written(root, "image,class_id,class_name\n000,1,ant\n001,0,bee\n002,1,ant\n")
+    assert read_data(make_config({"data": path}), {}).classes == ["bee", "ant"]
+
+
+def test_a_table_looks_in_the_folder_of_its_own_name_and_does_not_guess(tmp_path):
+    fill(tmp_path, ["train", "holdout"])
+    for role in ("test", "val"):
+        data = read_data(
+            make_config({"data": written(tmp_path, "0.png,a\n1.png,b\n", "holdout.csv")}), {}, role
+        )
+        assert {path.parent.name for path in data.splits[role].images.paths} == {"holdout"}
+        with pytest.raises(ValueError, match="could be"):
+            read_data(make_config({"data": written(tmp_path, "0.png,a\n1.png,b\n", "other.csv")}), {}, role)
+
+
+def test_numbers_that_reorder_class_folders_are_warned_of(tmp_path):
+    written(fill(tmp_path, "ab", 2), "a/0.png 1\na/1.png 1\nb/0.png 0\nb/1.png 0\n", "train.txt")
+    with pytest.warns(UserWarning, match="in the order b, a"):
+        labels_of(tmp_path)
