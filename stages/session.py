@@ -61,12 +61,8 @@ def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack) -> None
 
 def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
     describe_input(run, config)
-    task, trainer, results = (
-        method.measure.task,
-        method.recovery.trainer,
-        first.workers.on_first(first.folder.results),
-    )
-    if not results:
+    task, trainer = method.measure.task, method.recovery.trainer
+    if not (results := first.workers.on_first(first.folder.results)):
         warn_of_overlap({"train": trainer.feed} | method.measure.feeds)
         if run.origin == "trained" and config.train_epochs:  # Fine-tuning would hide a mistake in the input.
             metric = evaluate(method.original, task, trainer.val, first.workers, "Starting accuracy").metric

@@ -57,18 +57,22 @@ def from_timm(name: str, request: Request) -> Built:
         # Some of timm's architectures have no published weights.
         pretrained = request.pretrained and (":" in name or timm.get_pretrained_cfg(name).has_weights)
         model = timm.create_model(name, pretrained=pretrained, num_classes=request.classes)
-    recipe = timm.data.resolve_model_data_config(model)
+    preprocessing = _timm_preprocessing(timm.data.resolve_model_data_config(model))
+    new_head = pretrained and model.num_classes != model.pretrained_cfg.get("num_classes")
+    names = model.pretrained_cfg.get("label_names") if pretrained and not new_head else None
+    return Built(
+        model, pretrained, new_head, preprocessing, classes=names if isinstance(names, list) else None
+    )
+
+
+def _timm_preprocessing(recipe: dict[str, Any]) -> dict[str, Any]:
     (_, height, width), share = recipe["input_size"], recipe["crop_pct"]
     modes: Any = {"squash": "exact", "border": "contain"}
     mode = modes.get(recipe["crop_mode"], "shortest" if height == width else "cover")
     preprocessing = {key: recipe[key] for key in ("mean", "std", "interpolation")}
     preprocessing |= {"size": (height, width), "crop": None if mode == "exact" else share}
     preprocessing |= {"resize": Resize((int(height / share), int(width / share)), mode)}
-    new_head = pretrained and model.num_classes != model.pretrained_cfg.get("num_classes")
-    names = model.pretrained_cfg.get("label_names") if pretrained and not new_head else None
-    return Built(
-        model, pretrained, new_head, preprocessing, classes=names if isinstance(names, list) else None
-    )
+    return preprocessing
 
 
 def from_hugging_face(name: str, request: Request) -> Built:
@@ -126,6 +130,8 @@ def _hugging_face_preprocessing(transformers: Any, name: str, config: Any) -> di
             f"hf:{name} has no image processor. Check --mean and --std against its training.", stacklevel=1
         )
         return known
+    if recipe := getattr(processor, "data_config", None):  # A timm model that transformers wraps.
+        return _timm_preprocessing(recipe)
     return known | preprocessing_of(processor)
 
 

@@ -117,6 +117,14 @@ def test_hugging_face(photos, family, options, backend):
     )
 
 
+def test_a_timm_model_that_transformers_wraps(photos, tmp_path):
+    model = timm.create_model("test_resnet")
+    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    start = starting_model(make_config({"model": f"hf:{tmp_path}"}), None)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    assert_same_pixels(photos, start.preprocessing, transform)
+
+
 def test_a_processor_that_cannot_be_followed_is_said_to_be_so():
     class Mirroring(transformers.ViTImageProcessor):
         def __call__(self, image, **options):

@@ -13,6 +13,7 @@ from harness import (
     differences,
     fill,
     finish,
+    flags,
     flip_bit,
     free_port,
     snapshot,
@@ -244,9 +245,9 @@ def test_a_run_outlives_its_weights_file(trained, tmp_path, cli):
 def test_scores_policy_and_accuracy_agree_across_worker_counts(trained, tmp_path, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
     settings = trained | {"remove": 4, "stop_after": "select"}  # Two rounds: fewer than three workers.
-    one, *others = (
-        infoprune.stages.run(out=tmp_path / str(count), nproc=count, **settings) for count in (1, 2, 3)
-    )
+    one, two = (infoprune.stages.run(out=tmp_path / str(count), nproc=count, **settings) for count in (1, 2))
+    finish(["run", *flags(out=tmp_path / "3", nproc=3, **settings)])
+    others = two, tmp_path / "3"
     for other in others:
         for name in ("scores", "greedy", "policy"):
             np.testing.assert_allclose(
