@@ -119,7 +119,8 @@ def test_hugging_face(photos, family, options, backend):
 
 def test_a_timm_model_that_transformers_wraps(photos, tmp_path):
     model = timm.create_model("test_resnet")
-    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    config = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": model.pretrained_cfg}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     start = starting_model(make_config({"model": f"hf:{tmp_path}"}), None)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     assert_same_pixels(photos, start.preprocessing, transform)
