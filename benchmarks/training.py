@@ -72,6 +72,7 @@ def distillation(arguments: Namespace) -> None:
     method, stage = cifar_method(arguments)
     fast, straightforward = (teacher_of(method) for _ in range(2))
     straightforward.model = copy.deepcopy(method.original).to(memory_format=torch.channels_last)
+    straightforward.logits.model = straightforward.model
     straightforward.chunk = method.recovery.trainer.settings.batch_size
     teachers = {"ours": fast, "straightforward": straightforward, "no teacher": None}
     times = medians(

@@ -12,8 +12,9 @@ from ..structure.graph import Graph
 from ..structure.placeholders import replace_module
 from .copying import copied
 from .inputs import Inputs, first_tensor, in_layout, tensors_in, varied_pair
+from .logits import Logits
 from .modes import measuring
-from .outputs import Logits, agree, output_for
+from .outputs import agree, output_for
 
 _CACHE_VALUES = 2**19  # Activations of this size stay in a CPU's cache from one layer to the next.
 _THREADED_VALUES = 2**22  # Threads meet after each layer, which costs more than the cache saves.

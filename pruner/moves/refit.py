@@ -10,8 +10,9 @@ from torch.nn import functional
 
 from ..forward.copying import has_plain_weight
 from ..forward.inputs import Inputs, cloned
+from ..forward.logits import Logits
 from ..forward.modes import batch_norms, head_inputs, measuring
-from ..forward.outputs import Logits, agree, output_for
+from ..forward.outputs import agree, output_for
 from ..structure.branches import Branch, Structure
 from ..structure.graph import Op
 from ..structure.taps import tapped

@@ -89,11 +89,16 @@ def in_turns(tasks: Sequence[Callable[[], object]], seconds: float) -> Timing:
 
 
 def _summary(turns: np.ndarray) -> Timing:
-    def steady(part: np.ndarray) -> list[float]:
+    def undisturbed(part: np.ndarray) -> list[float]:
         return [float(np.median(times[times <= _UNDISTURBED * times.min()])) for times in part.T]
 
-    ratios = [ms[0] / ms[-1] for ms in map(steady, [turns, *np.array_split(turns, _SPELLS)])]
-    return Timing(steady(turns), (min(ratios), max(ratios)))
+    spells = np.array_split(turns, _SPELLS)
+    ms, by_spell = undisturbed(turns), [undisturbed(spell) for spell in spells]
+    if any((spell.min(0) > _UNDISTURBED * turns.min(0)).any() for spell in spells):
+        # Quiet passes are rare, and the shorter task would get more of them.
+        ms = np.median(turns, 0).tolist()
+    ratios = [each[0] / each[-1] for each in (ms, *by_spell)]
+    return Timing(ms, (min(ratios), max(ratios)))
 
 
 def _turn(tasks: Sequence[Callable[[], object]]) -> list[float]:

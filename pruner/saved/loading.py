@@ -41,7 +41,7 @@ def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | No
 
 def chosen_result(files: RunFiles, stage: int | None) -> Result:
     """That stage's, or by default the run's."""
-    files.run()
+    files.run()  # Refuses what is no run folder, or is of a newer format.
     if stage is not None and (result := files.manifest(stage).result):
         return result
     if not (results := files.all_results()):
@@ -90,9 +90,8 @@ def workable(model: nn.Module, run: Run | None, copy: bool = False) -> nn.Module
     """The model as every entry point takes it: without wrappers, on the CPU, in float32."""
     first_rules = run is not None and run.architecture.first_format == 1
     # Format 1 left a wrapper on what a factory returned, and so it is in the names of units and weights.
-    if not (
-        first_rules and run and all(each.name.startswith(("module.", "_orig_mod.")) for each in run.units)
-    ):
+    names = [unit.name for unit in run.units] if run and first_rules else []
+    if not names or not all(name.startswith(("module.", "_orig_mod.")) for name in names):
         model = bare(model)
     model = copied(model) if copy else model
     if first_rules:

@@ -15,8 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError, first_line, raise_if_out_of_memory
 from ..forward.inputs import Inputs, call, map_tensors, tensors_in
+from ..forward.logits import SQUASHES
 from ..forward.modes import measuring
-from ..forward.outputs import SQUASHES, main_output
+from ..forward.outputs import main_output
 from .macs import MacCounter
 
 _ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}

@@ -72,9 +72,10 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
             data = read_data(config, {}, first_format=files.run().first_format)
         else:
             data = read_data(config, {}, "train" if config.val or config.test else "test")
-        start = (
-            from_run(files, arguments.stage, config, data, None) if files else starting_model(config, data)
-        )
+        if files:
+            start = from_run(files, arguments.stage, config, None if is_runs_own else data, None)
+        else:
+            start = starting_model(config, data)
         if start.origin == "new head":
             raise InputError(
                 f"{config.model} was trained for other classes than the data's {len(data.classes)}. "

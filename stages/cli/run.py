@@ -13,6 +13,7 @@ from ..console import is_first_worker
 from ..report.overview import describe, overview
 from ..store.folder import RunFolder
 from ..workers.launch import launch
+from ..workers.process import collector_paused
 
 
 def main(arguments: Namespace) -> int:
@@ -36,10 +37,7 @@ def _import_torch() -> None:
     """Torch's objects last as long as the process, and sweeping them for garbage costs seconds."""
     if "torch" in sys.modules:
         return
-    gc.disable()
-    try:
+    with collector_paused():
         import_module("torch")
-    finally:
         gc.freeze()
-        gc.enable()
     atexit.register(gc.freeze)

@@ -52,14 +52,14 @@ def matched_to_model(data: Data, outputs: int, names: list[str] | None) -> Data:
         return data
     if data.numbered and outputs == int(data.classes[-1]) + 1:  # Some of its classes do not occur.
         return in_class_order(data, [str(number) for number in range(outputs)], "the model")
-    empty = empty_classes(data)
+    empty = _empty_classes(data)
     if outputs == len(data.classes) - len(empty):
         warn(f"Classes with no images are left out, as the model has none for them: {some(empty)}.")
         return in_class_order(data, [name for name in data.classes if name not in empty], "the model")
     return data
 
 
-def empty_classes(data: Data) -> list[str]:
+def _empty_classes(data: Data) -> list[str]:
     used = {label for split in data.splits.values() for label in np.unique(split.labels)}
     return [name for label, name in enumerate(data.classes) if label not in used]
 

@@ -42,61 +42,61 @@ def starting_model(
     config: Config, data: Data | None, module: nn.Module | None = None, stored: Run | None = None
 ) -> Start:
     """Without `data`, the model keeps its own number of classes. `stored` is the run that is going on."""
-    source = config.model or "resnet20"
+    source, began_in_format_1 = config.model or "resnet20", stored is not None and stored.first_format == 1
     if module is None and RunFiles(source).exists():
         if config.weights:
             raise InputError("A run folder brings its own weights. Leave out --weights.")
-        return from_run(RunFiles(source), None, config, data, None)
+        return from_run(RunFiles(source), None, config, None if began_in_format_1 else data, None)
     seed_globals(config.seed, Draw.WEIGHTS)
     images = data.any_images if data else None
     shape = images.shape() if images else None
     classes = stored.architecture.classes if stored else len(data.classes) if data else None
-    built, request = _built(
-        config, Request(classes, shape[0] if shape else 3), module, stored, data is not None
-    )
-    if (
-        built.new_head
-        and data
-        and data.numbered
-        and len(data.classes) < (whole := int(data.classes[-1]) + 1) <= _MOST_HUB_CLASSES
-        and not stored
-    ):
-        # The numbers may count in the hub's own classes, of which some do not occur.
-        other = _built(config, replace(request, classes=whole), module, stored, True)
-        built, request = (built, request) if other[0].new_head else other
+    request = Request(classes, shape[0] if shape else 3, pretrained=":" in source and data is not None)
+    module = None if module is None else workable(module, stored, copy=True)
+    built, request = _built(config, request, module)
+    if built.new_head and data and not stored:
+        built, request = _with_the_hubs_head(config, request, data) or (built, request)
     model = workable(built.model, stored)
+
     known = built.preprocessing or ({"size": (32, 32)} if source in sources.BUILT_IN and not data else {})
-    if stored and stored.first_format == 1:
+    if stored and began_in_format_1:
         known, images = vars(stored.preprocessing), None
     channels = _channels(model, request.channels, known.get("size"), config, data is not None)
-    first_format = stored.architecture.first_format if stored else FORMAT_VERSION
     architecture = Architecture(
-        source if module is None else None, request.classes, channels, built.config, [], first_format
+        source=source if module is None else None,
+        classes=request.classes,
+        channels=channels,
+        config=built.config,
+        removed_before=[],
+        first_format=stored.architecture.first_format if stored else FORMAT_VERSION,
     )
     origin: Origin = "new head" if built.new_head else "trained" if built.pretrained else "scratch"
-    return Start(
-        model, origin, architecture, preprocessing_for(config, known, images, channels), built.classes
-    )
+    preprocessing = preprocessing_for(config, known, images, channels)
+    return Start(model, origin, architecture, preprocessing, built.classes)
 
 
-def _built(
-    config: Config, request: Request, module: nn.Module | None, stored: Run | None, has_data: bool
-) -> tuple[Built, Request]:
+def _built(config: Config, request: Request, module: nn.Module | None) -> tuple[Built, Request]:
     source, weights = config.model or "resnet20", config.weights
-    if module is not None:
-        model = workable(module, stored, copy=True)
-        if weights:
-            fill(model, read_state(weights, config.allow_pickle, data_home(config)), weights)
-        return Built(model, pretrained=True), request
     if not weights:
-        return sources.build(source, replace(request, pretrained=":" in source and has_data)), request
-    if not (weights.isupper() and Path(weights).name == weights):
-        return with_checkpoint(
-            source, request, read_state(weights, config.allow_pickle, data_home(config)), weights
-        )
-    if torchvision_weights(source, weights) is None:
-        raise InputError(f"{weights} is neither a file nor a torchvision weights tag of {source}.")
-    return from_torchvision(source, replace(request, pretrained=True), weights), request
+        return sources.build(source, request) if module is None else Built(module, pretrained=True), request
+    if module is None and weights.isupper() and Path(weights).name == weights:
+        if torchvision_weights(source, weights) is None:
+            raise InputError(f"{weights} is neither a file nor a torchvision weights tag of {source}.")
+        return from_torchvision(source, replace(request, pretrained=True), weights), request
+    state = read_state(weights, config.allow_pickle, data_home(config))
+    if module is None:
+        return with_checkpoint(source, replace(request, pretrained=False), state, weights)
+    fill(module, state, weights)
+    return Built(module, pretrained=True), request
+
+
+def _with_the_hubs_head(config: Config, request: Request, data: Data) -> tuple[Built, Request] | None:
+    """Labels that are numbers may count in the hub's own classes, of which some do not occur."""
+    whole = int(data.classes[-1]) + 1 if data.numbered else 0
+    if not len(data.classes) < whole <= _MOST_HUB_CLASSES:
+        return None
+    built, request = _built(config, replace(request, classes=whole), None)
+    return None if built.new_head else (built, request)
 
 
 def _channels(
@@ -122,13 +122,8 @@ def from_run(
         module = own_architecture(config.architecture, run.architecture)
     architecture = replace(run.architecture, removed_before=run.architecture.removed_before + result.removed)
     ready = data.any_images if data and data.any_images.normalised else None
-    known = vars(run.preprocessing)
-    preprocessing = preprocessing_for(
-        config.model_copy(update={"image_size": config.image_size or known["size"]}),
-        known,
-        ready,
-        architecture.channels,
-    )
+    sized = config.model_copy(update={"image_size": config.image_size or run.preprocessing.size})
+    preprocessing = preprocessing_for(sized, vars(run.preprocessing), ready, architecture.channels)
     return Start(load_unwrapped(files, result, module), "trained", architecture, preprocessing, run.classes)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from infoprune.forward.inputs import Inputs
-from infoprune.forward.outputs import Logits
+from infoprune.forward.logits import Logits
 
 from ..tasks import Task
 from ..workers.group import Workers

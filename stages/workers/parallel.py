@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from infoprune.forward.outputs import Logits
+from infoprune.forward.logits import Logits
 
 from .group import Workers
 

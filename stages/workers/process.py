@@ -1,6 +1,7 @@
 """State that belongs to the whole process. A library call leaves it as it was."""
 
 import ctypes
+import gc
 import logging
 import os
 import sys
@@ -44,6 +45,18 @@ def repeatable(on_gpu: bool) -> Iterator[None]:
             torch.use_deterministic_algorithms(True, warn_only=True)
             torch.backends.cudnn.benchmark = False
         yield
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making many objects that last: the garbage collector would sweep them again and again."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def keep_freed_memory() -> None:

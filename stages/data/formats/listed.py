@@ -7,6 +7,7 @@ import numpy as np
 from infoprune.errors import InputError, some
 
 from ...console import warn
+from ...workers.process import collector_paused
 from ..columns import labels_from
 from ..images.files import FileImages
 from ..images.listed import Entry, ImageList, ListReader
@@ -19,6 +20,7 @@ from ..tables import SUFFIXES, EmptyTableError
 from . import Source
 
 
+@collector_paused()
 def read(source: Source) -> Data | None:
     if source.path.is_file():
         tables = {source.role: source.path} if source.path.suffix.lower() in SUFFIXES else {}

@@ -25,24 +25,26 @@ class Locator:
         self.folder = table_folder
         self.root = table_folder.parent if table_folder.name.lower() in _TABLE_FOLDERS else table_folder
 
-    def as_written(self, cell: str) -> Path | None:
+    def _as_written(self, cell: str) -> Path | None:
         path = os.path.join(self.folder, cell.replace("\\", "/"))  # noqa: PTH118
         return Path(path) if os.path.isfile(path) else None  # noqa: PTH113
 
     def find(self, cell: str) -> list[Path]:
-        if path := self.as_written(cell):
-            return [path]
+        return [path] if (path := self._as_written(cell)) else self._looked_up(cell)
+
+    def _looked_up(self, cell: str) -> list[Path]:
         parts = _parts(cell)
         by_tail, by_whole = self._index
-        longer = (by_whole[parts[start:]] for start in range(1, len(parts)) if parts[start:] in by_whole)
-        found = by_tail.get(parts) or next(longer, [])
+        tails = _tails(parts)
+        found = by_tail.get(tails[0]) or next((by_whole[tail] for tail in tails if tail in by_whole), [])
         suffix = IMAGE_SUFFIX.search(cell)
         return [path for path in found if not suffix or path.suffix.lower() == suffix[0].lower()]
 
     def find_all(self, cells: list[str], splits: list[str], table: str) -> list[list[Path]]:
         """Ids may repeat between folders, so rows look only in one named for their table or split."""
-        found = [self.find(cell) for cell in cells]
-        if all(map(self.as_written, cells)):
+        written = [self._as_written(cell) for cell in cells]
+        found = [[path] if path else self._looked_up(cell) for cell, path in zip(cells, written, strict=True)]
+        if all(written):
             return found
         homes = [
             [path for path in paths if self._is_in(path, split, table)]
@@ -50,7 +52,7 @@ class Locator:
         ]
         housed = {split for split, paths in zip(splits, homes, strict=True) if paths}
         for row, (cell, split) in enumerate(zip(cells, splits, strict=True)):
-            if self.as_written(cell) or any(map(split_mentioned, _parts(cell)[:-1])):
+            if written[row] or any(map(split_mentioned, _parts(cell)[:-1])):
                 continue
             if split in housed:
                 found[row] = homes[row] or [path for path in found[row] if self._is_loose(path)]
@@ -66,15 +68,20 @@ class Locator:
         return not any(self._is_in(path, split, "") for split in SPLIT_NAMES)
 
     @cached_property
-    def _index(self) -> tuple[dict[Parts, list[Path]], dict[Parts, list[Path]]]:
+    def _index(self) -> tuple[dict[str, list[Path]], dict[str, list[Path]]]:
         by_tail, by_whole = defaultdict(list), defaultdict(list)
         for path in images_below(self.root):
             if IMAGE_SUFFIX.search(path.name):
-                parts = _parts("/".join(path.parts[len(self.root.parts) :]))
-                by_whole[parts].append(path)
-                for start in range(len(parts)):
-                    by_tail[parts[start:]].append(path)
+                tails = _tails(_parts("/".join(path.parts[len(self.root.parts) :])))
+                by_whole[tails[0]].append(path)
+                for tail in tails:
+                    by_tail[tail].append(path)
         return by_tail, by_whole
+
+
+def _tails(parts: Parts) -> list[str]:
+    """The whole path first, and the bare name last."""
+    return ["/".join(parts[start:]) for start in range(len(parts))]
 
 
 def _parts(cell: str) -> Parts:

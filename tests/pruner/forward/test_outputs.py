@@ -9,7 +9,7 @@ from harness import differences, summary
 from toys import dataset, net, prune
 
 import infoprune
-from infoprune.forward.outputs import Logits
+from infoprune.forward.logits import Logits
 from infoprune.structure.graph import record_graph
 
 IMAGES = dataset(6).tensors[0]

@@ -75,3 +75,21 @@ def test_every_entry_point_takes_what_run_takes(tmp_path, cli, factory, channels
     measured = json.loads(cli("evaluate", out, "--architecture", source, "--json").out)
     assert measured["top1"] == summary(out)["stages"][1]["val_top1"]
     assert cli("export", out, "--architecture", source, "--to", tmp_path / "model.pt2").code == 0
+
+
+def test_ready_floats_are_normalised_once(tmp_path, cli):
+    pixels, labels = toys.stripes(150)
+    mean, std = (np.array(each)[:, None, None] for each in ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
+    for name, x in (("pixels", pixels), ("ready", (pixels / 255 - mean) / std)):
+        np.savez(tmp_path / f"{name}.npz", x=x, y=labels)
+    source, settings = f"{toys.__file__}:Net", QUICK | {"train_epochs": 8, "remove": 1}
+
+    def top1(out, *words):
+        return json.loads(cli("evaluate", out, "--architecture", source, "--json", *words).out)["top1"]
+
+    out = infoprune.stages.run(source, tmp_path / "pixels.npz", out=tmp_path / "a", **settings)
+    assert top1(out, "--data", tmp_path / "ready.npz") == top1(out, "--data", tmp_path / "pixels.npz") > 60
+    out = infoprune.stages.run(
+        source, tmp_path / "ready.npz", out=tmp_path / "b", mean=-9, std=0.3, **settings
+    )
+    assert top1(out) == summary(out)["stages"][1]["val_top1"]
