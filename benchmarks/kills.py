@@ -12,13 +12,14 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 
+from forks import Fork
 from harness import differences, finish, start, victim_run, write_digits
 
 from infoprune.stages.report.overview import overview
 from infoprune.stages.store.folder import RunFolder
 
 
-def start_working(words: list[str]) -> subprocess.Popen:
+def start_working(words: list[str]) -> Fork:
     """Return once the run holds its folder: a kill during the imports would test nothing."""
     process = start(words)
     for line in process.stdout:

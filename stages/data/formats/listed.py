@@ -85,14 +85,12 @@ def _data(listed: list[Entry], order: list[str] | None, origin: Path) -> Data:
 
 
 def _warn_if_folders_differ(labels: np.ndarray, listed: list[Entry], origin: Path) -> None:
-    folders = [
-        name for _, name in sorted(set(zip(labels, (each.path.parent.name for each in listed), strict=True)))
-    ]
-    if (
-        len(set(folders)) == len(folders) == len(set(labels))
-        and folders != sorted(folders)
-        and origin.is_dir()
-    ):
+    """Without its tables, the folder would give the same classes in another order."""
+    pairs = set(zip(labels, (each.path.parent.name for each in listed), strict=True))
+    folders = [name for _, name in sorted(pairs)]
+    one_level = len({each.path.parent.parent for each in listed}) <= len({each.split for each in listed})
+    same_classes = len(set(folders)) == len(folders) == len(set(labels))
+    if origin.is_dir() and one_level and same_classes and folders != sorted(folders):
         warn(
             f"The tables put the class folders in the order {some(folders)}, which is taken. For weights "
             "that were trained on the sorted folders, pass the folders themselves as --data, --val and "

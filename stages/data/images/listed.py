@@ -55,7 +55,7 @@ class ListReader:
         title = table.header[column] if table.header and column is not None else None
         entries = _usable(table, list(map(Entry, splits or [role] * len(paths), paths, labels)))
         if entries:
-            where = "the images' folders" if column is None else f"the column {title or column + 1}"
+            where = "the images' folders" if column is None else f"in column {title or column + 1}"
             say(f"{path.name}: the labels are {where} (--label-column picks another)")
         return ImageList(entries, title, None if column is None else class_order(table, column))
 
