@@ -1,7 +1,6 @@
 from functools import partial
 from itertools import combinations
 
-import dcor
 import numpy as np
 import pytest
 import torch
@@ -34,17 +33,20 @@ def test_energy_by_hand():
     assert energy_distance(features, labels, biased=True) == pytest.approx(2 * 4.5 - 0.5 - 1)
 
 
-@pytest.mark.parametrize("width", [1, 40, 9000])
-def test_energy_matches_dcor_in_both_forms(width):
-    features, labels = sample(sizes=(20, 45, 30, 12), width=width)
-    groups = [features[labels == label].astype(float) for label in range(4)]
-    unbiased = [
-        dcor.energy_distance(*pair, estimation_stat="u_statistic") for pair in combinations(groups, 2)
-    ]
-    published = max(dcor.energy_distance(groups[1], groups[other]) for other in (0, 2, 3))
-    assert energy_distance(features, labels) == pytest.approx(np.mean(unbiased) / width**0.5, rel=1e-5)
-    ours = energy_distance(features, labels, biased=True, pairs="largest")
-    assert ours == pytest.approx(published / width**0.5, rel=1e-5)
+def test_energy_matches_dcor_in_both_forms():
+    # Its first import compiles into a cache, and aborts if two processes do so at once. So one test does it.
+    import dcor
+
+    for width in (1, 40, 9000):
+        features, labels = sample(sizes=(20, 45, 30, 12), width=width)
+        groups = [features[labels == label].astype(float) for label in range(4)]
+        unbiased = [
+            dcor.energy_distance(*pair, estimation_stat="u_statistic") for pair in combinations(groups, 2)
+        ]
+        published = max(dcor.energy_distance(groups[1], groups[other]) for other in (0, 2, 3))
+        assert energy_distance(features, labels) == pytest.approx(np.mean(unbiased) / width**0.5, rel=1e-5)
+        ours = energy_distance(features, labels, biased=True, pairs="largest")
+        assert ours == pytest.approx(published / width**0.5, rel=1e-5)
 
 
 def test_fisher_matches_the_closed_form_for_gaussians():
