@@ -35,8 +35,10 @@ def test_energy_by_hand():
 
 def test_energy_matches_dcor_in_both_forms():
     # Its first import compiles into a cache, and aborts if two processes do so at once. So one test does it.
+    threads = torch.get_num_threads()
     import dcor
 
+    torch.set_num_threads(threads)  # The import resets OpenMP's count for the process.
     for width in (1, 40, 9000):
         features, labels = sample(sizes=(20, 45, 30, 12), width=width)
         groups = [features[labels == label].astype(float) for label in range(4)]
