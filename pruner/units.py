@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch import nn
 
 from .forward.inputs import Inputs
-from .moves import Move
 from .moves.depth import Depth
 
 
@@ -39,5 +38,5 @@ def remove_units(model: nn.Module, names: Iterable[str], example: Inputs) -> nn.
     return Depth(model, example).apply_checked([names] if isinstance(names, str) else list(names))
 
 
-def units_of(move: Move) -> list[Unit]:
+def units_of(move: Depth) -> list[Unit]:
     return [Unit(name, *move.saving([name]), not why, why) for name, why in move.candidates().items()]

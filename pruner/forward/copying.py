@@ -1,6 +1,8 @@
 """Getting a model of one's own to work on."""
 
 import copy
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 from torch import nn
 
@@ -17,6 +19,17 @@ def copied(model: nn.Module) -> nn.Module:
     except Exception as error:
         raise_if_out_of_memory(error)
         raise InputError(f"The model cannot be copied by copy.deepcopy ({first_line(error)}).") from error
+
+
+@contextmanager
+def restored(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """The modules get their present weights back on exit."""
+    saved = [(each, each.clone()) for module in modules for each in module.state_dict().values()]
+    try:
+        yield
+    finally:
+        for tensor, values in saved:
+            tensor.copy_(values)
 
 
 def bare(model: nn.Module) -> nn.Module:

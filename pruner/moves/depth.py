@@ -1,7 +1,7 @@
 """Removing whole units."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from torch import nn
@@ -14,10 +14,12 @@ from ..structure.branches import Branch, Cost
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import cut_out
 from ..structure.taps import masked
-from . import Move
+from . import Effect, Move, Trial
 
 
 class Depth(Move):
+    """The only level is 0: nothing of the unit is left."""
+
     def candidates(self) -> dict[str, str | None]:
         """Tries every removal, in two halves so that each unit also has to survive its block's other one."""
         seen: Counter[str] = Counter()
@@ -30,20 +32,28 @@ class Depth(Move):
             self._mark_failures(half)
         return {name: branch.reason for name, branch in self.structure.branches.items()}
 
-    def unit_of(self, name: str) -> str:
-        return name
+    def levels(self, name: str) -> list[int]:
+        return [0]
+
+    def effect(self, name: str, level: int) -> Effect:
+        branch = self.structure.branches[name]
+        sliced = {each.op: 1 - len(each.channels) / each.width for each in branch.readers}
+        return {**sliced, **dict.fromkeys(branch.ops, 0.0)}
 
     def saving(self, names: Sequence[str]) -> Cost:
         return self.structure.saving(names)
 
     @contextmanager
-    def tried(self, name: str) -> Iterator[set[int]]:
+    def tried(self, name: str, level: int = 0) -> Iterator[Trial]:
         branch, head = self.structure.branches[name], self.structure.graph.head
         with masked(self.model, [branch]):
-            yield {channel for each in branch.readers if each.op.module == head for channel in each.channels}
+            unread = (
+                channel for each in branch.readers if each.op.module == head for channel in each.channels
+            )
+            yield Trial(self.model, frozenset(unread))
 
-    def apply(self, names: Sequence[str]) -> nn.Module:
-        return cut_out(self.model, self.structure, self._branches(names), self.example)
+    def apply(self, changes: Iterable[str]) -> nn.Module:
+        return cut_out(self.model, self.structure, self._branches(list(changes)), self.example)
 
     def apply_checked(self, names: Sequence[str]) -> nn.Module:
         """As `apply`, and compared with the original with these units silenced."""

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from ..errors import InputError
 from .migrations import FORMAT_VERSION, migrated
-from .records import ARRAYS, LogRow, Manifest, Result, Run, Summary
+from .records import ARRAYS, Cut, LogRow, Manifest, Result, Run, Summary
 
 T = TypeVar("T")
 _adapter: Any = cache(TypeAdapter)
@@ -71,6 +71,15 @@ class RunFiles:
         if (array.dtype.name, array.ndim) != ARRAYS[name]:
             raise self._damaged(self.stage_path(stage) / name)
         return array
+
+    def plan(self, result: Result) -> list[Cut]:
+        """The moves that lead from stage 0 to a finished stage. Format 1 lists only the removed units."""
+        return (
+            self.cuts(result.stage) if self.has(result.stage, "plan.json") else [Cut.removing(result.removed)]
+        )
+
+    def cuts(self, stage: int) -> list[Cut]:
+        return _adapter(list[Cut]).validate_json(self.read(stage, "plan.json"))
 
     def log(self, stage: int) -> list[LogRow]:
         rows = csv.DictReader(io.StringIO(self.read(stage, "train_log.csv").decode()))

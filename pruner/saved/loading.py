@@ -17,7 +17,7 @@ from ..sources.matching import load_weights
 from ..structure.naming import keep_first_rules
 from . import _return_logits
 from .files import RunFiles
-from .records import Result, Run
+from .records import Cut, Result, Run
 
 _HUB_LIBRARIES = {"hf": "transformers", "timm": "timm"}
 
@@ -78,8 +78,9 @@ def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> 
         )
         fit_head_to(model, weights)
     try:
-        plan = {"depth": architecture.removed_before + result.removed}
-        model = replay(model, plan, torch.zeros(1, *run.preprocessing.shape))
+        plan = [Cut.removing(architecture.removed_before), *architecture.cuts_before, *files.plan(result)]
+        size = architecture.first_size or run.preprocessing.size
+        model = replay(model, plan, torch.zeros(1, len(run.preprocessing.mean), *size))
         load_weights(model, weights, origin, strict=True)
     except InputError as error:
         raise InputError(f"{error}{version_hint(run)}") from error

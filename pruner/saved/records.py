@@ -40,6 +40,18 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
+class Cut:
+    """An entry of `plan.json`: one move, made on the model that the entries before it leave."""
+
+    move: str
+    changes: dict[str, Any]  # By candidate, what is left of it.
+
+    @classmethod
+    def removing(cls, units: list[str]) -> "Cut":
+        return cls("depth", dict.fromkeys(units, 0))
+
+
+@dataclass(frozen=True)
 class Architecture:
     """What `load` needs to build the starting model again."""
 
@@ -49,6 +61,8 @@ class Architecture:
     config: dict[str, Any] | None  # The source's own description.
     removed_before: list[str]  # By earlier runs.
     first_format: int  # Of the first of those runs, whose rules found the units.
+    cuts_before: list[Cut] = field(default_factory=list)  # By earlier runs, after `removed_before`.
+    first_size: tuple[int, int] | None = None  # Of the images that those cuts began from.
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,8 @@ from ..forward.copying import copied
 from ..forward.frozen import to_fastest_layout
 from ..forward.inputs import Inputs, in_layout, rows
 from ..forward.modes import batch_statistics, head_inputs, measuring
-from ..moves import Move
+from ..moves import Trial
+from ..moves.depth import Depth
 from ..structure.segments import split_into_segments
 from . import Estimator
 from .scoring import NonFiniteError
@@ -23,12 +24,11 @@ _SHORTLIST = 6
 
 
 class Greedy:
-    """Applies a move to its own copy of a model, and measures what each next candidate would lose."""
+    """Removes units from its own copy of a model, and measures what each next one would lose."""
 
     def __init__(
         self,
         model: nn.Module,
-        move: type[Move],
         sample: tuple[Inputs, Tensor],
         estimator: Estimator,
         share: Share,
@@ -36,14 +36,14 @@ class Greedy:
         model, example = copied(model).eval(), rows(sample[0], 0, 1)
         self.inputs = in_layout(sample[0], to_fastest_layout(model, example))
         self.labels, self.estimator, self.share = sample[1], estimator, share
-        self.move = move(model, example)
+        self.move = Depth(model, example)
         self.applied: list[str] = []
 
     def catch_up(self, chosen: Sequence[str]) -> None:
         if names := [name for name in chosen if name not in self.applied]:
             model = self.move.apply(names)
             to_fastest_layout(model, self.move.example)
-            self.move = type(self.move)(model, self.move.example)
+            self.move = Depth(model, self.move.example)
             self.applied += names
 
     def step(
@@ -59,7 +59,7 @@ class Greedy:
         losses = {name: earlier.get(name, -math.inf) for name in candidates}
         segments = split_into_segments(model, move.structure, move.example)
         steps = {each.name: index for index, step in enumerate(segments.branches) for each in step}
-        position = {name: steps[move.unit_of(name)] for name in candidates}
+        position = {name: steps[name] for name in candidates}
         state, reached = segments.start(self.inputs), 0
 
         def information(name: str) -> np.ndarray:
@@ -72,12 +72,14 @@ class Greedy:
                 segments.advance(state, index)
             reached = target
             with (
-                move.tried(name) if name else nullcontext(set[int]()) as unread,
+                move.tried(name) if name else nullcontext(Trial(model)) as trial,
                 head_inputs(model, move.structure.graph.head) as seen,
             ):
                 features = segments.finish(state, reached)
             if seen:
-                features = seen[-1][:, [each for each in range(seen[-1].shape[1]) if each not in unread]]
+                features = seen[-1][
+                    :, [each for each in range(seen[-1].shape[1]) if each not in trial.unread]
+                ]
             if not features.isfinite().all():
                 raise NonFiniteError(f"Without {name or 'any change'}, the model puts out NaN or infinity.")
             return np.array([self.estimator(features, self.labels)])

@@ -1,7 +1,7 @@
 """Unit names, which stay the same however often a model is pruned."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from torch import nn
@@ -32,13 +32,17 @@ def has_first_rules(model: nn.Module) -> bool:
     return hasattr(model, _FIRST_RULES)
 
 
-def remember(model: nn.Module, survivors: Iterable[Branch]) -> None:
-    """Note on a pruned model which units it has left.
+def remember(model: nn.Module, survivors: Iterable[Branch], renamed: Mapping[str, set[str]]) -> None:
+    """Note on a pruned model which units it has left. `renamed` gives the parameters that replace one.
 
     Removal changes what discovery would make of the rest: a block's second unit becomes its only
     one, and a long skip may no longer go around other units.
     """
-    units = [_Remembered(each.name, frozenset(each.parameters), each.site, each.reason) for each in survivors]
+
+    def parameters(branch: Branch) -> frozenset[str]:
+        return frozenset(new for old in branch.parameters for new in renamed.get(old, {old}))
+
+    units = [_Remembered(each.name, parameters(each), each.site, each.reason) for each in survivors]
     setattr(model, _MEMORY, (frozenset(dict(model.named_parameters())), units))
 
 

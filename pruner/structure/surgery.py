@@ -1,6 +1,6 @@
 """Cutting branches out of a model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
 from torch import nn
@@ -37,11 +37,20 @@ def cut_out(
         if branch.site.merge is None:
             replace_module(model, branch.site.module, NoChannels())
     drop_leftovers(model, structure.graph, example, structure.drops_jointly_dead)
-    remember(model, (branch for branch in structure.branches.values() if branch not in branches))
-    for module in model.modules() if branches else ():
+    survivors = [branch for branch in structure.branches.values() if branch not in branches]
+    if branches:
+        mark_as_cut(model, survivors)
+    return model
+
+
+def mark_as_cut(
+    model: nn.Module, survivors: Iterable[Branch], renamed: Mapping[str, set[str]] | None = None
+) -> None:
+    """Keep the units' names, and keep the model's library from saving it as if it were whole."""
+    remember(model, survivors, renamed or {})
+    for module in model.modules():
         if hasattr(module, "save_pretrained"):
             vars(module)["save_pretrained"] = _refuse_to_save
-    return model
 
 
 def _refuse_to_save(*_args: Any, **_options: Any) -> NoReturn:

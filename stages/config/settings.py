@@ -161,8 +161,11 @@ class TrainingSettings(_Settings):
     train_lr: PositiveFloat | None = setting(None, "stage 0 training", "peak rate of stage 0's Muon")
     batch_size: Annotated[int, Field(ge=2)] = setting(64, "training", "images per step, over all workers")
     accumulate: PositiveInt = setting(1, "training", "passes that each step is split into, to save memory")
-    augment: Literal["auto", "none", "crop", "flip", "crop-flip"] = setting(
-        "auto", "training", "random shifts (crop) and mirroring (flip); auto never mirrors digits or letters"
+    augment: Literal["auto", "none", "crop", "flip", "crop-flip", "zoom", "zoom-flip"] = setting(
+        "auto",
+        "training",
+        "random shifts (crop), resized crops and brightness (zoom) and mirroring (flip); "
+        "auto zooms from 64 pixels up, and never mirrors digits or letters",
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto", "training", "auto is bf16 on GPUs that have it"

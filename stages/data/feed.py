@@ -5,7 +5,8 @@ import os
 import pickle
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -15,16 +16,18 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from infoprune.errors import InputError, first_line
-from infoprune.forward.inputs import Inputs, in_layout
+from infoprune.forward.inputs import Inputs, in_layout, map_tensors
 from infoprune.saved.records import Preprocessing
 
 from ..workers.process import usable_cores
 from ..workers.seeds import Key
 from ..workers.signals import exit_with_parent
 from .images.preprocessing import augmented, normalised
+from .images.views import viewed
 from .splits import Images, Read, Reader, Split
 
 T = TypeVar("T")
+_ROOM = 1.4  # Views are cut from a copy this much larger, so that few are blurred by enlarging.
 MAIN_GUARD = (
     'Loader processes import your script anew, so call infoprune under `if __name__ == "__main__":` and '
     "define the Dataset outside any function. Or pass loader_workers=0."
@@ -37,6 +40,16 @@ class Order(NamedTuple):
     positions: np.ndarray  # In the split.
     moves: np.ndarray | None = None  # For `augmented`.
     key: Key = ()  # Seeds a Dataset's own random transforms.
+    views: np.ndarray | None = None  # For `viewed`.
+    blend: float = 0.0  # If set, the second half of the images is mixed into the first by this share.
+
+
+class Blended(NamedTuple):
+    """The labels of images that are each a mix of two."""
+
+    first: Tensor
+    second: Tensor
+    share: float  # The second's.
 
 
 @dataclass
@@ -46,6 +59,7 @@ class Feed:
     preprocessing: Preprocessing
     device: torch.device
     loader_workers: int
+    cache: Path
 
     def __len__(self) -> int:
         return len(self.split)
@@ -65,12 +79,32 @@ class Feed:
     def example(self) -> Inputs:
         return torch.zeros(1, *self.preprocessing.shape, device=self.device)
 
+    def at(self, preprocessing: Preprocessing) -> "Feed":
+        """The same images, prepared in another way."""
+        if preprocessing == self.preprocessing:
+            return self
+        reader = self.split.images.open(preprocessing, self.cache, self.device)
+        return replace(self, reader=reader, preprocessing=preprocessing)
+
+    @cached_property
+    def roomy(self) -> Reader:
+        """Gives the images uncropped and, where they have the pixels for it, larger than the model takes."""
+        own, shape = self.preprocessing, self.split.images.shape()
+        if self.split.images.normalised or (shape and min(shape[1:]) <= min(own.size)):
+            return self.reader
+        size = round(_ROOM * own.size[0]), round(_ROOM * own.size[1])
+        return self.at(replace(own, size=size, crop=own.crop and 1.0, resize=None)).reader
+
     def batches(
-        self, orders: Iterable[Order], layout: torch.memory_format = torch.contiguous_format
-    ) -> Iterator[tuple[Inputs, Tensor]]:
-        source = _Batches(self.reader.read, self.split.rows, self.split.labels)
-        fetched: Iterable[tuple[Tensor, ...] | InputError] = map(source.__getitem__, orders)
-        if self.reader.streams and self.loader_workers:
+        self,
+        orders: Iterable[Order],
+        layout: torch.memory_format = torch.contiguous_format,
+        reader: Reader | None = None,
+    ) -> Iterator[tuple[Inputs, Tensor | Blended]]:
+        reader = reader or self.reader
+        source = _Batches(reader.read, self.split.rows, self.split.labels)
+        fetched: Iterable[_Fetched | InputError] = map(source.__getitem__, orders)
+        if reader.streams and self.loader_workers:
             fetched = DataLoader(
                 source,
                 batch_size=None,
@@ -83,17 +117,31 @@ class Feed:
         for batch in _explaining_loader_faults(fetched):
             if isinstance(batch, InputError):
                 raise batch
-            yield self._prepared(layout, *(part.to(self.device, non_blocking=True) for part in batch))
+            yield self._prepared(
+                map_tensors(lambda part: part.to(self.device, non_blocking=True), batch), layout
+            )
 
     def batch(self, positions: np.ndarray) -> tuple[Inputs, Tensor]:
         pixels = self.reader.read(self.split.rows[positions], ()).to(self.device)
-        return self._prepared(torch.contiguous_format, pixels, torch.from_numpy(self.labels[positions]))
+        images = in_layout(normalised(pixels, self.preprocessing), torch.contiguous_format)
+        return images, torch.from_numpy(self.labels[positions])
 
-    def _prepared(
-        self, layout: torch.memory_format, pixels: Tensor, labels: Tensor, moves: Tensor | None = None
-    ) -> tuple[Inputs, Tensor]:
-        pixels = pixels if moves is None else augmented(pixels, moves)
-        return in_layout(normalised(pixels, self.preprocessing), layout), labels
+    def _prepared(self, batch: "_Fetched", layout: torch.memory_format) -> tuple[Inputs, Tensor | Blended]:
+        pixels = batch.pixels if batch.moves is None else augmented(batch.pixels, batch.moves)
+        pixels = pixels if batch.views is None else viewed(pixels, batch.views, self.preprocessing.size)
+        images = normalised(pixels, self.preprocessing)
+        if not batch.blend:
+            return in_layout(images, layout), batch.labels
+        (own, other), (first, second) = images.chunk(2), batch.labels.chunk(2)
+        return in_layout(own.lerp(other, batch.blend), layout), Blended(first, second, batch.blend)
+
+
+class _Fetched(NamedTuple):
+    pixels: Tensor
+    labels: Tensor
+    moves: Tensor | None
+    views: Tensor | None
+    blend: float
 
 
 @dataclass
@@ -102,13 +150,15 @@ class _Batches(Dataset):
     rows: np.ndarray
     labels: np.ndarray
 
-    def __getitem__(self, order: Order) -> tuple[Tensor, ...] | InputError:
+    def __getitem__(self, order: Order) -> _Fetched | InputError:
         try:
             pixels = self.read(self.rows[order.positions], order.key)
         except InputError as error:
             return error  # Raised in a loader process, it would arrive wrapped in a traceback.
-        moves = [] if order.moves is None else [torch.from_numpy(order.moves)]
-        return pixels, torch.from_numpy(self.labels[order.positions]), *moves
+        moves, views = (
+            None if each is None else torch.from_numpy(each) for each in (order.moves, order.views)
+        )
+        return _Fetched(pixels, torch.from_numpy(self.labels[order.positions]), moves, views, order.blend)
 
 
 def _explaining_loader_faults(batches: Iterable[T]) -> Iterator[T]:
@@ -151,7 +201,7 @@ def open_feeds(
             )
         if images not in readers:
             readers[images] = images.open(preprocessing, cache, device)
-        feeds[name] = Feed(split, readers[images], preprocessing, device, loader_workers)
+        feeds[name] = Feed(split, readers[images], preprocessing, device, loader_workers, cache)
     _check_scales(feeds)
     return feeds
 

@@ -40,6 +40,8 @@ from ..workers.group import Workers
 from .model import Start, kept_start, source_is_gone, starting_model
 from .target import make_target, read_policy
 
+_SMALLEST_PHOTO = 64
+
 
 def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple[RunFolder, Run, Method]:
     """`objects` holds an `nn.Module` under `model`, and `Dataset`s under `data`, `val` and `test`."""
@@ -104,7 +106,11 @@ def _method(config: Config, run: Run, task: Task, feeds: dict[str, Feed], target
     original, structure, names = target.move.model, target.move.structure, [unit.name for unit in run.units]
     train = feeds["train"]
     held_out: dict[str, Feed] = {name: feeds[name] for name in ("val", "test") if name in feeds}
-    trainer = Trainer(config, config.seed, task, train, feeds["val"], not run.val_flatters, structure.graph)
+    # A run that began in format 1 goes on as it began.
+    photos = min(run.preprocessing.size) >= _SMALLEST_PHOTO and run.first_format > 1
+    trainer = Trainer(
+        config, config.seed, task, train, feeds["val"], not run.val_flatters, structure.graph, photos
+    )
     # A given policy only has to be spread over the stages.
     choosing = config.model_copy(update={"select": "rank"}) if config.policy else config
     return Method(

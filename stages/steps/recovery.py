@@ -21,7 +21,7 @@ from infoprune.structure.discovery import analyse
 from ..console import counted, progress, say
 from ..store.stage import Stage
 from ..tasks.evaluation import evaluate
-from ..training.distill import Teacher
+from ..training.distill import PHOTOS, SMALL_IMAGES, Teacher
 from ..training.head import fit_head
 from ..training.loop import Trainer
 from ..training.recipe import Recipe, default_rate
@@ -82,7 +82,10 @@ class Recovery:
             epochs, given.optimizer, rate, given.weight_decay, given.schedule, given.warmup, given.milestones
         )
         example = trainer.feed.example()
-        teacher = Teacher(self.original, self.structure, example, trainer.task) if given.distill else None
+        balance = PHOTOS if trainer.photos else SMALL_IMAGES
+        teacher = (
+            Teacher(self.original, self.structure, example, trainer.task, balance) if given.distill else None
+        )
         log = trainer.train(stage, model, recipe, teacher)
         if any((1 - (norm.momentum or 1)) ** len(log) > _STALE_SHARE for norm in batch_norms(model)):
             self._refresh_statistics(stage, model)

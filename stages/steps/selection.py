@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from infoprune.moves import MOVES
 from infoprune.search import ESTIMATORS
 from infoprune.search.greedy import Greedy
 from infoprune.search.rules import RULES
@@ -59,7 +58,7 @@ class Selection:
         chosen, losses = state["chosen"], state["losses"]
         chance = generator(self.seed, Draw.GREEDY, stage.number)
         sample = self.feed.batch(draw_round(self.feed.labels, self.settings.round_size, chance))
-        greedy = Greedy(model, MOVES["depth"], sample, ESTIMATORS[self.settings.score], stage.workers.share)
+        greedy = Greedy(model, sample, ESTIMATORS[self.settings.score], stage.workers.share)
         cost = "params" if self.target.kind == "params" else "macs"
         with progress(f"Stage {stage.number}: selecting", None, "unit", len(chosen)) as bar:
             while not chosen or not is_enough(chosen):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from infoprune.moves import Move
+from infoprune.moves.depth import Depth
 from infoprune.runtimes.timing import Clock
 from infoprune.saved.records import Result
 
@@ -19,7 +19,7 @@ class Target:
     amount: float  # To take away; for a speed-up, the factor.
     stages: int
     candidates: list[str]  # What may go, in forward order.
-    move: Move  # On the starting model.
+    move: Depth  # On the starting model.
     clock: Clock
 
     def is_met(self, stage: Stage, cut: Sequence[str], whole: bool = False) -> bool:

@@ -9,8 +9,6 @@ from infoprune.errors import InputError, some
 from ..console import warn
 from . import Task
 
-_TEMPERATURE = 4.0
-
 
 class Classify(Task):
     metric_name = "top-1"
@@ -33,9 +31,9 @@ class Classify(Task):
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         return functional.cross_entropy(output, labels)
 
-    def distillation_loss(self, output: Tensor, teacher_output: Tensor) -> Tensor:
-        own, wanted = (functional.log_softmax(each / _TEMPERATURE, 1) for each in (output, teacher_output))
-        return _TEMPERATURE**2 * functional.kl_div(own, wanted, reduction="batchmean", log_target=True)
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
+        own, wanted = (functional.log_softmax(each / temperature, 1) for each in (output, teacher_output))
+        return temperature**2 * functional.kl_div(own, wanted, reduction="batchmean", log_target=True)
 
     def answers(self, output: Tensor) -> Tensor:
         """The five likeliest classes, in order."""

@@ -7,10 +7,13 @@ import numpy as np
 
 from ..data.feed import Order
 from ..data.images.preprocessing import shift_limits
+from ..data.images.views import draw_views
 from ..workers.seeds import Draw, generator
 
+_BLEND = 0.4  # Both parameters of the beta distribution that mixup's shares come from.
 
-def resolve_augment(choice: str, classes: list[str], normalised: bool) -> str:
+
+def resolve_augment(choice: str, classes: list[str], normalised: bool, photos: bool = False) -> str:
     if choice != "auto":
         return choice
     if normalised:
@@ -18,7 +21,7 @@ def resolve_augment(choice: str, classes: list[str], normalised: bool) -> str:
     names = [name.lower() for name in classes]
     symbols = all(name.isdigit() or len(name) == 1 or name[1:4] == " - " for name in names)
     sided = any("left" in name for name in names) and any("right" in name for name in names)
-    return "crop" if symbols or sided else "crop-flip"
+    return ("zoom" if photos else "crop") + ("" if symbols or sided else "-flip")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Batches:
     image_size: tuple[int, int]
     seed: int
     stage: int
+    mixup: bool = False
 
     @property
     def per_epoch(self) -> int:
@@ -50,10 +54,21 @@ class Batches:
             epoch, within = divmod(step, self.per_epoch)
             key = (self.seed, Draw.EPOCH, self.stage, epoch)
             if within == 0 or step == steps.start:
-                order, moves = self._draw_epoch(generator(*key))
+                chance = generator(*key)
+                order, moves = self._draw_epoch(chance)
+                views = draw_views(self.images, "flip" in self.augment, chance)
+                partners, shares = (
+                    chance.permutation(self.images),
+                    chance.beta(_BLEND, _BLEND, self.per_epoch),
+                )
+            blend = float(min(shares[within], 1 - shares[within])) if self.mixup else 0.0
             for part in parts:
                 chosen = order[within * self.size + part]
-                yield Order(chosen, None if self.augment == "none" else moves[chosen], key)
+                chosen = np.concatenate([chosen, partners[chosen]]) if blend else chosen
+                if "zoom" in self.augment:
+                    yield Order(chosen, None, key, views[chosen], blend)
+                else:
+                    yield Order(chosen, None if self.augment == "none" else moves[chosen], key, None, blend)
 
     def _draw_epoch(self, chance: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         down, right = shift_limits(self.image_size) if "crop" in self.augment else (0, 0)

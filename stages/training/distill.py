@@ -1,10 +1,10 @@
-"""Learning from the original model: its logits, and its feature maps at the end of each group."""
+"""Learning from the original model: its logits, what its head reads, and its map after each group."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,12 +12,25 @@ from torch.nn import functional
 
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
+from infoprune.forward.modes import head_inputs
 from infoprune.structure.branches import Structure
 
 from ..tasks import Task
 
-_LAST_MAP_WEIGHT = 150.0
-_EARLY_MAPS_WEIGHT = 30.0  # Shared among them.
+
+class Balance(NamedTuple):
+    """The weight of each term of the loss, beside that of the teacher's logits."""
+
+    labels: float
+    temperature: float
+    last_map: float
+    early_maps: float  # Shared among them.
+    head_input: float
+
+
+# Many small images can teach a whole feature map. A few photos cannot, and its error would drown the rest.
+SMALL_IMAGES = Balance(labels=1.0, temperature=4.0, last_map=150.0, early_maps=30.0, head_input=0.0)
+PHOTOS = Balance(labels=0.3, temperature=2.0, last_map=3.0, early_maps=3.0, head_input=3.0)
 
 
 def feature_places(original: Structure) -> list[str]:
@@ -39,24 +52,40 @@ def feature_places(original: Structure) -> list[str]:
 
 
 class Teacher(Frozen):
-    def __init__(self, original: nn.Module, structure: Structure, example: Inputs, task: Task) -> None:
-        self.task, self.places = task, feature_places(structure)
+    def __init__(
+        self,
+        original: nn.Module,
+        structure: Structure,
+        example: Inputs,
+        task: Task,
+        balance: Balance = SMALL_IMAGES,
+    ) -> None:
+        self.task, self.balance, self.places = task, balance, feature_places(structure)
+        self.weights = {place: balance.early_maps / (len(self.places) - 1) for place in self.places[:-1]}
+        self.weights |= dict.fromkeys(self.places[-1:], balance.last_map)
+        self.head = structure.graph.head if balance.head_input else None
+        self.weights |= {self.head: balance.head_input} if self.head else {}
         super().__init__(original, structure.graph, example, watched=self.places)
         self.student_maps: dict[str, Tensor] = {}
 
     @contextmanager
     def watching(self, student: nn.Module) -> Iterator[None]:
-        with _collecting(student, self.places, self.student_maps):
+        with _collecting(student, self.places, self.student_maps), head_inputs(student, self.head) as seen:
             yield
+        self.student_maps |= {self.head: seen[-1]} if self.head else {}
 
     def targets(self, inputs: Inputs) -> list[Tensor]:
         """The teacher's maps, then its output."""
         maps: dict[str, Tensor] = {}
         found = []
-        with torch.no_grad(), _collecting(self.model, self.places, maps):
+        with (
+            torch.no_grad(),
+            _collecting(self.model, self.places, maps),
+            head_inputs(self.model, self.head) as seen,
+        ):
             for chunk in chunks(inputs, self.chunk):
                 output = self.logits(in_layout(chunk, self.layout))
-                found.append([*(maps[place] for place in self.places), output])
+                found.append([*(maps[place] for place in self.places), *seen[-1:], output])
         return [self._joined(parts, len(first_tensor(inputs))) for parts in zip(*found, strict=True)]
 
     def _joined(self, parts: tuple[Tensor, ...], count: int) -> Tensor:
@@ -71,13 +100,14 @@ class Teacher(Frozen):
 
     def loss(self, output: Tensor, targets: list[Tensor]) -> Tensor:
         *maps, teacher_output = targets
-        loss = self.task.distillation_loss(output, teacher_output)
-        for place, wanted in zip(self.places, maps, strict=True):
-            weight = _LAST_MAP_WEIGHT if place == self.places[-1] else _EARLY_MAPS_WEIGHT / (len(maps) - 1)
-            variance = (wanted.square().mean() - wanted.mean().square()).clamp(min=1e-12)
-            loss = loss + functional.mse_loss(self.student_maps.pop(place).float(), wanted) * (
-                weight / variance
-            )
+        loss = self.task.distillation_loss(output, teacher_output, self.balance.temperature)
+        for (place, weight), wanted in zip(self.weights.items(), maps, strict=True):
+            own = self.student_maps.pop(place).float()
+            if own.ndim == 4 and own.shape[:2] == wanted.shape[:2] and own.shape != wanted.shape:
+                wanted = functional.interpolate(wanted, own.shape[2:], mode="bilinear", antialias=True)
+            if own.shape == wanted.shape:  # Tokens of a smaller image, or fewer channels, have no match.
+                variance = (wanted.square().mean() - wanted.mean().square()).clamp(min=1e-12)
+                loss = loss + functional.mse_loss(own, wanted) * (weight / variance)
         return loss
 
 

@@ -28,6 +28,7 @@ from .distill import Teacher
 from .recipe import Recipe
 from .step import Stepper
 
+MIX = True
 _STEPS_PER_LOSS_READ = 20  # Reading a loss makes a GPU wait.
 
 
@@ -47,6 +48,7 @@ class Trainer:
     val: Feed
     keeps_best: bool  # The best epoch on `val`, rather than the last.
     graph: Graph  # Of the starting model.
+    photos: bool  # Whether the images get the recipe for photos.
 
     def train(
         self,
@@ -57,7 +59,7 @@ class Trainer:
         prepare: Callable[[], None] | None = None,
     ) -> list[LogRow]:
         """Train `model` in place. `prepare` runs first, unless a checkpoint follows it."""
-        settings, workers, batches = self.settings, stage.workers, self._batches(stage.number)
+        settings, workers, batches = self.settings, stage.workers, self._batches(stage.number, teacher)
         steps = max(1, round(recipe.epochs * batches.per_epoch))
         checkpoints = stage.checkpoints("training")
         saved = checkpoints.latest()
@@ -75,7 +77,8 @@ class Trainer:
 
         parts, shares = zip(*batches.parts(workers.rank, workers.count, settings.accumulate), strict=True)
         remaining = range(len(history.losses), steps)
-        stream = self.feed.batches(batches.orders(remaining, list(parts)), layout)
+        reader = self.feed.roomy if "zoom" in batches.augment else None
+        stream = self.feed.batches(batches.orders(remaining, list(parts)), layout, reader)
         unread: list[Tensor] = []
         saved_at = time.monotonic()
 
@@ -123,10 +126,12 @@ class Trainer:
             for step, loss in enumerate(history.losses, 1)
         ]
 
-    def _batches(self, stage: int) -> Batches:
+    def _batches(self, stage: int, teacher: Teacher | None) -> Batches:
         feed, size = self.feed, min(self.settings.batch_size, len(self.feed))
-        augment = resolve_augment(self.settings.augment, self.task.classes, feed.split.images.normalised)
-        return Batches(len(feed), size, augment, feed.preprocessing.size, self.seed, stage)
+        ready = feed.split.images.normalised
+        augment = resolve_augment(self.settings.augment, self.task.classes, ready, self.photos)
+        mixup = MIX and "zoom" in augment and teacher is not None
+        return Batches(len(feed), size, augment, feed.preprocessing.size, self.seed, stage, mixup)
 
     def _validate(self, stage: Stage, model: nn.Module, history: _History) -> None:
         stage.workers.copy_from_first(model)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from infoprune.forward.inputs import Inputs
 from infoprune.forward.logits import Logits
 
+from ..data.feed import Blended
 from ..tasks import Task
 from ..workers.group import Workers
 from ..workers.parallel import spread
@@ -55,7 +56,7 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(workers.device.type, enabled=self.autocast is torch.float16)
 
     def __call__(
-        self, batches: Iterator[tuple[Inputs, Tensor]], shares: list[float], rate_factor: float
+        self, batches: Iterator[tuple[Inputs, Tensor | Blended]], shares: list[float], rate_factor: float
     ) -> Tensor:
         """Take one batch for each share, and step. Returns this worker's part of the loss."""
         total = torch.zeros((), device=self.workers.device)
@@ -77,13 +78,20 @@ class Stepper:
         self.scaler.update()
         return total
 
-    def _loss(self, inputs: Inputs, labels: Tensor) -> Tensor:
+    def _loss(self, inputs: Inputs, labels: Tensor | Blended) -> Tensor:
         with torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None):
             targets = self.teacher.targets(inputs) if self.teacher else []
             with self.teacher.watching(self.parallel.model) if self.teacher else nullcontext():
                 output = self.parallel.wrapped(inputs).float()
-        loss = self.task.loss(output, labels)
-        return loss + self.teacher.loss(output, targets) if self.teacher else loss
+        if isinstance(labels, Blended):
+            loss = self.task.loss(output, labels.first).lerp(
+                self.task.loss(output, labels.second), labels.share
+            )
+        else:
+            loss = self.task.loss(output, labels)
+        if not self.teacher:
+            return loss
+        return self.teacher.balance.labels * loss + self.teacher.loss(output, targets)
 
     def state(self) -> dict[str, Any]:
         return self.parallel.state(self.optimizers) | {"scaler": self.scaler.state_dict()}

@@ -10,6 +10,7 @@ from infoprune import find_units, remove_units
 from infoprune.forward.modes import batch_norms
 from infoprune.forward.outputs import agree
 from infoprune.moves import replay
+from infoprune.saved.records import Cut
 from infoprune.runtimes import RUNTIMES
 from infoprune.sources.matching import load_weights
 from infoprune.sources.weights import plain_state, read_weights
@@ -73,7 +74,7 @@ def test_family(name, tmp_path):
     assert any(not torch.equal(value, before[key]) for key, value in pruned.named_parameters())
 
     safetensors.torch.save_file(plain_state(pruned), tmp_path / "weights")
-    loaded = replay(timm.create_model(name, num_classes=7), {"depth": removed}, images[:1])
+    loaded = replay(timm.create_model(name, num_classes=7), [Cut.removing(removed)], images[:1])
     load_weights(loaded, read_weights(tmp_path / "weights"), name, strict=True)
     with torch.no_grad():
         expected = pruned.eval()(images)

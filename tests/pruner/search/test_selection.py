@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from zoo import randomise
 
 from infoprune import find_units, remove_units
-from infoprune.moves.depth import Depth
 from infoprune.search import ESTIMATORS
 from infoprune.search.greedy import Greedy
 from infoprune.search.rules import RULES, optimal_clusters
@@ -58,7 +57,6 @@ def test_greedy_losses_equal_really_removing_each_unit(name, score):
     gone, units = units[2].name, units[3 :: len(units) // 4]
     greedy = Greedy(
         model,
-        Depth,
         (images, labels),
         ESTIMATORS[score],
         lambda names, measure: np.stack([measure(each) for each in names]),

@@ -1,0 +1,144 @@
+"""Smaller images."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from ..forward.copying import copied
+from ..forward.inputs import first_tensor, tensors_in, varied_pair
+from ..forward.modes import measuring
+from ..forward.outputs import output_for
+from ..forward.resizing import resized, set_input_size
+from ..structure.graph import ancestors, record_graph
+from ..structure.layers import find_layers
+from ..structure.recording import UnrecordableError
+from ..structure.surgery import mark_as_cut
+from . import Effect, Move, Trial, failures
+
+INPUT = "input"  # The only candidate.
+_SMALLEST_SHARE = 0.5  # Of the side.
+_SIZE_SETTINGS = ("image_size", "img_size")  # Models check their input against these.
+_SMALLEST_PATCH = 7
+
+
+class Size(Move):
+    """A level is the height. A plan holds the height and the width."""
+
+    @cached_property
+    def size(self) -> tuple[int, int]:
+        height, width = first_tensor(self.example).shape[-2:]
+        return height, width
+
+    @cached_property
+    def _stride(self) -> int:
+        """Of the first layer."""
+        return max(next((layer.stride for layer in self.layers.values()), ()), default=1)
+
+    @cached_property
+    def _step(self) -> int:
+        """Whole patches; else about an eighth of the side, in a power of two that the strides divide."""
+        if self._stride >= _SMALLEST_PATCH:
+            return self._stride
+        return max(2, 2 ** int(math.log2(max(1, min(self.size) / 8))))
+
+    @cached_property
+    def _heights(self) -> dict[int, str | None]:
+        """Each smaller height, with the reason why the model cannot take it, or None."""
+        below = range((self.size[0] - 1) // self._step * self._step, 0, -self._step)
+        heights = [height for height in below if height >= _SMALLEST_SHARE * self.size[0]]
+        return {
+            each: failures([INPUT], lambda _, each=each: self._check(each)).get(INPUT) for each in heights
+        }  # type: ignore[misc]
+
+    def candidates(self) -> dict[str, str | None]:
+        if [each.ndim for each in tensors_in(self.example)] != [4]:
+            return {INPUT: "it is no single image"}
+        return {INPUT: None if self.levels(INPUT) else next(iter(self._heights.values()), "it is too small")}
+
+    def levels(self, name: str) -> list[int]:
+        return [height for height, reason in self._heights.items() if not reason]
+
+    def change(self, name: str, level: int) -> list[int]:
+        return [level, self._step * max(1, round(self.size[1] * level / self.size[0] / self._step))]
+
+    def effect(self, name: str, level: int) -> Effect:
+        height, width = self.change(name, level)
+        model, ops = self.apply({name: [height, width]}), self.structure.graph.ops
+        graph = record_graph(model, resized(self.example, (height, width)))
+        smaller = {op.module: layer for op, layer in find_layers(model, graph).items()}
+        share = height * width / math.prod(self.size)
+        return {
+            op: (smaller[op.module],) if op in self.layers and op.module in smaller else share for op in ops
+        }
+
+    @contextmanager
+    def tried(self, name: str, level: int) -> Iterator[Trial]:
+        yield Trial(self.apply({name: self.change(name, level)}))
+
+    def apply(self, changes: Mapping[str, Sequence[int]]) -> nn.Module:
+        model, (height, width) = copied(self.model), changes[INPUT]
+        for name, grid in self._position_tables().items():
+            table = model.get_parameter(name)
+            wanted = grid[0] * height // self.size[0], grid[1] * width // self.size[1]
+            table.data = _resampled(table.detach(), grid, wanted)
+        for module in model.modules():
+            for name in _SIZE_SETTINGS:
+                value = vars(module).get(name)
+                if isinstance(value, (tuple, list)) and tuple(value) == self.size:
+                    setattr(module, name, (height, width))
+                elif type(value) is int and (value, value) == self.size:
+                    setattr(module, name, height)
+        set_input_size(model, (height, width))
+        mark_as_cut(model, self.structure.branches.values())
+        return model
+
+    def _position_tables(self) -> dict[str, tuple[int, int]]:
+        """The parameters that are added to the patches and have a row for each, with the patches' grid."""
+        patches = next((layer.extent for layer in self.layers.values() if len(layer.kernel) == 2), None)
+        if patches is None:
+            return {}
+        sums = [
+            op for op in self.structure.graph.ops if op.from_input and op.name.strip("_") in ("add", "iadd")
+        ]
+        constants = (
+            each for op in sums for part in op.inputs if not part.from_input for each in ancestors(part)
+        )
+        # A model that resamples its table by itself is left to do so.
+        names = {name for op in (*sums, *constants) for name in op.parameters}
+        names -= {
+            name
+            for op in self.structure.graph.ops
+            if op.name == "interpolate" and not op.from_input
+            for each in ancestors(op)
+            for name in each.parameters
+        }
+        grid = patches[0], patches[1]
+        return {
+            name: grid
+            for name in sorted(names)
+            if _extra_tokens(self.model.get_parameter(name), grid) is not None
+        }
+
+    def _check(self, height: int) -> None:
+        model, pair = self.apply({INPUT: self.change(INPUT, height)}), varied_pair(self.example)
+        with measuring(model):
+            if output_for(model, pair).shape != (2, *self.structure.graph.output.shape[1:]):
+                raise UnrecordableError("the shape of the model's output follows that of its input")
+
+
+def _extra_tokens(table: Tensor, grid: tuple[int, int]) -> int | None:
+    """How many rows come before those of the patches, such as a class token's; None if it is no such table."""
+    extra = table.shape[-2] - math.prod(grid) if table.ndim in (2, 3) else -1
+    return extra if 0 <= extra <= 8 else None
+
+
+def _resampled(table: Tensor, grid: tuple[int, int], wanted: tuple[int, int]) -> Tensor:
+    rows = table.reshape(-1, *table.shape[-2:])
+    extra, patches = rows.tensor_split([rows.shape[1] - math.prod(grid)], 1)
+    patches = functional.interpolate(patches.mT.unflatten(2, grid), wanted, mode="bicubic", antialias=True)
+    return torch.cat([extra, patches.flatten(2).mT], 1).reshape(*table.shape[:-2], -1, table.shape[-1])
