@@ -38,7 +38,7 @@ FINE_TUNING = {"optimizer": "sgd", "schedule": "cosine", "distill": False}
 
 
 def shallower(method: Method, stage: Stage) -> nn.Module:
-    names = method.select(stage, method.original, method.score(stage, method.original), [])
+    names = method.select.units_to_remove(stage, method.original, method.score(stage, method.original), [])
     return remove_units(method.original, names, method.example)
 
 

@@ -160,7 +160,7 @@ def greedy(arguments: Namespace) -> None:
             )
 
     def ours() -> None:
-        chosen["ours"] = method.select(stage, method.original, np.empty(0), [])
+        chosen["ours"] = method.select.units_to_remove(stage, method.original, np.empty(0), [])
 
     times = medians({"ours": ours, "exhaustive": exhaustive}, 1)
     shared = len(set(chosen["ours"]) & set(chosen["exhaustive"]))

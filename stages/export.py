@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -10,19 +9,23 @@ from torch import nn
 from infoprune.errors import RunError
 from infoprune.forward.outputs import agree, output_for, relative_error
 from infoprune.runtimes import RUNTIMES
-from infoprune.saved.records import Run
-
-from .store.atomic import write_atomically
+from infoprune.saved.records import Preprocessing
 
 FORMATS = [name for name in RUNTIMES if name != "torch"]
 
 
+def metadata(classes: list[str], preprocessing: Preprocessing) -> dict[str, str]:
+    return {"classes": json.dumps(classes), "preprocessing": json.dumps(asdict(preprocessing))}
+
+
 @torch.no_grad()
-def export(model: nn.Module, run: Run, form: str, path: Path) -> tuple[float, bytes]:
-    """Returns the file's relative error, and its content."""
-    metadata = {"classes": json.dumps(run.classes), "preprocessing": json.dumps(asdict(run.preprocessing))}
-    images = torch.randn(3, *run.preprocessing.shape, generator=torch.Generator().manual_seed(0))
-    content = RUNTIMES[form].write(model, images, metadata)
+def exported(
+    model: nn.Module, classes: list[str], preprocessing: Preprocessing, form: str, exact: bool
+) -> tuple[bytes, float]:
+    """The file's content and its relative error. With `exact`, no BatchNorm is folded into the weights."""
+    images = torch.randn(3, *preprocessing.shape, generator=torch.Generator().manual_seed(0))
+    options = {"optimize": False} if exact and form == "onnx" else {}
+    content = RUNTIMES[form].write(model, images, metadata(classes, preprocessing), **options)
     runner = RUNTIMES[form].open(content, None)
     pairs = [(runner(images[:size].clone()), output_for(model, images[:size])) for size in (1, 3)]
     error = max(relative_error(*pair) for pair in pairs)
@@ -30,5 +33,4 @@ def export(model: nn.Module, run: Run, form: str, path: Path) -> tuple[float, by
         raise RunError(
             f"The {form} export differs from the PyTorch model by {error:.1e}, so it was not kept."
         )
-    write_atomically(path, content)
-    return error, content
+    return content, error

@@ -15,7 +15,7 @@ from .method import Method
 from .report.overview import overview
 from .setup.assembly import assemble
 from .setup.look import describe_input, warn_if_seen, warn_of_overlap
-from .setup.target import check_clock
+from .setup.target import check_reach
 from .store.continuity import check_contents, warn_if_inexact, work_begun
 from .store.folder import RunFolder
 from .store.stage import Stage
@@ -38,7 +38,7 @@ def execute(config: Config, objects: dict[str, Any]) -> Path:
             say(f"{folder.path} is already finished.")
             return folder.path
         if "selection" not in workers.on_first(lambda: work_begun(folder)):
-            workers.on_first(lambda: check_clock(method.target))
+            workers.on_first(lambda: check_reach(method.target, config))
         with ExitStack() as stack, deferring_signals(workers.stop):
             workers.on_first(lambda: _take(folder, config, run, stack))
             with _noting_failure(folder, workers, IN_MEMORY not in vars(config).values()):

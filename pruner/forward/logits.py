@@ -26,10 +26,7 @@ class Logits(nn.Module):
         self.model, self.squashed = model, squashed
 
     def forward(self, inputs: Inputs) -> Tensor:
-        output = self._unsquashed(inputs) if self.squashed else main_output(call(self.model, inputs))
-        if output.shape[1:] in ((), (1,)):
-            return nn.functional.pad(output.reshape(-1, 1), (1, 0))
-        return output
+        return as_logits(self._unsquashed(inputs) if self.squashed else main_output(call(self.model, inputs)))
 
     def _unsquashed(self, inputs: Inputs) -> Tensor:
         with _SquashWatcher() as watcher:
@@ -37,13 +34,23 @@ class Logits(nn.Module):
         if output in watcher.before:
             return watcher.before[output]
         # Some models squash in eval mode only. Others do it by hand, or take a mean of several.
-        if output.numel() not in watcher.sizes or (output < 0).any():
-            return output
-        totals = output.reshape(len(output), -1).float().sum(1)
-        sums_to_all = any(((totals / whole - 1).abs() < 0.01).all() for whole in (1, 100))
-        if sums_to_all and output.numel() > len(output):
-            return output.float().clamp(min=1e-30).log()
-        return output.float().logit(1e-7) if (output <= 1).all() else output
+        return _undone(output) if output.numel() in watcher.sizes else output
+
+
+def as_logits(output: Tensor, squashed: bool = False) -> Tensor:
+    """As `Logits`, where only the output is at hand."""
+    output = _undone(output) if squashed else output
+    return nn.functional.pad(output.reshape(-1, 1), (1, 0)) if output.shape[1:] in ((), (1,)) else output
+
+
+def _undone(output: Tensor) -> Tensor:
+    if (output < 0).any():
+        return output
+    totals = output.reshape(len(output), -1).float().sum(1)
+    sums_to_all = any(((totals / whole - 1).abs() < 0.01).all() for whole in (1, 100))
+    if sums_to_all and output.numel() > len(output):
+        return output.float().clamp(min=1e-30).log()
+    return output.float().logit(1e-7) if (output <= 1).all() else output
 
 
 class _SquashWatcher(TorchFunctionMode):

@@ -1,115 +1,13 @@
-"""The ways to make a model cheaper. The search knows only `Move`, and `load` only `replay`."""
+"""The ways to make a model cheaper."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
-from torch import nn
-
-from ..errors import first_line, raise_if_out_of_memory
-from ..forward.inputs import Inputs
-from ..forward.resizing import as_taken
-from ..saved.records import Cut
-from ..structure.branches import Structure
-from ..structure.discovery import analyse
-from ..structure.graph import Op
-from ..structure.layers import Layer, find_layers
-from ..structure.recording import UnrecordableError
 from ..table import Table
-from .moments import Moments, Probe
 
-# What becomes of each operation that changes: the layers in its place, or the share of it that is left.
-Effect = dict[Op, tuple[Layer, ...] | float]
-
-
-class Trial(NamedTuple):
-    model: nn.Module  # Computes as if changed.
-    unread: frozenset[int] = frozenset()  # The channels of its input that the head would no longer read.
-
-
-class Move(ABC):
-    """One kind of change to one model.
-
-    A candidate is a named place. Its levels say how much may be left there, from most to least.
-    """
-
-    def __init__(self, model: nn.Module, example: Inputs, structure: Structure | None = None) -> None:
-        self.model, self.example = model, example
-        self.structure = structure or analyse(model, example)
-        self.moments: Mapping[Probe, Moments] = {}  # Without them, a change gets only its shapes right.
-
-    @cached_property
-    def layers(self) -> dict[Op, Layer]:
-        return find_layers(self.model, self.structure.graph)
-
-    @abstractmethod
-    def candidates(self) -> dict[str, str | None]:
-        """Each name in forward order, with the reason why it cannot be changed, or None."""
-
-    @abstractmethod
-    def levels(self, name: str) -> list[int]: ...
-
-    @abstractmethod
-    def effect(self, name: str, level: int) -> Effect: ...
-
-    def probes(self, name: str) -> list[Probe]:
-        """The activations whose `moments` this candidate is chosen and repaired by."""
-        return []
-
-    def errors(self, name: str) -> np.ndarray | None:
-        """The squared error that each level leaves where it is made, if that can be worked out."""
-        return None
-
-    def parts(self, name: str) -> np.ndarray | None:
-        """For a candidate made of parts, the error once each part, and all that go before it, are gone."""
-        return None
-
-    def change(self, name: str, level: int) -> Any:
-        """What a plan says of this level, as plain JSON."""
-        return level
-
-    @abstractmethod
-    def tried(self, name: str, level: int) -> AbstractContextManager[Trial]: ...
-
-    @abstractmethod
-    def apply(self, changes: Mapping[str, Any]) -> nn.Module:
-        """A changed copy of the model."""
-
+if TYPE_CHECKING:
+    from .base import Move
 
 # In the order that they are applied.
-MOVES: Table[type[Move]] = Table(
+MOVES: "Table[type[Move]]" = Table(
     __name__, {"size": "size:Size", "width": "width:Width", "rank": "rank:Rank", "depth": "depth:Depth"}
 )
-
-
-def replay(model: nn.Module, plan: Sequence[Cut], example: Inputs) -> nn.Module:
-    """The architecture that a plan leads to."""
-    for cut in plan:
-        if cut.changes:
-            model = MOVES[cut.move](model, as_taken(model, example)).apply(cut.changes)
-    return model
-
-
-def failures(names: Sequence[str], check: Callable[[Sequence[str]], object]) -> dict[str, str]:
-    """Bisect down to the candidates for which `check` raises, and give each its reason."""
-    try:
-        if names:
-            check(names)
-        return {}
-    except Exception as error:  # The user's own code ran here, and may raise anything.
-        raise_if_out_of_memory(error)
-        cause = f"the model's code fails after that change ({first_line(error.__cause__ or error)})"
-        reason = str(error) if isinstance(error, UnrecordableError) else cause
-    half = len(names) // 2
-    return failures(names[:half], check) | failures(names[half:], check) if half else {names[0]: reason}
-
-
-def aligned_levels(whole: int, wanted: Sequence[float], width: int = 1) -> list[int]:
-    """Counts below `whole` near the wanted ones, of parts of this width, in multiples that kernels like."""
-    multiple = 16 if whole * width >= 96 else 8
-    step = multiple // int(np.gcd(multiple, width))
-    counts = {step * max(1, round(each / step)) for each in wanted}
-    return sorted((count for count in counts if count < whole), reverse=True)

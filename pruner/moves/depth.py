@@ -14,7 +14,7 @@ from ..structure.branches import Branch, Cost
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import cut_out
 from ..structure.taps import masked
-from . import Effect, Move, Trial
+from .base import Effect, Move, Trial
 
 
 class Depth(Move):
@@ -34,6 +34,9 @@ class Depth(Move):
 
     def levels(self, name: str) -> list[int]:
         return [0]
+
+    def full_level(self, name: str) -> int:
+        return 1
 
     def effect(self, name: str, level: int) -> Effect:
         branch = self.structure.branches[name]

@@ -19,7 +19,7 @@ from ..structure.graph import Op, ancestors
 from ..structure.layers import CONVOLUTIONS, Weighted
 from ..structure.placeholders import replace_module
 from ..structure.surgery import mark_as_cut
-from . import Effect, Move, Trial, aligned_levels, failures
+from .base import Effect, Move, Trial, aligned_levels, failures
 from .moments import Probe, output_scales
 
 _SHARES = np.array([0.75, 0.6, 0.45, 0.3, 0.15])  # Of the layer's weights.
@@ -65,6 +65,9 @@ class Rank(Move):
             layer.params // layer.outputs + layer.outputs
         )  # The pair would cost the same.
         return aligned_levels(even, list(_SHARES * even))
+
+    def full_level(self, name: str) -> int:
+        return self.layers[self.ops[name]].outputs
 
     def effect(self, name: str, level: int) -> Effect:
         layer = self.layers[self.ops[name]]

@@ -120,6 +120,8 @@ def _refit_unit(
         wanted = torch.add(*_run_until(teacher, goal, inputs))
         with layer.register_forward_hook(watch), torch.no_grad():
             features, shortcut = _run_until(model, branch, inputs)
+        if features.numel() != wanted.numel():
+            return  # The model works on smaller images than the teacher.
         # The branch output is `scale * z + shift` in some layout; two backward passes invert that.
         scale, pulled = (
             torch.autograd.grad(features, seen[1], direction, retain_graph=True)[0]

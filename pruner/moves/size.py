@@ -14,11 +14,11 @@ from ..forward.inputs import first_tensor, tensors_in, varied_pair
 from ..forward.modes import measuring
 from ..forward.outputs import output_for
 from ..forward.resizing import resized, set_input_size
-from ..structure.graph import ancestors, record_graph
+from ..structure.graph import Op, ancestors, record_graph
 from ..structure.layers import find_layers
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import mark_as_cut
-from . import Effect, Move, Trial, failures
+from .base import Effect, Move, Trial, failures
 
 INPUT = "input"  # The only candidate.
 _SMALLEST_SHARE = 0.5  # Of the side.
@@ -66,6 +66,9 @@ class Size(Move):
     def change(self, name: str, level: int) -> list[int]:
         return [level, self._step * max(1, round(self.size[1] * level / self.size[0] / self._step))]
 
+    def full_level(self, name: str) -> int:
+        return self.size[0]
+
     def effect(self, name: str, level: int) -> Effect:
         height, width = self.change(name, level)
         model, ops = self.apply({name: [height, width]}), self.structure.graph.ops
@@ -75,6 +78,9 @@ class Size(Move):
         return {
             op: (smaller[op.module],) if op in self.layers and op.module in smaller else share for op in ops
         }
+
+    def touched(self, name: str) -> list[Op]:
+        return self.structure.graph.ops
 
     @contextmanager
     def tried(self, name: str, level: int) -> Iterator[Trial]:

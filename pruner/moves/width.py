@@ -19,7 +19,7 @@ from ..structure.graph import Op
 from ..structure.narrowing import narrow
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import mark_as_cut
-from . import Effect, Move, Trial, aligned_levels, failures
+from .base import Effect, Move, Trial, aligned_levels, failures
 from .elimination import elimination_errors, regularised
 from .moments import Probe, norm_after, output_scales
 
@@ -50,6 +50,9 @@ class Width(Move):
         counts = aligned_levels(group.slices, list(_SHARES * group.slices), min(group.sizes) // group.slices)
         # One slice of a grouped convolution would be a plain one, which ends the group.
         return [count for count in counts if count > any(op in self.layers for op in group.between)]
+
+    def full_level(self, name: str) -> int:
+        return self.groups[name].slices
 
     def effect(self, name: str, level: int) -> Effect:
         group, effect = self.groups[name], Effect()

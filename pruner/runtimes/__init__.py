@@ -12,8 +12,9 @@ Runner = Callable[[Any], Any]  # From a batch of inputs to the model's main outp
 @dataclass(frozen=True)
 class Runtime:
     title: str
-    write: Callable[[Any, Any, dict[str, str]], Any]  # From a model, inputs and metadata to what is served.
+    write: Callable[..., Any]  # From a model, inputs and metadata to what is served.
     open: Callable[[Any, int | None], Runner]  # With the number of threads, if the runtime has its own.
+    time_layers: Callable[..., list[float]] | None = None  # For `Clock.time_layers`.
 
 
 # Those that `write` bytes are named for their file's suffix.

@@ -1,5 +1,7 @@
 """ONNX files, run by ONNX Runtime."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
@@ -9,9 +11,10 @@ from . import Runner, Runtime
 from .pt2 import exporting, traced
 
 OPSET = 20
+_ERRORS_ONLY = 3
 
 
-def _write(model: nn.Module, images: Tensor, metadata: dict[str, str]) -> bytes:
+def _write(model: nn.Module, images: Tensor, metadata: dict[str, str], optimize: bool = True) -> bytes:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
     if images.device.type != "cpu":
@@ -23,6 +26,7 @@ def _write(model: nn.Module, images: Tensor, metadata: dict[str, str]) -> bytes:
             output_names=["logits"],
             opset_version=OPSET,
             dynamo=True,
+            optimize=optimize,
             verbose=False,
         )
         assert program is not None
@@ -34,15 +38,27 @@ def _write(model: nn.Module, images: Tensor, metadata: dict[str, str]) -> bytes:
         return proto.SerializeToString()
 
 
-@exporting("onnx")
-def _open(content: bytes, threads: int | None) -> Runner:
+def session_of(content: bytes, threads: int | None, **settings: Any) -> Any:
     runtime = import_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
-    options.intra_op_num_threads = threads or 0
+    options.intra_op_num_threads, options.log_severity_level = threads or 0, _ERRORS_ONLY
     # An idle session's spinning threads would slow the one that is being timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    for name, value in settings.items():
+        setattr(options, name, value)
+    return runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+
+
+@exporting("onnx")
+def _open(content: bytes, threads: int | None) -> Runner:
+    session = session_of(content, threads)
     return lambda images: torch.from_numpy(session.run(None, {"images": images.cpu().numpy()})[0])
 
 
-ONNX = Runtime("ONNX Runtime", _write, _open)
+def _time_layers(*arguments: Any) -> list[float]:
+    from .onnx_layers import time_layers  # ONNX is optional.
+
+    return time_layers(*arguments)
+
+
+ONNX = Runtime("ONNX Runtime", _write, _open, _time_layers)

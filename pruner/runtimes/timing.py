@@ -2,11 +2,13 @@
 
 import time
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,14 +16,16 @@ from torch import nn
 
 from ..forward.inputs import Inputs, map_tensors
 from ..forward.modes import measuring
+from ..forward.resizing import as_taken
+from ..structure.layers import Layer
 from . import RUNTIMES
 
 _WARM_UP_TURNS = 2
 _SPELLS = 5  # The turns are split into this many, and the interval spans what each alone would give.
-_UNDISTURBED = (
-    1.25  # Other work only ever adds time, so passes within this of the fastest are the model's own.
-)
+# Other work only ever adds time, so passes within this of the fastest are the model's own.
+_UNDISTURBED = 1.25
 _WIDEST_INTERVAL = 1.15
+_SMALLEST_SET = 2**18
 _PATIENCE = 5  # Noisy timing goes on for up to this many times as long.
 
 
@@ -39,6 +43,11 @@ class Timing(NamedTuple):
         return self.interval[1] > _WIDEST_INTERVAL * self.interval[0]
 
 
+class Served(NamedTuple):
+    content: Any  # As the runtime wrote it.
+    inputs: Inputs  # A batch that it takes.
+
+
 @dataclass(frozen=True)
 class Clock:
     """Times models as they will be served."""
@@ -47,21 +56,43 @@ class Clock:
     batch: int = 1
     threads: int | None = None  # None leaves that to the runtime.
 
-    def time(self, models: Sequence[nn.Module], example: Inputs, seconds: float = 0.5) -> Timing:
-        inputs, runtime = self.batch_like(example), RUNTIMES[self.runtime]
-        with ExitStack() as stack:
-            for model in models:
-                stack.enter_context(measuring(model))
-            return self.time_served([runtime.write(model, inputs, {}) for model in models], example, seconds)
+    def serve(self, model: nn.Module, example: Inputs) -> Served:
+        inputs = self.batch_like(as_taken(model, example))
+        with measuring(model):
+            return Served(RUNTIMES[self.runtime].write(model, inputs, {}), inputs)
 
-    def time_served(self, served: Sequence[object], example: Inputs, seconds: float) -> Timing:
-        """For models that the runtime has already written."""
-        inputs, runtime = self.batch_like(example), RUNTIMES[self.runtime]
+    def time(self, models: Sequence[nn.Module], example: Inputs, seconds: float = 0.5) -> Timing:
+        return self.time_served([self.serve(model, example) for model in models], seconds)
+
+    def time_served(self, served: Sequence[Served], seconds: float) -> Timing:
+        runtime = RUNTIMES[self.runtime]
+        with self.running(), ExitStack() as stack:
+            for each in served:
+                if isinstance(each.content, nn.Module):
+                    stack.enter_context(measuring(each.content))
+            tasks = [partial(runtime.open(each.content, self.threads), each.inputs) for each in served]
+            return in_turns(tasks, seconds)
+
+    def time_layers(
+        self, layers: Sequence[Layer], device: torch.device, params: int, int8: bool
+    ) -> list[float]:
+        """Milliseconds for each. They are timed in sets with about this many weights, as a model has."""
+        time_set = RUNTIMES[self.runtime].time_layers
+        assert time_set
+        sets = np.cumsum([layer.params for layer in layers]) // max(params, _SMALLEST_SET)
+        return [
+            ms
+            for _, members in groupby(zip(sets, layers, strict=True), itemgetter(0))
+            for ms in time_set([layer for _, layer in members], self, device, int8)
+        ]
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
         with ExitStack() as stack, torch.no_grad():
             if self.threads:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.threads)
-            return in_turns([partial(runtime.open(each, self.threads), inputs) for each in served], seconds)
+            yield
 
     def batch_like(self, example: Inputs) -> Inputs:
         return map_tensors(lambda each: each[:1].expand(self.batch, *each.shape[1:]).contiguous(), example)

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from ..errors import InputError
 from .migrations import FORMAT_VERSION, migrated
-from .records import ARRAYS, Cut, LogRow, Manifest, Result, Run, Summary
+from .records import ARRAYS, Cut, LogRow, Manifest, Price, Result, Run, Summary
 
 T = TypeVar("T")
 _adapter: Any = cache(TypeAdapter)
@@ -80,6 +80,12 @@ class RunFiles:
 
     def cuts(self, stage: int) -> list[Cut]:
         return _adapter(list[Cut]).validate_json(self.read(stage, "plan.json"))
+
+    def prices(self, stage: int) -> list[Price]:
+        return _adapter(list[Price]).validate_json(self.read(stage, "prices.json"))
+
+    def channels(self, stage: int) -> dict[str, np.ndarray]:
+        return dict(np.load(io.BytesIO(self.read(stage, "channels.npz"))))
 
     def log(self, stage: int) -> list[LogRow]:
         rows = csv.DictReader(io.StringIO(self.read(stage, "train_log.csv").decode()))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..forward.copying import bare, copied
-from ..moves import replay
+from ..moves.plans import replay
 from ..sources import Request, build, is_own_code
 from ..sources.heads import fit_head_to
 from ..sources.matching import load_weights

@@ -51,6 +51,24 @@ class Cut:
         return cls("depth", dict.fromkeys(units, 0))
 
 
+def removed_by(plan: list[Cut]) -> list[str]:
+    return [name for cut in plan if cut.move == "depth" for name in cut.changes]
+
+
+@dataclass(frozen=True)
+class Price:
+    """An entry of `prices.json`: one option that a stage's search had."""
+
+    move: str
+    name: str
+    level: int  # How much it leaves,
+    full_level: int  # of this much.
+    loss: float  # In the estimator's units.
+    share: float  # Of the model's cost, which it would save on its own.
+    saved: float  # The same in what the target counts: milliseconds, MACs or parameters.
+    chosen: bool
+
+
 @dataclass(frozen=True)
 class Architecture:
     """What `load` needs to build the starting model again."""
@@ -97,8 +115,27 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Int8:
+    """How a stage's `model.onnx` was quantised, and what the stage measured before that."""
+
+    layers: int  # That run in integers.
+    in_float: dict[str, float]  # The layers left so, each with the nats that quantising it alone loses.
+    divergence: float  # Of the file's answers from the float model's, in nats.
+    float_val_top1: float
+    float_test_top1: float | None
+    float_speedup: float
+
+
+@dataclass(frozen=True)
+class Shift:
+    layers: list[str]  # Whose weights are zero or signed powers of two.
+    bits: int  # For each of those weights.
+    mean_bits: float  # Over all parameters.
+
+
+@dataclass(frozen=True)
 class Result:
-    """What a finished stage measured."""
+    """What a finished stage measured. With `int8`, accuracy and speed are those of its file."""
 
     stage: int
     removed: list[str]
@@ -110,6 +147,14 @@ class Result:
     speedup: float
     epochs: float
     held: bool
+    speedup_interval: tuple[float, float] | None = None
+    val_steady: float | None = None  # As `val_top1`, with close calls counted in part.
+    int8: Int8 | None = None
+    shift: Shift | None = None
+
+
+def last_held(results: list[Result]) -> Result:
+    return next(result for result in reversed(results) if result.held)
 
 
 @dataclass(frozen=True)

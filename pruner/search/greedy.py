@@ -11,7 +11,7 @@ from ..forward.copying import copied
 from ..forward.frozen import to_fastest_layout
 from ..forward.inputs import Inputs, in_layout, rows
 from ..forward.modes import batch_statistics, head_inputs, measuring
-from ..moves import Trial
+from ..moves.base import Trial
 from ..moves.depth import Depth
 from ..structure.segments import split_into_segments
 from . import Estimator

@@ -49,7 +49,7 @@ def narrow(model: nn.Module, group: Group, layers: dict[Op, Layer], kept: list[i
         counts = [
             name
             for name, value in numbers.items()
-            if value in group.sizes or _COUNTS_SLICES.search(name) and value % group.slices == 0
+            if value in group.sizes or (_COUNTS_SLICES.search(name) and value % group.slices == 0)
         ]
         _scale(module, counts, group, kept)
 

@@ -30,6 +30,13 @@ class Segments:
         args, kwargs = arguments(in_layout(inputs, layout))
         return {MODULE: self.model, ARGS: args, KWARGS: kwargs}
 
+    def step_of(self, module: str) -> int:
+        """The first step that runs this module; 0 if that is not known."""
+        paths = (
+            step.function.path if isinstance(step.function, Child) else None for step in self.program.steps
+        )
+        return next((index for index, path in enumerate(paths) if f"{module}.".startswith(f"{path}.")), 0)
+
     def advance(self, state: Values, index: int) -> None:
         self.program.steps[index].run(state)
         for slot in self.spent[index]:

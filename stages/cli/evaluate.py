@@ -7,8 +7,9 @@ from contextlib import redirect_stdout
 from typing import Any
 
 from infoprune.errors import InputError
-from infoprune.runtimes.timing import Clock
+from infoprune.runtimes.timing import Clock, Served
 from infoprune.saved.files import RunFiles
+from infoprune.saved.loading import chosen_result
 from infoprune.structure.graph import record_graph
 
 from ..config.parsing import make_config
@@ -19,7 +20,7 @@ from ..data.feed import open_feeds
 from ..data.reading import data_home, read_data, with_validation
 from ..setup.model import from_run, starting_model
 from ..tasks import TASKS
-from ..tasks.evaluation import evaluate
+from ..tasks.evaluation import evaluate, evaluate_file
 from ..workers.group import joined
 
 
@@ -41,6 +42,11 @@ def main(arguments: Namespace) -> None:
             f"{result['latency_ms']:.2f} ms",
         ),
     ]
+    if result["int8"]:
+        rows += [
+            ("top-1 before int8", f"{result['float_top1']:.2f}"),
+            ("latency before int8", f"{result['float_latency_ms']:.2f} ms"),
+        ]
     print(table((f"{result['split']} images", f"{result['samples']:,}"), rows))
 
 
@@ -94,15 +100,25 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
         feeds = open_feeds(
             chosen, start.preprocessing, data_home(config), workers.device, config.loader_workers
         )
-        measured = evaluate(model, task, feeds[split], workers, "Evaluating")
+        measured = in_float = evaluate(model, task, feeds[split], workers, "Evaluating")
         task.warn_of_start(measured.metric)
         clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
+        served, extra = None, dict[str, Any]()
+        # Only ONNX Runtime runs the int8 file, so another runtime is a wish for the float model.
+        if files and (result := chosen_result(files, arguments.stage)).int8 and config.runtime == "onnx":
+            served = Served(files.read(result.stage, "model.onnx"), clock.batch_like(example))
+            measured = evaluate_file(served.content, graph.squashed, task, feeds[split], workers, "In int8")
+            float_ms = workers.on_first(lambda: clock.time([model], example).ms[0])
+            extra = {"float_top1": in_float.metric, "float_latency_ms": float_ms}
+        timing = workers.on_first(lambda: clock.time_served([served or clock.serve(model, example)], 0.5))
         return {name.replace("-", ""): value for name, value in measured.metrics.items()} | {
             "split": "validation" if split == "val" else split,
             "samples": len(feeds[split]),
             "macs": graph.macs,
             "params": graph.params,
-            "latency_ms": workers.on_first(lambda: clock.time([model], example).ms[0]),
+            "latency_ms": timing.ms[0],
             "latency_batch": config.latency_batch,
             "runtime": config.runtime,
+            "int8": served is not None,
+            **extra,
         }

@@ -6,14 +6,18 @@ from pathlib import Path
 import torch
 
 from infoprune.errors import InputError, suggestion
+from infoprune.forward.resizing import input_size
 from infoprune.runtimes import RUNTIMES
-from infoprune.runtimes.timing import Clock
+from infoprune.runtimes.timing import Clock, Served
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result, load_unwrapped
 
 from ..config.parsing import make_config
-from ..export import FORMATS, export
+from ..console import warn
+from ..data.images.preprocessing import shrunk
+from ..export import FORMATS, exported
 from ..setup.model import own_architecture
+from ..store.atomic import write_atomically
 
 
 @torch.no_grad()
@@ -29,18 +33,29 @@ def main(arguments: Namespace) -> None:
     given = make_config(arguments.settings)
     run, runtime = files.run(), RUNTIMES[form]
     architecture = own_architecture(given.architecture, run.architecture) if given.architecture else None
+    result = chosen_result(files, arguments.stage)
     pruned, original = (
-        load_unwrapped(files, chosen_result(files, each), architecture) for each in (arguments.stage, 0)
+        load_unwrapped(files, each, architecture) for each in (result, chosen_result(files, 0))
     )
-    error, served = export(pruned, run, form, path)
-    print(
-        f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB); its output is within {error:.1e} of PyTorch's."
-    )
+    preprocessing = shrunk(run.preprocessing, input_size(pruned))
+    if result.int8 and form == "onnx":
+        content, note = files.read(result.stage, "model.onnx"), "it is the int8 file that the run measured"
+    else:
+        if result.int8:
+            warn(f"A {form} file holds the float model. For the int8 one, export to an .onnx file.")
+        content, error = exported(pruned, run.classes, preprocessing, form, exact=result.shift is not None)
+        note = f"its output is within {error:.1e} of PyTorch's"
+    write_atomically(path, content)
+    print(f"Wrote {path} ({len(content) / 1e6:.1f} MB); {note}.")
+    if preprocessing != run.preprocessing:
+        print(f"It takes images of {'×'.join(map(str, preprocessing.size))}, as its metadata says.")
     clock = Clock(
         form, run.config["latency_batch"], given.latency_threads or run.config.get("latency_threads")
     )
-    example = torch.zeros(1, *run.preprocessing.shape)
-    timing = clock.time_served([runtime.write(original, example, {}), served], example, seconds=1)
+    start = clock.serve(original, torch.zeros(1, *run.preprocessing.shape))
+    timing = clock.time_served(
+        [start, Served(content, torch.zeros(clock.batch, *preprocessing.shape))], seconds=1
+    )
     (before, after), (low, high) = timing
     print(
         f"In {runtime.title} on this CPU, a batch of {clock.batch} takes {after:.2f} ms against "

@@ -10,10 +10,12 @@ from pathlib import Path
 import numpy as np
 
 from infoprune.errors import InputError, first_line
+from infoprune.saved.records import Price
 from infoprune.search.rules import RULES
 
 from ..config.forms import is_protected
 from ..console import count, figure, table
+from ..report.moves import CHANNEL_COLUMNS, PRICE_COLUMNS, channel_cells, price_cells, priced_stages
 from ..report.overview import Overview, describe, overview
 from ..report.scores import Row, score_rows, scored_stages
 from ..store.folder import RunFolder
@@ -28,14 +30,17 @@ def main(arguments: Namespace) -> None:
     view: Overview | None = None
     keep: list[str] = []
     stages: dict[int | None, list[Row]]
+    priced: dict[int, tuple[list[Price], dict[str, np.ndarray]]] = {}
     if path.is_file():
         stages = {None: _bare_scores(path)}
     else:
         folder = RunFolder(path)
         view, keep = overview(folder), folder.run().config["keep"] or []
         stages = dict(scored_stages(folder).items())
+        shown = [stage for stage in priced_stages(folder) if arguments.stage in (None, stage)]
+        priced = {stage: (folder.prices(stage), folder.channels(stage)) for stage in shown}
     if arguments.stage is not None:
-        if arguments.stage not in stages and (arguments.stage or not view):
+        if arguments.stage not in [*stages, *priced, *range(len(view.stages) or 1 if view else 0)]:
             scored = ", ".join(str(stage) for stage in stages if stage) or "none"
             raise InputError(f"{path} has no scores for stage {arguments.stage}. Scored stages: {scored}.")
         stages = {stage: rows for stage, rows in stages.items() if stage == arguments.stage}
@@ -46,11 +51,24 @@ def main(arguments: Namespace) -> None:
 
     if arguments.json:
         tables = [{"stage": stage, "units": rows} for stage, rows in stages.items()]
-        print(json.dumps((asdict(view) if view else {}) | {"scores": tables}))
+        searches = [
+            {
+                "stage": stage,
+                "options": [asdict(each) for each in prices],
+                "channels": {name: each.tolist() for name, each in channels.items()},
+            }
+            for stage, (prices, channels) in priced.items()
+        ]
+        print(json.dumps((asdict(view) if view else {}) | {"scores": tables, "prices": searches}))
     elif arguments.csv:
         _print_csv(stages)
     else:
         parts = [(f"Stage {stage}\n" if stage else "") + _unit_table(rows) for stage, rows in stages.items()]
+        for stage, (prices, channels) in priced.items():
+            parts.append(
+                f"Stage {stage}'s prices\n{table(PRICE_COLUMNS, price_cells(prices), left=(0, 1, 6))}"
+            )
+            parts += [table(CHANNEL_COLUMNS, channel_cells(channels))] if channels else []
         print("\n\n".join(parts + ([describe(view)] if view else [])))
 
 

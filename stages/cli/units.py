@@ -5,7 +5,9 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from dataclasses import asdict
+from typing import Any
 
+from infoprune.moves import MOVES
 from infoprune.moves.depth import Depth
 from infoprune.units import units_of
 
@@ -20,11 +22,25 @@ def main(arguments: Namespace) -> None:
         start = starting_model(make_config(arguments.settings), None)
         depth = Depth(start.model, start.example())
         structure, units = depth.structure, units_of(depth)
+        others = [
+            {
+                "move": name,
+                "name": place,
+                "levels": [] if reason else move.levels(place),
+                "of": move.full_level(place),
+                "reason": reason,
+            }
+            for name in MOVES
+            if name != "depth"
+            for move in [MOVES[name](start.model, start.example(), structure)]
+            for place, reason in move.candidates().items()
+        ]
     graph, removable = structure.graph, [unit.name for unit in units if unit.removable]
     if arguments.json:
         most = {"units": len(removable), **structure.saving(removable)._asdict()}
         listed = [asdict(unit) for unit in units]
-        print(json.dumps({"macs": graph.macs, "params": graph.params, "deepest_cut": most, "units": listed}))
+        sizes = {"macs": graph.macs, "params": graph.params}
+        print(json.dumps(sizes | {"deepest_cut": most, "units": listed, "places": others}))
         if not units:
             say(NO_UNITS)
     elif units:
@@ -44,3 +60,12 @@ def main(arguments: Namespace) -> None:
         print(deepest_cut(structure, removable))
     else:
         print(NO_UNITS)
+    if not arguments.json and others:
+        print(
+            f"\nWith --shrink:\n{table(('move', 'place', 'can leave'), list(map(_cells, others)), left=(0, 1, 2))}"
+        )
+
+
+def _cells(place: dict[str, Any]) -> tuple[str, str, str]:
+    levels = " ".join(map(str, place["levels"]))
+    return place["move"], place["name"], f"{levels} of {place['of']}" if levels else f"all: {place['reason']}"

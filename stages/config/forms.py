@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .settings import PRESETS, Config
+from .settings import Config, implied
 
 
 def _flattened(schema: dict[str, Any]) -> dict[str, Any]:
@@ -38,7 +38,7 @@ def as_record(config: Config) -> dict[str, Any]:
 
 def as_flags(config: Config) -> list[str]:
     """The `run` flags that give this configuration."""
-    defaults = Config().model_dump() | PRESETS.get(config.preset or "", {})
+    defaults = Config().model_dump() | implied(config.model_dump())
     words = []
     for name, value in config.model_dump().items():
         if value == defaults[name]:

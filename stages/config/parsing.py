@@ -10,10 +10,11 @@ from typing import Any
 from pydantic import ValidationError
 
 from infoprune.errors import InputError, suggestion
+from infoprune.moves import MOVES
 
 from ..text import read_text
 from .forms import FIELDS, flag
-from .settings import IN_MEMORY, NAMED_DATA, PRESETS, Config, TargetSettings
+from .settings import IN_MEMORY, NAMED_DATA, PRESETS, Config, TargetSettings, implied
 
 MAX_CONFIG_BYTES = 2**20
 
@@ -31,10 +32,14 @@ def make_config(given: Mapping[str, Any]) -> Config:
     if len(targets := [flag(name) for name in _TARGETS if name in values]) > 1:
         raise InputError(f"Give one target, not {' and '.join(targets)}.")
     try:
-        config = Config(**PRESETS.get(str(values.get("preset")), {}) | values)
+        checked = Config(**values).model_dump(exclude_unset=True)
     except ValidationError as error:
         fault = error.errors()[0]
         raise _refusal(str(fault["loc"][0]), fault["input"], "_than" in fault["type"]) from None
+    if moves := checked.get("shrink"):
+        checked["shrink"] = tuple(name for name in MOVES if name in moves or "all" in moves)
+    config = Config(**implied(checked) | checked)
+    _check_conflicts(config)
     if len(config.image_size or ()) > 2:
         raise InputError("--image-size takes one side, or a height and a width.")
     resolved: dict[str, Any] = {
@@ -48,6 +53,31 @@ def make_config(given: Mapping[str, Any]) -> Config:
                 f"--classes {config.classes[0]} must name at least two classes, one on each line."
             )
     return config.model_copy(update=resolved)
+
+
+def _check_conflicts(config: Config) -> None:
+    if config.remove == 0 and config.quantize == "none":
+        raise InputError(
+            "--remove must be above 0, unless --quantize is given: the run would change nothing."
+        )
+    if config.names_units and config.shrink != ("depth",):
+        given = (
+            "--policy"
+            if config.policy
+            else f"--select {config.select}"
+            if config.remove is None
+            else "--remove"
+        )
+        raise InputError(
+            f"{given} deals in whole units, so it cannot go with --shrink {' '.join(config.shrink)}. "
+            "Leave one of them out; --speedup, --cut-macs, --cut-params and --max-drop suit every move."
+        )
+    if config.quantize == "int8" and config.runtime != "onnx":
+        raise InputError(
+            f"--quantize int8 makes a file for ONNX Runtime, so it cannot go with --runtime {config.runtime}."
+        )
+    if config.shift_layers and config.quantize != "shift":
+        raise InputError("--shift-layers needs --quantize shift.")
 
 
 def overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,11 +1,13 @@
 """Every setting, defined once. Flags, TOML keys, `run()` arguments and `run.json` follow from it."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, StrictBool
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic_core import core_schema
 
+from infoprune.moves import MOVES
 from infoprune.search import ESTIMATORS
 from infoprune.search.rules import RULES
 
@@ -18,7 +20,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "optimizer": "sgd",
         "schedule": "step",
         "distill": False,
-    }
+    },
+    "deploy": {"shrink": tuple(MOVES), "runtime": "onnx", "quantize": "int8", "max_drop": 1.0},
 }
 
 Share = Annotated[float, Field(gt=0, lt=1)]
@@ -90,7 +93,7 @@ class DataSettings(_Settings):
 class TargetSettings(_Settings):
     """target (give one; default: half the MACs, or the most possible)"""
 
-    remove: PositiveInt | None = setting(None, "selection", "number of units to remove")
+    remove: NonNegativeInt | None = setting(None, "selection", "number of units to remove; 0 only quantises")
     cut_macs: Share | None = setting(None, "selection", "share of MACs to take away")
     cut_params: Share | None = setting(None, "selection", "share of parameters to take away")
     speedup: Annotated[float, Field(gt=1)] | None = setting(None, "selection", "measured speed-up to reach")
@@ -102,6 +105,17 @@ class TargetSettings(_Settings):
 class PruningSettings(_Settings):
     """pruning"""
 
+    shrink: tuple[Annotated[str, _one_of(*MOVES, "all")], ...] = setting(
+        ("depth",),
+        "selection",
+        "the moves: smaller images, fewer inner channels or heads, two thin layers for one, fewer units",
+    )
+    quantize: Literal["none", "int8", "shift"] = setting(
+        "none", "selection", "int8 leaves a calibrated ONNX file; shift trains weights that are powers of two"
+    )
+    shift_layers: PositiveInt | None = setting(
+        None, "selection", "round only the last N layers (default: all)"
+    )
     score: Annotated[str, _one_of(*ESTIMATORS)] = setting(
         "shannon", "scoring", "estimator; shannon is mutual information, energy-ped the published energy form"
     )
@@ -110,12 +124,14 @@ class PruningSettings(_Settings):
         200, "scoring", "images in a round, and in greedy's sample"
     )
     select: Annotated[str, _one_of("greedy", *RULES)] = setting("greedy", "selection", "selection rule")
-    keep: tuple[str, ...] | None = setting(None, "selection", "protect units by name", metavar="GLOB")
+    keep: tuple[str, ...] | None = setting(
+        None, "selection", "protect units or layers by name", metavar="GLOB"
+    )
     stages: PositiveInt | None = setting(None, "selection", "stages (default: 1, or 5 with --max-drop)")
     max_drop: NonNegativeFloat | None = setting(
         None,
         "selection",
-        "stop at the last stage within this many points of the starting validation accuracy; "
+        "the result stays within this many points of the starting validation accuracy; "
         "with no target, go as deep as that holds",
     )
     latency_batch: PositiveInt = setting(1, "start", "batch size at which latency is timed")
@@ -126,7 +142,10 @@ class PruningSettings(_Settings):
         None, "start", "threads that latency is timed on (default: the runtime's own choice)"
     )
     preset: Annotated[str, _one_of(*PRESETS)] | None = setting(
-        None, None, "ped: the published method, as a baseline"
+        None,
+        None,
+        "deploy: all moves, timed in ONNX Runtime, int8, and with no target --max-drop 1; "
+        "ped: the published method, as a baseline",
     )
 
 
@@ -134,7 +153,10 @@ class TrainingSettings(_Settings):
     """training"""
 
     epochs: NonNegativeFloat = setting(
-        10.0, "retraining", "retraining epochs over all stages; 0 refits in closed form instead"
+        10.0,
+        "retraining",
+        "retraining epochs over all stages, or twice the default where --max-drop tries mixes of moves; "
+        "0 refits in closed form instead",
     )
     distill: StrictBool = setting(
         True, "retraining", "learn from the original model's logits and feature maps"
@@ -168,7 +190,7 @@ class TrainingSettings(_Settings):
         "auto zooms from 64 pixels up, and never mirrors digits or letters",
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "training", "auto is bf16 on GPUs that have it"
+        "auto", "training", "auto is bf16 on GPUs that have it, and from 64 pixels up on CPUs that do"
     )
     checkpoint_seconds: PositiveFloat = setting(60.0, None, "time between checkpoints")
     checkpoint_steps: PositiveInt | None = setting(None, None, "also save every so many steps")
@@ -193,3 +215,30 @@ GROUPS = (ModelSettings, DataSettings, TargetSettings, PruningSettings, Training
 
 class Config(RunSettings, TrainingSettings, PruningSettings, TargetSettings, DataSettings, ModelSettings):
     """All settings. A function takes the group that it uses. `parsing.make_config` builds them."""
+
+    @property
+    def names_units(self) -> bool:
+        """Whether a setting speaks of whole units, and so leaves no room for other moves."""
+        return self.remove is not None or self.policy is not None or self.select != "greedy"
+
+    @property
+    def mixes_moves(self) -> bool:
+        """Whether options are priced and combined, rather than units removed one after another."""
+        return not self.names_units and (self.shrink != ("depth",) or self.runtime == "onnx")
+
+
+def implied(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that these settings bring with them."""
+    found = dict(PRESETS.get(str(given.get("preset")), {}))
+    if any(given.get(name) is not None for name in TargetSettings.model_fields):
+        found.pop("max_drop", None)
+    if Config.model_construct(**given).names_units:
+        found.pop("shrink", None)
+    if given.get("quantize") == "int8":
+        found["runtime"] = "onnx"
+    config = Config.model_construct(**found | dict(given))
+    if config.mixes_moves and config.max_drop is not None:
+        found["epochs"] = (
+            2 * Config.model_fields["epochs"].default
+        )  # Some tries fail, and their epochs are lost.
+    return found

@@ -4,10 +4,12 @@ import math
 import shlex
 from dataclasses import dataclass
 
-from infoprune.saved.records import Result, Run, Status, Summary
+from infoprune.saved.records import Result, Run, Status, Summary, last_held
 
+from ..config.forms import flag
 from ..console import count, counted, figure, table
 from ..store.folder import RunFolder
+from .moves import plan_in_words, quantisation_in_words
 
 _COLLAPSED_SHARE = 0.25  # Of the starting model's lead over chance.
 STAGE_COLUMNS = ("stage", "units", "MACs", "params", "val top-1", "test top-1", "latency ms", "speed-up", "")
@@ -39,6 +41,8 @@ class Overview:
     stages: list[Result]
     change: Change | None
     collapse: str | None  # A warning, if the result has lost much of what the model knew.
+    notes: list[str]  # On the result: its moves, its quantisation, and a target that it falls short of.
+    file: str | None  # The result as it is to be served, if the run made such a file.
 
     def stage_cells(self) -> list[tuple[object, ...]]:
         return [self._cells(stage) for stage in self.stages]
@@ -65,6 +69,7 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
     summary = Summary(status) if status else folder.summary()
     if summary.status == "running" and not folder.is_being_written():
         summary = Summary("interrupted")
+    served = chosen and folder.has(chosen, "model.onnx")
     return Overview(
         folder=str(folder.path),
         status=summary.status,
@@ -77,7 +82,32 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
         stages=results,
         change=_change(folder, results[0], results[chosen]) if chosen else None,
         collapse=_collapse(run, results[0], results[chosen]) if chosen else None,
+        notes=_notes(folder, results, summary.status == "finished") if chosen else [],
+        file=str(folder.stage_path(chosen) / "model.onnx") if chosen and served else None,
     )
+
+
+def _notes(folder: RunFolder, results: list[Result], is_finished: bool) -> list[str]:
+    run, start, result = folder.run(), results[0], last_held(results)
+    plan, config = folder.plan(result), run.config
+    notes = [quantisation_in_words(result, start)]
+    if any(cut.move != "depth" for cut in plan):
+        notes.insert(0, f"The moves: {plan_in_words(plan, len(run.units))}.")
+    if config.get("quantize") == "int8" and not result.int8:
+        notes.append("int8 was no faster for this model on this machine, so the file is float32.")
+    if results[-1].shift and not results[-1].held:
+        notes.append(
+            "Rounding to powers of two went past --max-drop, so the result's weights are not rounded."
+        )
+    reached = {
+        "speedup": result.speedup,
+        "cut_macs": 1 - result.macs / max(1, start.macs),
+        "cut_params": 1 - result.params / start.params,
+    }
+    for name in reached if is_finished else ():
+        if config[name] and reached[name] < config[name] - 1e-9:
+            notes.append(f"The result falls short of {flag(name)} {config[name]:g}, at {reached[name]:.3g}.")
+    return [note for note in notes if note]
 
 
 def _clock(run: Run) -> str:
@@ -92,6 +122,8 @@ def _next_work(folder: RunFolder, stage: int) -> str:
     if folder.manifest(stage - 1).is_last:
         return "the report"
     scored, selected = (folder.has(stage, name) for name in ("scores.npy", "policy.npy"))
+    if not scored and not selected and folder.run().config.get("quantize", "none") != "none":
+        return f"stage {stage}"  # It may only quantise.
     return f"stage {stage} {'retraining' if selected else 'selection' if scored else 'scoring'}"
 
 
@@ -130,15 +162,18 @@ def _collapse(run: Run, start: Result, end: Result) -> str | None:
 def describe(view: Overview) -> str:
     lines = [table(STAGE_COLUMNS, view.stage_cells(), left=(8,)), ""] if view.stages else []
     if change := view.change:
+        interval = last_held(view.stages).speedup_interval
+        spread = f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
         lines.append(
-            f"{change.speedup:.2f}× as fast in {view.clock} at a batch of {view.latency_batch}, "
+            f"{change.speedup:.2f}× as fast{spread} in {view.clock} at a batch of {view.latency_batch}, "
             f"with {change.macs_cut:.0%} "
             f"fewer MACs. Top-1 on {change.images:,} {change.split} images changed by "
             f"{change.top1:+.2f} ± {change.standard_error:.2f} points."
         )
     elif view.next is None:
         lines.append("No stage kept within --max-drop, so the result is the starting model.")
-    lines += [view.collapse] if view.collapse else []
+    lines += view.notes + ([view.collapse] if view.collapse else [])
+    lines += [f"The file to serve is {view.file}"] if view.file and view.next is None else []
     folder = shlex.quote(view.folder)
     if view.next is None:
         lines.append(f"Status: finished. The report is {view.folder}/report.html")

@@ -16,6 +16,7 @@ from ..console import count, counted
 from ..store.atomic import write_atomically
 from ..store.folder import RunFolder
 from . import charts
+from .moves import PRICE_COLUMNS, price_cells, priced_stages
 from .overview import STAGE_COLUMNS, overview
 from .scores import scored_stages
 
@@ -43,6 +44,8 @@ def write_report(folder: RunFolder, status: Status | None = None) -> Path:
         data=Path(config.data or "digits").name.replace(IN_MEMORY, "your data"),
         scores=scores,
         labels=labels,
+        prices={stage: price_cells(folder.prices(stage)) for stage in priced_stages(folder)},
+        price_columns=PRICE_COLUMNS,
         groups=groupby(units, lambda unit: unit[1].rpartition(".")[0]),
         logs={each.stage: log for each in view.stages if (log := folder.log(each.stage))},
         class_losses=_class_losses(folder, view.result_stage, run.classes) if view.result_stage else [],

@@ -42,7 +42,7 @@ def _unit_rows(folder: RunFiles, stage: int) -> list[Row]:
             continue
         if not units[index].removable:
             row["state"] = "not removable"
-        elif chosen:
+        elif chosen is not None:
             row["state"] = "removed" if row["name"] in chosen else "kept"
             step = chosen.index(row["name"]) if row["name"] in chosen else len(chosen) - 1
             if losses is not None and np.isfinite(losses[step, index]):

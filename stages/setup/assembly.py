@@ -27,15 +27,19 @@ from ..data.feed import Feed, open_feeds
 from ..data.reading import data_home, read_data, with_validation
 from ..data.splits import Data
 from ..method import Method
+from ..steps.cutting import Cutter
 from ..steps.measurement import Measurement
-from ..steps.recovery import Recovery
+from ..steps.quantisation import Quantisation
+from ..steps.recovery import Recovery, Shifting
 from ..steps.scoring import Scoring
+from ..steps.search import Search
 from ..steps.selection import Selection
-from ..steps.target import Target
+from ..steps.target import CostTarget, Target, UnitTarget
 from ..store.continuity import check_contents, stored_run
 from ..store.folder import RunFolder
 from ..tasks import TASKS, Task
 from ..training.loop import Trainer
+from ..training.step import cpu_has_bf16
 from ..workers.group import Workers
 from .model import Start, kept_start, source_is_gone, starting_model
 from .target import make_target, read_policy
@@ -93,7 +97,7 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple
         say(
             f"Frozen parameters are retrained too, since a cut changes what every layer sees: {some(frozen)}."
         )
-    return found, run, _method(config, run, task, feeds, target)
+    return found, run, _method(config, run, task, feeds, target, depth)
 
 
 def _in_model_order(data: Data, outputs: int, start: Start, stored: Run | None) -> Data:
@@ -102,25 +106,44 @@ def _in_model_order(data: Data, outputs: int, start: Start, stored: Run | None) 
     return matched_to_model(data, outputs, None if stored and stored.first_format == 1 else start.classes)
 
 
-def _method(config: Config, run: Run, task: Task, feeds: dict[str, Feed], target: Target) -> Method:
-    original, structure, names = target.move.model, target.move.structure, [unit.name for unit in run.units]
+def _method(
+    config: Config, run: Run, task: Task, feeds: dict[str, Feed], target: Target, depth: Depth
+) -> Method:
+    original, structure, names = depth.model, depth.structure, [unit.name for unit in run.units]
     train = feeds["train"]
     held_out: dict[str, Feed] = {name: feeds[name] for name in ("val", "test") if name in feeds}
     # A run that began in format 1 goes on as it began.
     photos = min(run.preprocessing.size) >= _SMALLEST_PHOTO and run.first_format > 1
+    if photos and config.precision == "auto" and train.device.type == "cpu" and cpu_has_bf16():
+        config = config.model_copy(update={"precision": "bf16"})  # On small images it gains little.
     trainer = Trainer(
         config, config.seed, task, train, feeds["val"], not run.val_flatters, structure.graph, photos
     )
-    # A given policy only has to be spread over the stages.
-    choosing = config.model_copy(update={"select": "rank"}) if config.policy else config
+    cutter = Cutter(config.seed, train)
+    if isinstance(target, UnitTarget):
+        # A given policy only has to be spread over the stages.
+        choosing = config.model_copy(update={"select": "rank"}) if config.policy else config
+        select: Selection | Search = Selection(choosing, config.seed, train, names, target)
+    else:
+        assert isinstance(target, CostTarget)
+        select = Search(config, config.seed, cutter, names, target)
+    shifting = None
+    if config.quantize == "shift":
+        shifting = Shifting(config.epochs / (2 if target.stages else 1), config.shift_layers)
+    int8 = (
+        Quantisation(config.seed, task, train, structure.graph.squashed)
+        if config.quantize == "int8"
+        else None
+    )
     return Method(
         original,
         train.example(),
         target,
         Scoring(config, config.seed, train, names),
-        Selection(choosing, config.seed, train, names, target),
-        Recovery(trainer, original, structure, run.origin, target),
-        Measurement(task, held_out, original, target, config.max_drop),
+        select,
+        cutter,
+        Recovery(trainer, original, structure, run.origin, target, shifting),
+        Measurement(task, held_out, target, config.max_drop, config.mixes_moves, int8, shifting is not None),
     )
 
 
@@ -156,6 +179,7 @@ def _record(
         environment={
             "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
             "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "bf16": "yes" if cpu_has_bf16() else "no",
             "workers": workers.count,
             "threads": torch.get_num_threads(),
         },

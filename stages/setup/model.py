@@ -8,6 +8,7 @@ from torch import nn
 
 from infoprune import sources
 from infoprune.errors import InputError
+from infoprune.forward.resizing import input_size
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result, load_unwrapped, workable
 from infoprune.saved.migrations import FORMAT_VERSION
@@ -17,6 +18,7 @@ from infoprune.sources.hubs import from_torchvision, torchvision_weights
 from infoprune.structure.graph import record_graph
 
 from ..config.settings import Config, ModelSettings
+from ..data.images.preprocessing import shrunk
 from ..data.reading import data_home
 from ..data.splits import Data
 from ..workers.seeds import Draw, seed_globals
@@ -120,11 +122,27 @@ def from_run(
     run, result = files.run(), chosen_result(files, stage)
     if module is None and config.architecture:
         module = own_architecture(config.architecture, run.architecture)
-    architecture = replace(run.architecture, removed_before=run.architecture.removed_before + result.removed)
+    model, plan, architecture = load_unwrapped(files, result, module), files.plan(result), run.architecture
+    if architecture.cuts_before or any(cut.move != "depth" for cut in plan):
+        first_size = architecture.first_size or run.preprocessing.size
+        architecture = replace(
+            architecture, cuts_before=architecture.cuts_before + plan, first_size=first_size
+        )
+    else:
+        architecture = replace(architecture, removed_before=architecture.removed_before + result.removed)
     ready = data.any_images if data and data.any_images.normalised else None
-    sized = config.model_copy(update={"image_size": config.image_size or run.preprocessing.size})
-    preprocessing = preprocessing_for(sized, vars(run.preprocessing), ready, architecture.channels)
-    return Start(load_unwrapped(files, result, module), "trained", architecture, preprocessing, run.classes)
+    served = shrunk(run.preprocessing, input_size(model))
+    if (
+        input_size(model)
+        and config.image_size
+        and (config.image_size[0], config.image_size[-1]) != served.size
+    ):
+        raise InputError(
+            f"This model was shrunk to {'×'.join(map(str, served.size))} pixels. Leave out --image-size."
+        )
+    sized = config.model_copy(update={"image_size": config.image_size or served.size})
+    preprocessing = preprocessing_for(sized, vars(served), ready, architecture.channels)
+    return Start(model, "trained", architecture, preprocessing, run.classes)
 
 
 def source_is_gone(config: ModelSettings) -> bool:

@@ -1,13 +1,12 @@
 """The preprocessing that a model gets: flags first, then what its source knows, then what suits the data."""
 
-from dataclasses import replace
 from typing import Any
 
 from infoprune.errors import InputError
-from infoprune.saved.records import Preprocessing, Resize
+from infoprune.saved.records import Preprocessing
 
 from ..config.settings import ModelSettings
-from ..data.images.preprocessing import MAX_SIDE
+from ..data.images.preprocessing import MAX_SIDE, scaled
 from ..data.splits import Images
 
 _COLOUR = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
@@ -39,14 +38,6 @@ def preprocessing_for(
         # At a size that the hub does not define, small images have no margin to crop away.
         crop, resize = crop and 1.0, None
     elif resize and size != known["size"]:
-        resize = _scaled(resize, known["size"], size, crop)
+        resize = scaled(resize, known["size"], size, crop)
     interpolation, bgr = known.get("interpolation", "bilinear"), known.get("bgr", False) and not ready
     return Preprocessing(size, per_channel["mean"], per_channel["std"], crop, interpolation, resize, bgr)
-
-
-def _scaled(resize: Resize, old: tuple[int, int], new: tuple[int, int], crop: float | None) -> Resize:
-    height, width = (
-        int(side / (crop or was / to) + 1e-6) for side, was, to in zip(new, old, resize.to, strict=True)
-    )
-    oblong = resize.mode == "shortest" and height != width
-    return replace(resize, to=(height, width), mode="cover" if oblong else resize.mode)

@@ -1,28 +1,64 @@
 """From the settings to a target that is within reach."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from infoprune.errors import InputError, first_line, suggestion
+from infoprune.forward.resizing import as_taken
 from infoprune.moves.depth import Depth
-from infoprune.runtimes import RUNTIMES
+from infoprune.moves.plans import replay
+from infoprune.moves.size import INPUT
+from infoprune.quantise.shift import shift_layers
 from infoprune.runtimes.timing import Clock
+from infoprune.search.knapsack import Knapsack
+from infoprune.search.options import Menu, counted_costs, moves_on, open_effects
 from infoprune.structure.branches import Structure
+from infoprune.structure.graph import record_graph
 from infoprune.units import Unit
 
 from ..config.forms import is_protected
 from ..config.settings import Config
 from ..console import counted
-from ..steps.target import Target
+from ..steps.stopwatch import Stopwatch
+from ..steps.target import CostTarget, Target, UnitTarget
 
 NO_UNITS = "This model has no skip connections, so it has no units to remove."
 _DEFAULT_CUT = 0.5
 
 
 def make_target(config: Config, units: list[Unit], move: Depth, policy: list[int] | None) -> Target:
-    """Refuses a target that is out of reach; a speed-up is checked later, by timing."""
+    """Refuses some targets that are out of reach. `check_reach` does the slower checks."""
+    clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
+    stopwatch = Stopwatch(clock, move.model, move.example, config.quantize == "int8")
+    if config.quantize == "shift":
+        _check_shift_layers(len(shift_layers(move.model, move.structure.graph)), config.shift_layers)
+    if config.remove == 0:
+        return CostTarget("macs", 1, 0, stopwatch, starts_uncut=stopwatch.int8)
+    if not config.mixes_moves:
+        return _unit_target(config, units, move, policy, stopwatch)
+    _check_patterns(
+        config.keep or (),
+        [*(unit.name for unit in units), *move.structure.graph.calls, INPUT],
+        "unit or layer",
+    )
+    guarded = config.max_drop is not None
+    if config.cut_params:
+        kind, factor = "params", 1 / (1 - config.cut_params)
+    elif config.speedup or (guarded and not config.cut_macs):
+        kind, factor = "speedup", config.speedup or math.inf
+    else:
+        kind, factor = "macs", 1 / (1 - (config.cut_macs or _DEFAULT_CUT))
+    return CostTarget(kind, factor, _stages(config), stopwatch, guarded, guarded and stopwatch.int8)
+
+
+def _unit_target(
+    config: Config, units: list[Unit], move: Depth, policy: list[int] | None, stopwatch: Stopwatch
+) -> Target:
     candidates, structure = _candidates(config, units), move.structure
     graph, most = structure.graph, structure.saving(candidates)
     if policy is not None:
@@ -44,20 +80,77 @@ def make_target(config: Config, units: list[Unit], move: Depth, policy: list[int
         kind, amount = "units", len(candidates)
     if amount > {"units": len(candidates), "speedup": math.inf, **most._asdict()}[kind]:
         raise InputError(f"The target is out of reach. {deepest_cut(structure, candidates)}")
-    stages = config.stages or (1 if config.max_drop is None else 5)
+    stages = _stages(config)
     stages = min(stages, int(amount) if kind == "units" else len(candidates))
-    clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
-    return Target(kind, amount, stages, candidates, move, clock)
+    return UnitTarget(kind, amount, stages, stopwatch, candidates, move)
 
 
-def check_clock(target: Target) -> None:
-    """Refuses a model that the runtime cannot take, and a speed-up that is out of reach."""
-    RUNTIMES[target.clock.runtime].write(target.move.model.eval(), target.move.example, {})
-    if target.kind == "speedup" and (most := target.speedup(target.candidates)) < target.amount:
+def _stages(config: Config) -> int:
+    return config.stages or (1 if config.max_drop is None else 5)
+
+
+def _check_shift_layers(present: int, wanted: int | None) -> None:
+    if present < (wanted or 1):
         raise InputError(
-            f"The target is out of reach: the deepest cut is {most:.2f}× as fast at a batch of "
-            f"{target.clock.batch}. {deepest_cut(target.move.structure, target.candidates)}"
+            f"The model has {counted(present, 'layer')} that --quantize shift can round"
+            + (f", fewer than --shift-layers {wanted}." if wanted else ".")
         )
+
+
+def check_reach(target: Target, config: Config) -> None:
+    """Refuses a model that the runtime cannot take, and a target beyond the deepest cut."""
+    stopwatch = replace(target.stopwatch)  # The run's own must not keep the weights from before stage 0.
+    _ = stopwatch.start
+    if isinstance(target, CostTarget):
+        _check_deepest_mix(target, stopwatch, config)
+    elif isinstance(target, UnitTarget) and target.kind == "speedup":
+        if (most := stopwatch.speedup(target.move.apply(target.candidates))) < target.amount:
+            raise InputError(
+                f"{_too_slow(most, stopwatch)} {deepest_cut(target.move.structure, target.candidates)}"
+            )
+
+
+def _too_slow(most: float, stopwatch: Stopwatch) -> str:
+    return f"The target is out of reach: the deepest cut is {most:.2f}× as fast at a batch of {stopwatch.clock.batch}."
+
+
+def _check_deepest_mix(target: CostTarget, stopwatch: Stopwatch, config: Config) -> None:
+    if not target.stages:
+        return
+    model, example, kind = stopwatch.original, stopwatch.example, target.kind.replace("speedup", "macs")
+    moves = moves_on(model, example, config.shrink)
+    graph = next(iter(moves.values())).structure.graph
+    menu = Menu(
+        moves,
+        open_effects(moves, partial(is_protected, patterns=config.keep or ())),
+        counted_costs(graph, kind),
+    )
+    if not menu.places and not stopwatch.int8:
+        raise InputError(
+            f"--shrink {' '.join(config.shrink)} finds nothing to cut in this model"
+            f"{' beside what --keep protects' if config.keep else ''}. `infoprune units` gives the reasons."
+        )
+    if not (config.speedup or config.cut_macs or config.cut_params):
+        return  # The most that can go will do.
+    deepest = replay(model, menu.cuts(Knapsack(menu, dict.fromkeys(menu.factors, 1.0)).cheapest(0)), example)
+    if target.kind == "speedup":
+        if (most := stopwatch.speedup(deepest)) < target.amount:
+            raise InputError(_too_slow(most, stopwatch))
+    elif (
+        left := getattr(record_graph(deepest, as_taken(deepest, example)), kind) / getattr(graph, kind)
+    ) > 1 / target.amount:
+        what = "MACs" if kind == "macs" else "parameters"
+        raise InputError(
+            f"The target is out of reach. The most that can go is {math.floor(1000 * (1 - left)) / 10}% of the {what}."
+        )
+
+
+def _check_patterns(patterns: Sequence[str], names: list[str], what: str) -> None:
+    for pattern in patterns:
+        if not any(is_protected(name, [pattern]) for name in names):
+            raise InputError(
+                f"--keep {pattern} matches no {what}.{suggestion(pattern, names)} See `infoprune units`."
+            )
 
 
 def deepest_cut(structure: Structure, names: list[str]) -> str:
@@ -72,17 +165,11 @@ def deepest_cut(structure: Structure, names: list[str]) -> str:
 
 def _candidates(config: Config, units: list[Unit]) -> list[str]:
     if not units:
-        raise InputError(NO_UNITS)
-    names = [unit.name for unit in units]
-    protected: set[str] = set()
-    for pattern in config.keep or ():
-        matches = {name for name in names if is_protected(name, [pattern])}
-        if not matches:
-            raise InputError(
-                f"--keep {pattern} matches no unit.{suggestion(pattern, names)} See `infoprune units`."
-            )
-        protected |= matches
-    candidates = [unit.name for unit in units if unit.removable and unit.name not in protected]
+        raise InputError(f"{NO_UNITS} Try the other moves, with --shrink all.")
+    _check_patterns(config.keep or (), [unit.name for unit in units], "unit")
+    candidates = [
+        unit.name for unit in units if unit.removable and not is_protected(unit.name, config.keep or ())
+    ]
     if not candidates:
         raise InputError(
             "Every unit is protected by --keep or cannot be removed, so the most that can go is 0 units. "

@@ -1,57 +1,148 @@
 """Ending a stage: its accuracy, size and latency, saved with its weights."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
-from infoprune.saved.records import Result
+from infoprune.forward.resizing import as_taken, input_size
+from infoprune.quantise.shift import BITS
+from infoprune.runtimes import RUNTIMES
+from infoprune.runtimes.timing import Served, Timing
+from infoprune.saved.records import Cut, Int8, Result, Shift, removed_by
 from infoprune.structure.graph import record_graph
 
 from ..console import count, say
 from ..data.feed import Feed
+from ..data.images.preprocessing import shrunk
+from ..export import metadata
 from ..store.stage import Stage
 from ..tasks import Task
-from ..tasks.evaluation import evaluate
+from ..tasks.evaluation import Evaluation, evaluate, evaluate_file
+from .quantisation import Quantisation
 from .recovery import Training
 from .target import Target
 
 TIMING_SECONDS = 0.5  # Four times that if a target rests on it.
+_LEAST_INT8_GAIN = 1.02
 
 
 @dataclass(frozen=True)
 class Measurement:
     task: Task
     feeds: dict[str, Feed]  # Under "val", then perhaps "test".
-    original: nn.Module
     target: Target
     max_drop: float | None
+    guards_noise: bool  # Whether the steadier metric must hold too.
+    quantise: Quantisation | None
+    ends_in_shifts: bool  # Whether a stage for that follows the last cut.
 
     def __call__(
-        self, stage: Stage, model: nn.Module, removed: list[str], training: Training, earlier: list[Result]
+        self, stage: Stage, model: nn.Module, plan: list[Cut], training: Training, earlier: list[Result]
     ) -> Result:
-        measured = {
-            name: evaluate(model, self.task, feed, stage.workers, f"Stage {stage.number}: {name} accuracy")
-            for name, feed in self.feeds.items()
+        _flush_denormals(model)
+        workers, title = stage.workers, f"Stage {stage.number}"
+        feeds = {
+            name: feed.at(shrunk(feed.preprocessing, input_size(model))) for name, feed in self.feeds.items()
         }
-        val, reported, example = measured["val"].metric, list(measured)[-1], self.feeds["val"].example()
-        models = [self.original, model] if earlier else [model]
-        seconds = TIMING_SECONDS * (4 if self.target.kind == "speedup" else 1)
-        timing = stage.workers.on_first(lambda: self.target.clock.time(models, example, seconds))
-        graph = record_graph(model, example)
+        measured = {
+            name: evaluate(model, self.task, feed, workers, f"{title}: {name} accuracy")
+            for name, feed in feeds.items()
+        }
+        graph = record_graph(model, as_taken(model, feeds["val"].example()))
+        files: dict[str, Any] = {"plan.json": plan}
+        int8 = None
+        if self.quantise and earlier:
+            files["model.onnx"], timing, measured, int8 = self._quantised(stage, model, feeds, measured)
+        else:
+            timing = workers.on_first(lambda: self._timing(model if earlier else None))
+        shifted = sum(model.get_parameter(f"{path}.weight").numel() for path in training.shifted)
         result = Result(
             stage=stage.number,
-            removed=removed,
+            removed=removed_by(plan),
             macs=graph.macs,
             params=graph.params,
-            val_top1=val,
+            val_top1=measured["val"].metric,
             test_top1=measured["test"].metric if "test" in measured else None,
             latency_ms=timing.ms[-1],
             speedup=timing.speedup,
             epochs=training.epochs,
-            held=not earlier or self.max_drop is None or val >= earlier[0].val_top1 - self.max_drop - 1e-9,
+            held=True,
+            speedup_interval=timing.interval,
+            val_steady=self.task.steady_metric(measured["val"].answers, feeds["val"].labels),
+            int8=int8,
+            shift=Shift(list(training.shifted), BITS, 32 - (32 - BITS) * shifted / graph.params)
+            if shifted
+            else None,
         )
-        predictions = np.stack([self.feeds[reported].labels, measured[reported].answers[:, 0]], 1)
-        stage.finish(model, training.log, predictions, result, self.target.ends_with(result))
-        say(f"Stage {stage.number}: validation {self.task.metric_name} {val:.2f}, {count(graph.macs)} MACs")
+        result = replace(result, held=not earlier or self._holds(result, earlier[0]))
+        reported = list(measured)[-1]
+        files["predictions.npy"] = np.stack(
+            [feeds[reported].labels, measured[reported].answers[:, 0]], 1
+        ).astype(np.int32)
+        is_last = bool(shifted) if self.ends_in_shifts else self.target.ends_with([*earlier, result])
+        stage.finish(model, training.log, files, result, is_last)
+        say(f"{title}: validation {self.task.metric_name} {result.val_top1:.2f}, {count(graph.macs)} MACs")
         return result
+
+    def _holds(self, result: Result, start: Result) -> bool:
+        if self.max_drop is None:
+            return True
+        steady = (start.val_steady or 0) - (result.val_steady or 0) if self.guards_noise else 0
+        return max(start.val_top1 - result.val_top1, steady) <= self.max_drop + 1e-9
+
+    def _timing(self, model: nn.Module | Served | None) -> Timing:
+        """None stands for the starting model."""
+        stopwatch, seconds = (
+            self.target.stopwatch,
+            TIMING_SECONDS * (4 if self.target.kind == "speedup" else 1),
+        )
+        if model is None:
+            return stopwatch.clock.time_served([stopwatch.start], seconds)
+        served = model if isinstance(model, Served) else stopwatch.clock.serve(model, stopwatch.example)
+        return stopwatch.against_start(served, seconds)
+
+    def _quantised(
+        self, stage: Stage, model: nn.Module, feeds: dict[str, Feed], in_float: dict[str, Evaluation]
+    ) -> tuple[bytes, Timing, dict[str, Evaluation], Int8 | None]:
+        """The file to serve, and its figures. It stays in float where int8 is no faster."""
+        assert self.quantise
+        workers, val = stage.workers, feeds["val"]
+        inputs = self.target.stopwatch.clock.batch_like(val.example())
+        described = metadata(self.task.classes, val.preprocessing)
+        content = workers.on_first(lambda: RUNTIMES["onnx"].write(model.eval(), inputs, described))
+        file = self.quantise(stage, model, content, val)
+        before, after = workers.on_first(
+            lambda: [self._timing(Served(each, inputs)) for each in (content, file.content)]
+        )
+        if not file.layers or after.speedup < _LEAST_INT8_GAIN * before.speedup:
+            say(
+                f"Stage {stage.number}: int8 is no faster here ({after.ms[-1]:.3g} against {before.ms[-1]:.3g} ms), so float is kept"
+            )
+            return content, before, in_float, None
+        measured = {
+            name: evaluate_file(
+                file.content,
+                self.quantise.squashed,
+                self.task,
+                feed,
+                workers,
+                f"Stage {stage.number}: int8 {name} accuracy",
+            )
+            for name, feed in feeds.items()
+        }
+        test = in_float["test"].metric if "test" in in_float else None
+        record = Int8(
+            file.layers, file.in_float, file.divergence, in_float["val"].metric, test, before.speedup
+        )
+        return file.content, after, measured, record
+
+
+@torch.no_grad()
+def _flush_denormals(model: nn.Module) -> None:
+    """They count for nothing, and slow some processors many times over."""
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.masked_fill_((tensor != 0) & (tensor.abs() < torch.finfo(tensor.dtype).tiny), 0)

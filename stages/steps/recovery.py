@@ -14,11 +14,14 @@ from infoprune.forward.frozen import Frozen, chunk_size, to_default_layout, to_f
 from infoprune.forward.inputs import Inputs, in_layout
 from infoprune.forward.modes import batch_norms
 from infoprune.moves.refit import reestimate_batch_norm, refit
-from infoprune.saved.records import LogRow, Origin, Result
+from infoprune.quantise.shift import shift_layers, trained_as_shifts
+from infoprune.saved.records import Cut, LogRow, Origin, Result, removed_by
 from infoprune.structure.branches import Structure
 from infoprune.structure.discovery import analyse
+from infoprune.structure.graph import record_graph
 
 from ..console import counted, progress, say
+from ..report.moves import plan_in_words
 from ..store.stage import Stage
 from ..tasks.evaluation import evaluate
 from ..training.distill import PHOTOS, SMALL_IMAGES, Teacher
@@ -30,7 +33,6 @@ from .target import Target
 
 _STARTING_EPOCHS = {"scratch": 30.0, "new head": 3.0, "trained": 0.0}
 _STARTING_RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative to retraining's.
-_EXTRA_STAGE_SHARE = 0.1  # Of --epochs, for a stage added because the final timing fell short.
 _STALE_SHARE = 0.05
 _REFIT_PIXELS = 2048 * 32 * 32
 
@@ -38,6 +40,12 @@ _REFIT_PIXELS = 2048 * 32 * 32
 class Training(NamedTuple):
     epochs: float
     log: list[LogRow]
+    shifted: tuple[str, ...] = ()  # The layers whose weights it left as powers of two.
+
+
+class Shifting(NamedTuple):
+    epochs: float
+    last: int | None  # How many layers, counted from the output; None for all.
 
 
 @dataclass(frozen=True)
@@ -47,6 +55,7 @@ class Recovery:
     structure: Structure  # Of the original.
     origin: Origin
     target: Target
+    shifting: Shifting | None = None
 
     def train_start(self, stage: Stage) -> Training:
         trainer, settings, model = self.trainer, self.trainer.settings, self.original
@@ -67,10 +76,23 @@ class Recovery:
         rate = settings.train_lr or _STARTING_RATE[self.origin] * default_rate("muon", model)
         return Training(epochs, trainer.train(stage, model, Recipe(epochs, "muon", rate), prepare=new_head))
 
-    def retrain(self, stage: Stage, model: nn.Module, removed: list[str], earlier: list[Result]) -> Training:
-        epochs = self._epochs(stage, removed, earlier)
-        say(f"Stage {stage.number}: {len(removed)} of {len(self.structure.branches)} units removed")
+    def retrain(self, stage: Stage, model: nn.Module, plan: list[Cut], earlier: list[Result]) -> Training:
+        total = self.trainer.settings.epochs - (self.shifting.epochs if self.shifting else 0)
+        epochs = self.target.epochs(total, stage, removed_by(plan), earlier)
+        say(f"Stage {stage.number}: {plan_in_words(plan, len(self.structure.branches))}")
         return Training(epochs, self.recover(stage, model, epochs))
+
+    def train_shifts(self, stage: Stage, model: nn.Module) -> Training:
+        assert self.shifting
+        epochs, last = self.shifting
+        layers = shift_layers(model, record_graph(model, self.trainer.feed.example()))[-(last or 0) :]
+        say(f"Stage {stage.number}: rounding {counted(len(layers), 'layer')} to powers of two")
+        with trained_as_shifts(model, layers):
+            log = self.recover(stage, model, epochs) if epochs else []
+            if not epochs:
+                reestimate_batch_norm(model, self._sample(stage, torch.contiguous_format))
+                stage.workers.copy_from_first(model)
+        return Training(epochs, log, tuple(layers))
 
     def recover(self, stage: Stage, model: nn.Module, epochs: float) -> list[LogRow]:
         trainer, given = self.trainer, self.trainer.settings
@@ -114,16 +136,6 @@ class Recovery:
             in_layout(feed.batch(part)[0], layout)
             for part in np.array_split(chosen, max(1, len(chosen) // size))
         ]
-
-    def _epochs(self, stage: Stage, removed: list[str], earlier: list[Result]) -> float:
-        """An equal part of the total; a stage that meets the whole target early gets all that is left."""
-        total = self.trainer.settings.epochs
-        left = total - sum(result.epochs for result in earlier[1:])
-        if total and left < 1e-9:
-            say(f"Stage {stage.number} is extra: the final weights were timed short of the speed-up")
-            return total * _EXTRA_STAGE_SHARE
-        last = stage.number >= self.target.stages or self.target.is_met(stage, removed, whole=True)
-        return left if last else total / self.target.stages
 
     def _refit(self, stage: Stage, model: nn.Module) -> None:
         """Every worker does the same work, so that none waits for another past the time-out."""

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from infoprune.forward.resizing import as_taken
 from infoprune.search import ESTIMATORS
 from infoprune.search.scoring import Scorer
 
@@ -29,8 +30,10 @@ class Scoring:
         """`[rounds, units]`, with NaN for the units that earlier stages removed."""
         if "scores.npy" in stage.manifest().files:
             return stage.array("scores.npy")
-        scorer = Scorer(model, self.feed.example(), ESTIMATORS[self.settings.score])
+        scorer = Scorer(model, as_taken(model, self.feed.example()), ESTIMATORS[self.settings.score])
         scores = np.full((self.settings.rounds, len(self.units)), np.nan)
+        if not scorer.names:
+            return scores
         scores[:, [self.units.index(name) for name in scorer.names]] = self._rounds(stage, scorer)
         stage.add({"scores.npy": scores})
         return scores
@@ -45,13 +48,17 @@ class Scoring:
             chance = generator(self.seed, Draw.ROUND, stage.number, number)
             return draw_round(feed.labels, self.settings.round_size, chance)
 
+        def score(positions: np.ndarray) -> np.ndarray:
+            images, labels = feed.batch(positions)
+            return scorer(as_taken(scorer.model, images), labels)
+
         first = draw(0)
-        score_first = cache(lambda: scorer(*feed.batch(first)))
+        score_first = cache(lambda: score(first))
 
         def score_round(number: int) -> np.ndarray:
             # A round can hold a small data set whole, and then there is nothing new to score.
             positions = draw(number)
-            return score_first() if set(positions) == set(first) else scorer(*feed.batch(positions))
+            return score_first() if set(positions) == set(first) else score(positions)
 
         with progress(f"Stage {stage.number}: scoring", rounds, "round", len(rows)) as bar:
             while len(rows) < rounds:

@@ -1,4 +1,4 @@
-"""Choosing what a stage cuts."""
+"""Choosing the whole units that a stage removes, by a rule."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
+from infoprune.saved.records import Cut, Result
 from infoprune.search import ESTIMATORS
 from infoprune.search.greedy import Greedy
 from infoprune.search.rules import RULES
@@ -16,7 +17,11 @@ from ..data.feed import Feed
 from ..data.rounds import draw_round
 from ..store.stage import Stage
 from ..workers.seeds import Draw, generator
-from .target import Target
+from .target import UnitTarget
+
+
+def policy_of(units: list[str], removed: list[str]) -> np.ndarray:
+    return np.array([name not in removed for name in units], dtype=np.uint8)
 
 
 @dataclass(frozen=True)
@@ -25,12 +30,21 @@ class Selection:
     seed: int
     feed: Feed
     units: list[str]  # Of the starting model.
-    target: Target
+    target: UnitTarget
 
-    def __call__(self, stage: Stage, model: nn.Module, scores: np.ndarray, before: list[str]) -> list[str]:
-        """The units that this stage removes, in the order that the rule chose them."""
-        if chosen := stage.manifest().chosen:
-            return chosen
+    def __call__(
+        self, stage: Stage, model: nn.Module, scores: np.ndarray, earlier: list[Result]
+    ) -> list[Cut]:
+        return [
+            Cut.removing(
+                stage.manifest().chosen or self.units_to_remove(stage, model, scores, earlier[-1].removed)
+            )
+        ]
+
+    def units_to_remove(
+        self, stage: Stage, model: nn.Module, scores: np.ndarray, before: list[str]
+    ) -> list[str]:
+        """In the order that the rule chose them."""
         left = [name for name in self.target.candidates if name not in before]
         arrays = {}
 
@@ -46,7 +60,7 @@ class Selection:
         else:
             chosen, arrays["greedy.npy"] = self._greedily(stage, model, left, is_enough)
         assert chosen
-        arrays["policy.npy"] = np.isin(self.units, [*before, *chosen], invert=True).astype(np.uint8)
+        arrays["policy.npy"] = policy_of(self.units, [*before, *chosen])
         stage.add(arrays, chosen=chosen)
         return chosen
 

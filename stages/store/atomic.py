@@ -1,11 +1,8 @@
 """Writing files so that none is under its final name before it is complete."""
 
-import io
 import os
 from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
 
 from infoprune.errors import RunError
 
@@ -34,9 +31,3 @@ def write_atomically(path: Path, content: bytes) -> None:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
-
-
-def array_bytes(array: np.ndarray) -> bytes:
-    buffer = io.BytesIO()
-    np.save(buffer, array, allow_pickle=False)
-    return buffer.getvalue()

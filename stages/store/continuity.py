@@ -24,12 +24,14 @@ def work_begun(folder: RunFolder) -> set[str]:
     results = folder.results()
     first = begun(0, "training", "model.safetensors")
     later = begun(1, "training", "model.safetensors")
+    scored = any(begun(stage, "scoring", "scores.npy") for stage in (1, 2))  # Stage 1 may only quantise.
+    selected = begun(1, "selection", "policy.npy") or later
     work = {
         "start": True,
         "stage 0 training": first,
         "training": later or (first and (not results or results[0].epochs > 0)),
-        "scoring": begun(1, "scoring", "scores.npy"),
-        "selection": begun(1, "selection", "policy.npy"),
+        "scoring": scored or selected,
+        "selection": selected,
         "retraining": later,
     }
     return {name for name, has_begun in work.items() if has_begun}

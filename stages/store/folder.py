@@ -1,6 +1,5 @@
 """Writing a run folder, under a lock."""
 
-import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,25 +11,14 @@ import filelock
 
 from infoprune.errors import InputError
 from infoprune.saved.files import DamagedError, RunFiles, checksum, seal_of
-from infoprune.saved.records import LogRow, Manifest, Run, Status, Summary
+from infoprune.saved.records import Manifest, Run, Status, Summary
 
 from ..console import warn
 from .atomic import PARTIAL, write_atomically
+from .encoding import json_bytes
 
 _LOCK = ".lock"
 _LOCK_WAIT_SECONDS = 2  # Long enough for the workers of a killed launcher to notice and exit.
-
-
-def log_bytes(log: list[LogRow]) -> bytes:
-    rows = (
-        f"{row.step},{row.epoch:.4f},{row.lr:.6g},{row.loss!r},{'' if row.val_top1 is None else row.val_top1}"
-        for row in log
-    )
-    return "\n".join(["step,epoch,lr,loss,val_top1", *rows, ""]).encode()
-
-
-def _json_bytes(value: object) -> bytes:
-    return (json.dumps(value, indent=1, allow_nan=False) + "\n").encode()
 
 
 class RunFolder(RunFiles):
@@ -115,13 +103,13 @@ class RunFolder(RunFiles):
         return Summary(status, message, self.result_stage(), self.results())
 
     def _units_bytes(self) -> bytes:
-        return _json_bytes([asdict(unit) for unit in self.run().units])
+        return json_bytes([asdict(unit) for unit in self.run().units])
 
     def _units_intact(self) -> bool:
         path = self.path / "units.json"
         return path.is_file() and path.read_bytes() == self._units_bytes()
 
     def _write_sealed(self, path: Path, record: Run | Manifest | Summary) -> None:
-        content = _json_bytes(asdict(record) | {"checksum": seal_of(asdict(record))})
+        content = json_bytes(asdict(record) | {"checksum": seal_of(asdict(record))})
         if not path.is_file() or path.read_bytes() != content:
             write_atomically(path, content)

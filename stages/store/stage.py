@@ -8,13 +8,13 @@ import numpy as np
 import safetensors.torch
 from torch import nn
 
-from infoprune.saved.records import LogRow, Manifest, Result
+from infoprune.saved.records import Cut, LogRow, Manifest, Result
 from infoprune.sources.weights import plain_state
 
 from ..workers.group import Workers
-from .atomic import array_bytes
 from .checkpoints import Checkpoints
-from .folder import RunFolder, log_bytes
+from .encoding import encoded
+from .folder import RunFolder
 
 
 @dataclass(frozen=True)
@@ -32,36 +32,40 @@ class Stage:
     def array(self, name: str) -> np.ndarray:
         return self.workers.on_first(lambda: self.folder.array(self.number, name))
 
-    def add(self, arrays: dict[str, np.ndarray], **entries: Any) -> None:
-        files = {name: array_bytes(array) for name, array in arrays.items()}
-        self.workers.on_first(lambda: self.folder.add(self.number, files, **entries))
+    def plan(self) -> list[Cut]:
+        return self.workers.on_first(lambda: self.folder.cuts(self.number))
+
+    def plan_of(self, result: Result) -> list[Cut]:
+        return self.workers.on_first(lambda: self.folder.plan(result))
+
+    def add(self, files: dict[str, Any], **entries: Any) -> None:
+        self.workers.on_first(lambda: self.folder.add(self.number, encoded(files), **entries))
 
     def checkpoints(self, kind: str) -> Checkpoints:
         return Checkpoints(self.folder.progress_path(self.number), kind, self.workers)
 
     def timing(self, key: str, measure: Callable[[], float]) -> float:
+        return self.timings([key], lambda: [measure()])[0]
+
+    def timings(self, keys: list[str], measure: Callable[[], list[float]]) -> list[float]:
         """Measured once and stored, so that a resumed run decides as an unbroken one would."""
         self.workers.stop_if_asked()
         timings = self.manifest().timings
-        if key not in timings:
-            timings[key] = self.workers.on_first(measure)
+        if not timings.keys() >= set(keys):
+            timings |= zip(keys, self.workers.on_first(measure), strict=True)
             self.add({}, timings=timings)
-        return timings[key]
+        return [timings[key] for key in keys]
 
     def load_weights(self, model: nn.Module) -> None:
         content = self.workers.on_first(lambda: self.folder.read(self.number, "model.safetensors"))
         model.load_state_dict(safetensors.torch.load(content))
 
     def finish(
-        self, model: nn.Module, log: list[LogRow], predictions: np.ndarray, result: Result, is_last: bool
+        self, model: nn.Module, log: list[LogRow], files: dict[str, Any], result: Result, is_last: bool
     ) -> None:
         def write() -> None:
-            files = {
-                "model.safetensors": safetensors.torch.save(plain_state(model)),
-                "train_log.csv": log_bytes(log),
-                "predictions.npy": array_bytes(predictions.astype(np.int32)),
-            }
-            self.folder.add(self.number, files, result=result, is_last=is_last)
+            own = {"model.safetensors": safetensors.torch.save(plain_state(model)), "train_log.csv": log}
+            self.folder.add(self.number, encoded(own | files), result=result, is_last=is_last)
             self.folder.drop_progress(self.number)
             self.folder.write_summary("running")
 

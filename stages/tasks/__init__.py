@@ -34,6 +34,10 @@ class Task(ABC):
         """In percent, where higher is better. The one under `metric_name` decides."""
 
     @abstractmethod
+    def steady_metric(self, answers: np.ndarray, labels: np.ndarray) -> float:
+        """On the scale of the metric that decides, but less moved by the luck of a small sample."""
+
+    @abstractmethod
     def warn_of_start(self, metric: float) -> None:
         """Say if the starting model's metric suggests a mistake in the input."""
 

@@ -1,6 +1,8 @@
 """One label per sample."""
 
 import numpy as np
+import torch
+from scipy.special import ndtr
 from torch import Tensor
 from torch.nn import functional
 
@@ -8,6 +10,8 @@ from infoprune.errors import InputError, some
 
 from ..console import warn
 from . import Task
+
+_CLOSE_CALL = 0.2  # As a share of the usual lead of the likeliest class, so a model's confidence cancels.
 
 
 class Classify(Task):
@@ -36,12 +40,21 @@ class Classify(Task):
         return temperature**2 * functional.kl_div(own, wanted, reduction="batchmean", log_target=True)
 
     def answers(self, output: Tensor) -> Tensor:
-        """The five likeliest classes, in order."""
-        return output.topk(min(5, len(self.classes))).indices
+        """The five likeliest classes, in order, and then their logits."""
+        logits, classes = output.topk(min(5, len(self.classes)))
+        return torch.cat([classes.double(), logits.double()], 1)
 
     def metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        right = answers == labels[:, None]
+        right = np.hsplit(answers, 2)[0] == labels[:, None]
         return {f"top-{most}": 100 * int(right[:, :most].sum()) / len(right) for most in (1, 5)}
+
+    def steady_metric(self, answers: np.ndarray, labels: np.ndarray) -> float:
+        """Top-1 in which a close call counts in part, since it could as well have gone the other way."""
+        classes, logits = np.hsplit(answers, 2)
+        right, lead = classes == labels[:, None], logits[:, 0] - logits[:, 1]
+        own = np.where(right, logits, logits[:, -1:]).max(1)
+        margins = np.where(right[:, 0], lead, own - logits[:, 0])
+        return 100 * float(ndtr(margins / (_CLOSE_CALL * np.median(lead) + 1e-30)).mean())
 
     def warn_of_start(self, metric: float) -> None:
         chance = 100 / len(self.classes)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from infoprune.errors import RunError
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, in_layout
-from infoprune.forward.modes import measuring
+from infoprune.forward.logits import as_logits
+from infoprune.runtimes import RUNTIMES
 from infoprune.structure.graph import record_graph
 
 from ..console import progress
@@ -20,6 +21,12 @@ from ..workers.group import Workers
 from . import Task
 
 _CHUNKS_PER_STOP_CHECK = 8
+_FILE_CHUNK = 16
+
+
+class Pace(NamedTuple):
+    chunk: int
+    layout: torch.memory_format
 
 
 class Evaluation(NamedTuple):
@@ -30,12 +37,29 @@ class Evaluation(NamedTuple):
 
 def evaluate(model: nn.Module, task: Task, feed: Feed, workers: Workers, description: str) -> Evaluation:
     frozen = Frozen(model, record_graph(model, feed.example()), feed.example())
+    return _evaluate(frozen.logits, Pace(frozen.chunk, frozen.layout), task, feed, workers, description)
 
+
+def evaluate_file(
+    content: bytes, squashed: bool, task: Task, feed: Feed, workers: Workers, description: str
+) -> Evaluation:
+    """An ONNX file, given one image at a time: in int8, others in a batch can change an image's answer."""
+    runner = RUNTIMES["onnx"].open(content, torch.get_num_threads())
+
+    def logits(images: Tensor) -> Tensor:
+        return as_logits(torch.cat([runner(each) for each in images.split(1)]), squashed).to(images.device)
+
+    return _evaluate(logits, Pace(_FILE_CHUNK, torch.contiguous_format), task, feed, workers, description)
+
+
+def _evaluate(
+    logits: Callable[[Inputs], Tensor], pace: Pace, task: Task, feed: Feed, workers: Workers, description: str
+) -> Evaluation:
     def answers(inputs: Inputs) -> Tensor:
-        output = frozen.logits(inputs)
+        output = logits(inputs)
         return torch.where(output.isfinite().all(1, keepdim=True), task.answers(output), math.nan)
 
-    rows = over_samples(answers, frozen, feed, np.arange(len(feed)), workers, description)
+    rows = over_samples(answers, pace, feed, np.arange(len(feed)), workers, description)
     if broken := np.isnan(rows[:, 0]).sum():
         raise RunError(f"The model puts out NaN or infinite logits for {broken} of {len(feed)} images.")
     metrics = task.metrics(rows, feed.labels)
@@ -44,19 +68,19 @@ def evaluate(model: nn.Module, task: Task, feed: Feed, workers: Workers, descrip
 
 def over_samples(
     function: Callable[[Inputs], Tensor],
-    frozen: Frozen,
+    pace: Pace,
     feed: Feed,
     positions: np.ndarray,
     workers: Workers,
     description: str,
 ) -> np.ndarray:
-    """`function`'s row for each of these samples. Workers take turns at the chunks that suit `frozen`."""
-    chunk, starts = frozen.chunk, range(0, len(positions), frozen.chunk)
+    """`function`'s row for each of these samples. Workers take turns at the chunks."""
+    (chunk, layout), starts = pace, range(0, len(positions), pace.chunk)
     own = starts[workers.rank :: workers.count]
-    batches = feed.batches([Order(positions[start : start + chunk]) for start in own], frozen.layout)
+    batches = feed.batches([Order(positions[start : start + chunk]) for start in own], layout)
     turns = math.ceil(len(starts) / workers.count)
-    with measuring(frozen.model), progress(description, turns, "batch") as bar:
-        width = function(in_layout(feed.example(), frozen.layout)).shape[1]
+    with torch.no_grad(), progress(description, turns, "batch") as bar:
+        width = function(in_layout(feed.example(), layout)).shape[1]
         rows = torch.zeros(len(positions), width, dtype=torch.float64, device=feed.device)
         for turn in range(turns):
             if turn % _CHUNKS_PER_STOP_CHECK == 0:

@@ -143,10 +143,8 @@ class Trainer:
 
 def _read_losses(stage: Stage, unread: list[Tensor], taken: int) -> list[float]:
     """Summed over workers in a fixed order, so that it does not matter when they are read."""
-    by_worker = np.zeros((stage.workers.count, len(unread)))
-    by_worker[stage.workers.rank] = torch.stack(unread).cpu().numpy()
+    losses = sum(stage.workers.gathered(torch.stack(unread).cpu().numpy()))
     unread.clear()
-    losses = sum(stage.workers.total(by_worker))
     if not (finite := np.isfinite(losses)).all():
         raise _diverged(stage.number, taken + 1 + int(finite.argmin()), "loss was")
     return np.asarray(losses).tolist()

@@ -19,6 +19,11 @@ from .distill import Teacher
 _CLIPPED_NORM = 5.0
 
 
+def cpu_has_bf16() -> bool:
+    """Without instructions for it, bf16 is far slower than float32."""
+    return torch.cpu._is_avx512_bf16_supported()
+
+
 def autocast_type(precision: str, device: torch.device) -> torch.dtype | None:
     if precision == "auto":
         return torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported(False) else None

@@ -60,6 +60,12 @@ class Workers:
             dist.all_reduce(torch.from_numpy(array), group=self.control)
         return array
 
+    def gathered(self, array: np.ndarray) -> np.ndarray:
+        """Every worker's array, stacked in the order of their ranks."""
+        rows = np.zeros((self.count, *array.shape))
+        rows[self.rank] = array
+        return self.total(rows)
+
     def share(self, items: Sequence[T], measure: Callable[[T], np.ndarray], width: int = 1) -> np.ndarray:
         """One row per item, each measured by one worker."""
         rows = np.zeros((len(items), width))

@@ -22,6 +22,8 @@ class Draw(IntEnum):
     EPOCH = 6
     STEP = 7
     REFIT = 8
+    MOMENTS = 9
+    CALIBRATION = 10
 
 
 def generator(*key: int) -> np.random.Generator:

@@ -10,7 +10,8 @@ import numpy as np
 
 from infoprune.errors import RunError
 
-from ...store.atomic import array_bytes, write_atomically
+from ...store.atomic import write_atomically
+from ...store.encoding import array_bytes
 
 _CACHE_FOLDER_BYTES = 8 * 2**30
 

@@ -1,14 +1,33 @@
 """From decoded pixels to what the model takes."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infoprune.saved.records import Preprocessing
+from infoprune.saved.records import Preprocessing, Resize
 from infoprune.sources.resizing import hub_resized
 
 MAX_SIDE = 4096
 _GREY = (0.299, 0.587, 0.114)
+
+
+def shrunk(whole: Preprocessing, size: tuple[int, int] | None) -> Preprocessing:
+    """The same view of an image, with fewer pixels."""
+    if size is None or size == whole.size:
+        return whole
+    if whole.resize:
+        return replace(whole, size=size, resize=scaled(whole.resize, whole.size, size, whole.crop))
+    return replace(whole, size=size, interpolation="bicubic")  # As a shrunk model resizes in training.
+
+
+def scaled(resize: Resize, old: tuple[int, int], new: tuple[int, int], crop: float | None) -> Resize:
+    height, width = (
+        int(side / (crop or was / to) + 1e-6) for side, was, to in zip(new, old, resize.to, strict=True)
+    )
+    oblong = resize.mode == "shortest" and height != width
+    return replace(resize, to=(height, width), mode="cover" if oblong else resize.mode)
 
 
 def fitted(images: Tensor, wanted: Preprocessing) -> Tensor:
@@ -43,8 +62,8 @@ def normalised(images: Tensor, wanted: Preprocessing) -> Tensor:
     mean, std = (
         torch.tensor(each, device=images.device)[:, None, None] for each in (wanted.mean, wanted.std)
     )
-    scaled = images.float() if images.is_floating_point() else images.float().div_(255)
-    return (scaled - mean).div_(std)
+    floats = images.float() if images.is_floating_point() else images.float().div_(255)
+    return (floats - mean).div_(std)
 
 
 def shift_limits(size: tuple[int, int]) -> tuple[int, int]:

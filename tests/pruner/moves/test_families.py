@@ -9,9 +9,9 @@ from zoo import randomise
 from infoprune import find_units, remove_units
 from infoprune.forward.modes import batch_norms
 from infoprune.forward.outputs import agree
-from infoprune.moves import replay
-from infoprune.saved.records import Cut
+from infoprune.moves.plans import replay
 from infoprune.runtimes import RUNTIMES
+from infoprune.saved.records import Cut
 from infoprune.sources.matching import load_weights
 from infoprune.sources.weights import plain_state, read_weights
 from infoprune.stages.tasks.classify import Classify

@@ -1,0 +1,1 @@
+"""Fewer bits for each weight: int8 for speed, and powers of two for hardware without multipliers."""

@@ -1,0 +1,135 @@
+"""From a float ONNX file to an int8 one, with ONNX Runtime's quantiser.
+
+Convolutions get fixed ranges, so that one passes integers to the next. Matrix products find theirs in
+each pass, which suits a transformer's outliers. Weights have 7 bits: with more, the sum of two products
+can overflow the 16 bits that x86 without VNNI holds it in.
+"""
+
+import tempfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnxruntime import GraphOptimizationLevel
+from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
+
+from ..runtimes.onnx import session_of
+from ..runtimes.pt2 import exporting
+
+Ranges = Mapping[str, tuple[float, float]]
+
+_BETWEEN = {"Add", "Mul", "Relu", "Clip", "Sigmoid", "MaxPool", "AveragePool", "Concat"}  # With int8 kernels.
+_PASSING = {"HardSwish", "HardSigmoid", "Gelu", "LeakyRelu", "PRelu", "BatchNormalization", "ReduceMean"}
+_PASSING |= {"Slice", "Split", "Pad"}
+_INTEGER_KERNELS = {"QLinearConv", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"}
+_WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
+
+
+class Quantiser:
+    def __init__(self, content: bytes) -> None:
+        self.model = onnx.load_from_string(content)
+        graph = self.model.graph
+        self.constants = {each.name for each in graph.initializer}
+        weighted = [
+            node
+            for node in graph.node
+            if node.op_type in ("Conv", "MatMul", "Gemm") and node.input[1] in self.constants
+        ]
+        # By its weight's name, which is the module's path. The last layer writes the logits, and stays float.
+        self.layers = {node.name: _title(node) for node in weighted[:-1]}
+        self.convolutions = {node.name for node in weighted[:-1] if node.op_type == "Conv"}
+
+    def tensors(self) -> dict[str, set[str]]:
+        """Those that may need a range, each with the operators that read it."""
+        nodes, static = self.model.graph.node, self._static(())
+        names = [name for node in nodes if node.name in static for name in (*node.input, *node.output)]
+        readers: dict[str, set[str]] = {name: set() for name in names if name and name not in self.constants}
+        for node in nodes:
+            for name in readers.keys() & node.input:
+                readers[name].add(node.op_type)
+        return readers
+
+    def showing(self, tensors: Collection[str]) -> bytes:
+        """The float model, with these tensors as further outputs."""
+        model = self._copy()
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors)
+        return model.SerializeToString()
+
+    @exporting("int8")
+    def quantised(self, ranges: Ranges, in_float: Collection[str] = ()) -> bytes:
+        """`in_float` names layers to leave as they are. Without `ranges`, the file serves only for timing."""
+        model, static = self._copy(), self._static(in_float)
+        products = [name for name in self.layers if name not in self.convolutions and name not in in_float]
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "model.onnx")
+            onnx.save(model, path)
+            if static:
+                fixed = {
+                    name: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
+                    for name, (low, high) in ranges.items()
+                }
+                quantize_static(
+                    path,
+                    path,
+                    _Noise(model.graph.input[0]),
+                    op_types_to_quantize=["Conv", *sorted(_BETWEEN)],
+                    nodes_to_quantize=static,
+                    activation_type=QuantType.QUInt8,
+                    extra_options={"TensorQuantOverrides": fixed},
+                    **_WEIGHTS,
+                )
+            if products:
+                # The quantiser first turns each Gemm into a MatMul, and renames it.
+                names = [*products, *(f"{name}_MatMul" for name in products)]
+                quantize_dynamic(path, path, ["MatMul"], nodes_to_quantize=names, **_WEIGHTS)
+            return path.read_bytes()
+
+    def _static(self, in_float: Collection[str]) -> list[str]:
+        """The convolutions, and what only joins or squashes their outputs. Other streams stay in float."""
+        maps: set[str] = set()
+        names = []
+        for node in self.model.graph.node:
+            computed = [name for name in node.input if name and name not in self.constants]
+            follows = bool(computed) and maps.issuperset(computed)
+            plain = node.op_type == "Clip" or len(computed) == len(node.input)
+            if node.name in self.convolutions.difference(in_float) or (
+                follows and plain and node.op_type in _BETWEEN
+            ):
+                names.append(node.name)
+                maps.update(node.output)
+            elif follows and node.op_type in _PASSING:
+                maps.update(node.output)
+        return names
+
+    def _copy(self) -> Any:
+        model = onnx.ModelProto()
+        model.CopyFrom(self.model)
+        del model.graph.value_info[:]  # The quantiser transposes weights, and trips over their old shapes.
+        return model
+
+
+def integer_kernels(content: bytes) -> int:
+    """How many layers ONNX Runtime really runs in integers. One that it does not fuse is slower than float."""
+    with tempfile.TemporaryDirectory() as folder:
+        path, level = str(Path(folder, "fused.onnx")), GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        session_of(content, 1, optimized_model_filepath=path, graph_optimization_level=level)
+        return sum(node.op_type in _INTEGER_KERNELS for node in onnx.load(path).graph.node)
+
+
+def _title(node: Any) -> str:
+    scopes = {each.key: each.value for each in node.metadata_props}.get("pkg.torch.onnx.name_scopes", "")
+    paths = [each for each in scopes.split("'")[1::2] if each.startswith("model.")]
+    return paths[-1].removeprefix("model.") if paths else node.name
+
+
+class _Noise(CalibrationDataReader):
+    """The quantiser insists on calibrating, also where every range is given."""
+
+    def __init__(self, described: Any) -> None:
+        shape = [1, *(axis.dim_value for axis in described.type.tensor_type.shape.dim[1:])]
+        self.left = [{described.name: np.random.default_rng(0).standard_normal(shape, np.float32)}]
+
+    def get_next(self) -> dict[str, np.ndarray] | None:
+        return self.left.pop() if self.left else None

@@ -1,0 +1,100 @@
+"""The set of options that loses least, among those that bring a model's cost down to a budget."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from .options import Menu, Option
+
+_RECONSIDERED = 6
+_NONE = -1
+
+
+class Knapsack:
+    """Losses add up and costs multiply, so the search is greedy, and then reconsiders its dearest choices.
+
+    A state holds the row of each place's option, or `_NONE`, which is the row that changes nothing.
+    """
+
+    def __init__(self, menu: Menu, losses: Mapping[Option, float]) -> None:
+        self.options, places = list(menu.factors), list(menu.places)
+        self.costs = menu.costs
+        self.factors = np.stack([*menu.factors.values(), np.ones(len(menu.costs))])
+        self.losses = np.array([*(losses[each] for each in self.options), 0.0])
+        self.place_of = np.array([places.index(each.place) for each in self.options], dtype=int)
+        self.start = np.full(len(places), _NONE)
+        changed = np.zeros((len(places), len(self.costs)), dtype=np.float32)
+        np.maximum.at(changed, self.place_of, self.factors[:-1] != 1)
+        # By option and place: whether the option removes all that the place would change.
+        self.voids = (self.factors[:-1] != 0).astype(np.float32) @ changed.T == 0
+        self.voids[np.arange(len(self.options)), self.place_of] = False
+        clashes = [menu.clash(first, second) for first in places for second in places]
+        self.clashes = np.array(clashes, dtype=bool).reshape(len(places), len(places))
+
+    def cheapest(self, budget: float) -> list[Option]:
+        """`budget` is the share of the cost that may be left. If none is within it, this is the deepest cut."""
+        banned = np.zeros(len(self.options), dtype=bool)
+        best = self._filled(budget, banned)
+        dearest = sorted(best[best != _NONE], key=lambda row: -self.losses[row])
+        for row in dearest[:_RECONSIDERED]:
+            deeper = (self.place_of == self.place_of[row]) & (np.arange(len(banned)) >= row)
+            for ban in (deeper, self.place_of == self.place_of[row]):
+                other = self._filled(budget, banned | ban)
+                if self._merit(other, budget) < self._merit(best, budget):
+                    best, banned = other, banned | ban
+        return [self.options[row] for row in best if row != _NONE]
+
+    def _merit(self, state: np.ndarray, budget: float) -> tuple[float, float]:
+        left = 1 - self.costs @ (1 - self.factors[state].prod(0))
+        return max(0.0, left - budget), self.losses[state].sum()
+
+    def _filled(self, budget: float, banned: np.ndarray) -> np.ndarray:
+        """Takes the best loss for its saving each time, and notes each chance to finish in one step."""
+        state, finished = self.start, []
+        while len(self.options) and self._merit(state, budget)[0]:
+            left, saved, lost = self._neighbours(state)
+            useful = self._allowed(state) & ~banned & (saved > 1e-9)
+            if (finishing := useful & (left <= budget)).any():
+                finished.append(self._with(state, np.where(finishing, lost, np.inf).argmin()))
+            if not useful.any():
+                break
+            state = self._with(state, np.where(useful, lost / np.where(useful, saved, 1), np.inf).argmin())
+        finished.sort(key=lambda each: self.losses[each].sum())
+        trimmed = [self._trimmed(each, budget, banned) for each in (state, *finished[:2])]
+        return min(trimmed, key=lambda each: self._merit(each, budget))
+
+    def _trimmed(self, state: np.ndarray, budget: float, banned: np.ndarray) -> np.ndarray:
+        """Gives back what the budget does not need."""
+        while (taken := state != _NONE).any():
+            left, _, lost = self._neighbours(state)
+            gains = np.where(taken[self.place_of] & ~banned & (left <= budget), -lost, 0)
+            without = 1 - (1 - self._others(state)) @ self.costs
+            dropped = np.where(without <= budget, self.losses[state], 0)
+            if max(gains.max(), dropped.max()) <= 0:
+                break
+            if dropped.max() >= gains.max():
+                state = np.where(np.arange(len(state)) == dropped.argmax(), _NONE, state)
+            else:
+                state = self._with(state, gains.argmax())
+        return state
+
+    def _others(self, state: np.ndarray) -> np.ndarray:
+        """For each place, the product of all other places' factors."""
+        rows = self.factors[[_NONE, *state, _NONE]]
+        return rows[:-2].cumprod(0) * rows[:1:-1].cumprod(0)[::-1]
+
+    def _neighbours(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For each option in place of its own place's: the cost left, the cost saved, and the loss added."""
+        others = self._others(state) * self.costs
+        left = np.einsum("ij,ij->i", others[self.place_of], self.factors[:-1])
+        saved = others[0] @ self.factors[state[0]] - left
+        lost = self.losses[:-1] - self.losses[state[self.place_of]] - self.voids @ self.losses[state]
+        return left + 1 - self.costs.sum(), saved, lost
+
+    def _allowed(self, state: np.ndarray) -> np.ndarray:
+        return ~self.clashes[state != _NONE].any(0)[self.place_of]
+
+    def _with(self, state: np.ndarray, row: np.intp) -> np.ndarray:
+        state = np.where(self.voids[row], _NONE, state)
+        state[self.place_of[row]] = row
+        return state

@@ -1,0 +1,51 @@
+"""The bytes of a stage's files. The same content always gives the same bytes."""
+
+import io
+import json
+import zipfile
+from dataclasses import asdict
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from infoprune.saved.records import LogRow
+
+
+def encoded(files: dict[str, Any]) -> dict[str, bytes]:
+    """Each by its name's suffix."""
+    forms: dict[str, Any] = {
+        ".npy": array_bytes,
+        ".npz": _arrays_bytes,
+        ".csv": _log_bytes,
+        ".json": json_bytes,
+    }
+    return {name: forms.get(PurePath(name).suffix, bytes)(content) for name, content in files.items()}
+
+
+def json_bytes(value: object) -> bytes:
+    return (json.dumps(value, indent=1, allow_nan=False, default=asdict) + "\n").encode()
+
+
+def array_bytes(array: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    np.save(buffer, array, allow_pickle=False)
+    return buffer.getvalue()
+
+
+def _arrays_bytes(arrays: dict[str, np.ndarray]) -> bytes:
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(
+        buffer, "w"
+    ) as archive:  # `np.savez` cannot take every layer's name, such as "file".
+        for name, array in arrays.items():
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), array_bytes(array))
+    return buffer.getvalue()
+
+
+def _log_bytes(log: list[LogRow]) -> bytes:
+    rows = (
+        f"{row.step},{row.epoch:.4f},{row.lr:.6g},{row.loss!r},{'' if row.val_top1 is None else row.val_top1}"
+        for row in log
+    )
+    return "\n".join(["step,epoch,lr,loss,val_top1", *rows, ""]).encode()
