@@ -33,6 +33,8 @@ class Move(ABC):
     A candidate is a named place. Its levels say how much may be left there, from most to least.
     """
 
+    changes_weights = True
+
     def __init__(self, model: nn.Module, example: Inputs, structure: Structure | None = None) -> None:
         self.model, self.example = model, example
         self.structure = structure or analyse(model, example)

@@ -29,6 +29,8 @@ _SMALLEST_PATCH = 7
 class Size(Move):
     """A level is the height. A plan holds the height and the width."""
 
+    changes_weights = False
+
     @cached_property
     def size(self) -> tuple[int, int]:
         height, width = first_tensor(self.example).shape[-2:]

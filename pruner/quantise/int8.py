@@ -37,7 +37,7 @@ class Quantiser:
             for node in graph.node
             if node.op_type in ("Conv", "MatMul", "Gemm") and node.input[1] in self.constants
         ]
-        # By its weight's name, which is the module's path. The last layer writes the logits, and stays float.
+        # The last layer writes the logits, and stays float.
         self.layers = {node.name: _title(node) for node in weighted[:-1]}
         self.convolutions = {node.name for node in weighted[:-1] if node.op_type == "Conv"}
 
@@ -119,6 +119,9 @@ def integer_kernels(content: bytes) -> int:
 
 
 def _title(node: Any) -> str:
+    """The path of the module that a node came from."""
+    if node.input[1].endswith(".weight"):
+        return node.input[1].removeprefix("model.").removesuffix(".weight")
     scopes = {each.key: each.value for each in node.metadata_props}.get("pkg.torch.onnx.name_scopes", "")
     paths = [each for each in scopes.split("'")[1::2] if each.startswith("model.")]
     return paths[-1].removeprefix("model.") if paths else node.name

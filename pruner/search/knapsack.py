@@ -31,37 +31,40 @@ class Knapsack:
         clashes = [menu.clash(first, second) for first in places for second in places]
         self.clashes = np.array(clashes, dtype=bool).reshape(len(places), len(places))
 
-    def cheapest(self, budget: float) -> list[Option]:
-        """`budget` is the share of the cost that may be left. If none is within it, this is the deepest cut."""
+    def cheapest(self, budget: float, floor: float = 0) -> list[Option]:
+        """`budget` is the share of the cost that may be left; out of reach, it gives the deepest cut.
+
+        Sets that leave at least `floor` are preferred.
+        """
         banned = np.zeros(len(self.options), dtype=bool)
-        best = self._filled(budget, banned)
+        best = self._filled(budget, floor, banned)
         dearest = sorted(best[best != _NONE], key=lambda row: -self.losses[row])
         for row in dearest[:_RECONSIDERED]:
             deeper = (self.place_of == self.place_of[row]) & (np.arange(len(banned)) >= row)
             for ban in (deeper, self.place_of == self.place_of[row]):
-                other = self._filled(budget, banned | ban)
-                if self._merit(other, budget) < self._merit(best, budget):
+                other = self._filled(budget, floor, banned | ban)
+                if self._merit(other, budget, floor) < self._merit(best, budget, floor):
                     best, banned = other, banned | ban
         return [self.options[row] for row in best if row != _NONE]
 
-    def _merit(self, state: np.ndarray, budget: float) -> tuple[float, float]:
+    def _merit(self, state: np.ndarray, budget: float, floor: float) -> tuple[float, float, float]:
         left = 1 - self.costs @ (1 - self.factors[state].prod(0))
-        return max(0.0, left - budget), self.losses[state].sum()
+        return max(0.0, left - budget), max(0.0, floor - left), self.losses[state].sum()
 
-    def _filled(self, budget: float, banned: np.ndarray) -> np.ndarray:
+    def _filled(self, budget: float, floor: float, banned: np.ndarray) -> np.ndarray:
         """Takes the best loss for its saving each time, and notes each chance to finish in one step."""
         state, finished = self.start, []
-        while len(self.options) and self._merit(state, budget)[0]:
+        while len(self.options) and self._merit(state, budget, floor)[0]:
             left, saved, lost = self._neighbours(state)
             useful = self._allowed(state) & ~banned & (saved > 1e-9)
-            if (finishing := useful & (left <= budget)).any():
+            if (finishing := useful & (floor <= left) & (left <= budget)).any():
                 finished.append(self._with(state, np.where(finishing, lost, np.inf).argmin()))
             if not useful.any():
                 break
             state = self._with(state, np.where(useful, lost / np.where(useful, saved, 1), np.inf).argmin())
         finished.sort(key=lambda each: self.losses[each].sum())
         trimmed = [self._trimmed(each, budget, banned) for each in (state, *finished[:2])]
-        return min(trimmed, key=lambda each: self._merit(each, budget))
+        return min(trimmed, key=lambda each: self._merit(each, budget, floor))
 
     def _trimmed(self, state: np.ndarray, budget: float, banned: np.ndarray) -> np.ndarray:
         """Gives back what the budget does not need."""

@@ -7,6 +7,7 @@ from .knapsack import Knapsack
 from .options import Menu, Option
 
 _TRIES = 6
+_SNUG = 0.96  # A cut should use this much of its budget: the table knows speed better than prices know loss.
 _PUSH = 0.85  # After those tries, each budget is this much lower, until a cut meets the aim.
 
 
@@ -25,7 +26,7 @@ def land(
     middle = math.sqrt(least * most)
     budget, enough, too_little = now / middle, 0.0, 1.0
     while True:
-        cut = tuple(knapsack.cheapest(budget))
+        cut = tuple(knapsack.cheapest(budget, budget * _SNUG))
         is_new, left = cut not in gains, menu.share_left(cut)
         gain = gains[cut] = measure(list(cut)) if is_new else gains[cut]
         met = [each for each in gains if gains[each] >= least]
@@ -37,6 +38,8 @@ def land(
             return list(min(met, key=gains.__getitem__) if met else max(gains, key=gains.__getitem__))
         else:
             too_little = min(too_little, left)
-        budget = left * min(gain / middle, _PUSH if len(gains) >= _TRIES else math.inf)
+        # How the measured gain has grown with the table's, which may promise too much or too little.
+        slope = min(2, max(0.5, math.log(gain / now) / -math.log(left))) if 0 < left < 0.99 else 1
+        budget = left * min((gain / middle) ** (1 / slope), _PUSH if len(gains) >= _TRIES else math.inf)
         if not enough < budget < too_little:
             budget = (enough + too_little) / 2

@@ -33,6 +33,7 @@ class Option(NamedTuple):
 class Costs(NamedTuple):
     of_ops: np.ndarray  # As shares of the whole.
     of_layer: Callable[[Layer], float]  # On any scale.
+    counts_weights: bool = False
 
 
 def moves_on(model: nn.Module, example: Inputs, names: Iterable[str]) -> dict[str, Move]:
@@ -74,7 +75,7 @@ def counted_costs(graph: Graph, kind: str) -> Costs:
     """In `macs` or `params`."""
     params = [sum(graph.sizes[name] / graph.uses[name] for name in op.parameters) for op in graph.ops]
     counts = np.array([op.macs for op in graph.ops] if kind == "macs" else params)
-    return Costs(counts / max(1, getattr(graph, kind)), lambda layer: getattr(layer, kind))
+    return Costs(counts / max(1, getattr(graph, kind)), lambda layer: getattr(layer, kind), kind == "params")
 
 
 def timed_costs(
@@ -107,7 +108,8 @@ class Menu:
                 if len(left) > 1:
                     self.splits.add(option.place)
             self.reshaped[option.place] = _reshaped(effect, layers)
-            if self.costs @ (1 - factors) > 0:
+            counts = moves[option.place.move].changes_weights or not costs.counts_weights
+            if counts and self.costs @ (1 - factors) > 0:
                 self.factors[option] = factors
         worthy = {option.place for option in self.factors if self.saving(option) >= _LEAST_SAVING}
         self.factors = {option: each for option, each in self.factors.items() if option.place in worthy}
@@ -119,9 +121,8 @@ class Menu:
         return float(self.costs @ (1 - self.factors[option]))
 
     def share_left(self, options: Iterable[Option]) -> float:
-        return 1 - float(
-            self.costs @ (1 - math.prod((self.factors[each] for each in options), start=np.ones(1)))
-        )
+        left = math.prod((self.factors[each] for each in options), start=np.ones(len(self.costs)))
+        return 1 - float(self.costs @ (1 - left))
 
     def clash(self, first: Place, second: Place) -> bool:
         """A factored layer's levels and price hold only for the channels that it has now."""

@@ -15,7 +15,7 @@ from infoprune.saved.loading import chosen_result, load_unwrapped
 from ..config.parsing import make_config
 from ..console import warn
 from ..data.images.preprocessing import shrunk
-from ..export import FORMATS, exported
+from ..export import FORMATS, export
 from ..setup.model import own_architecture
 from ..store.atomic import write_atomically
 
@@ -40,12 +40,12 @@ def main(arguments: Namespace) -> None:
     preprocessing = shrunk(run.preprocessing, input_size(pruned))
     if result.int8 and form == "onnx":
         content, note = files.read(result.stage, "model.onnx"), "it is the int8 file that the run measured"
+        write_atomically(path, content)
     else:
         if result.int8:
             warn(f"A {form} file holds the float model. For the int8 one, export to an .onnx file.")
-        content, error = exported(pruned, run.classes, preprocessing, form, exact=result.shift is not None)
+        error, content = export(pruned, run, form, path, result.shift is not None)
         note = f"its output is within {error:.1e} of PyTorch's"
-    write_atomically(path, content)
     print(f"Wrote {path} ({len(content) / 1e6:.1f} MB); {note}.")
     if preprocessing != run.preprocessing:
         print(f"It takes images of {'×'.join(map(str, preprocessing.size))}, as its metadata says.")

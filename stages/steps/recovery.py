@@ -32,6 +32,7 @@ from ..workers.seeds import Draw, generator
 from .target import Target
 
 _STARTING_EPOCHS = {"scratch": 30.0, "new head": 3.0, "trained": 0.0}
+_STARTING_EPOCHS_FOR_PHOTOS = {"new head": 6.0}  # Their views differ more, and so take longer to learn.
 _STARTING_RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative to retraining's.
 _STALE_SHARE = 0.05
 _REFIT_PIXELS = 2048 * 32 * 32
@@ -59,7 +60,8 @@ class Recovery:
 
     def train_start(self, stage: Stage) -> Training:
         trainer, settings, model = self.trainer, self.trainer.settings, self.original
-        epochs = _STARTING_EPOCHS[self.origin] if settings.train_epochs is None else settings.train_epochs
+        usual = _STARTING_EPOCHS | (_STARTING_EPOCHS_FOR_PHOTOS if trainer.photos else {})
+        epochs = usual[self.origin] if settings.train_epochs is None else settings.train_epochs
         new_head = None
         if self.origin == "new head":
             classes = len(trainer.task.classes)

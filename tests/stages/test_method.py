@@ -139,11 +139,11 @@ def test_max_drop_stops_at_the_last_stage_that_held(trained, tmp_path):
 def test_a_speedup_rests_on_stored_timings_and_the_final_check(trained, tmp_path, monkeypatch):
     overheads = {"cut": 1, "final": 4}  # The final weights time worse than the cut did.
 
-    def time(_clock, models, example, seconds):
+    def time(_clock, served, seconds):
         overhead = overheads["cut" if seconds else "final"]
-        return Timing([overhead + len(infoprune.find_units(model, example)) for model in models], (1, 1))
+        return Timing([overhead + len(infoprune.find_units(*each)) for each in served], (1, 1))
 
-    monkeypatch.setattr(Clock, "time", time)
+    monkeypatch.setattr(Clock, "time_served", time)
     settings = trained | {"out": tmp_path / "run", "speedup": 1.5, "select": "rank"}
     out = run(stop_after="select", **settings)
     manifest = json.loads((out / "stage_01/stage.json").read_text())

@@ -109,10 +109,17 @@ def summary(folder):
 def results_of(folder):
     """Every byte that a run computes. Only timings are left out."""
     paths = [
-        path for path in Path(folder).glob("stage_*/*") if path.suffix in (".npy", ".safetensors", ".csv")
+        path
+        for path in Path(folder).glob("stage_*/*")
+        if path.suffix in (".npy", ".npz", ".safetensors", ".csv", ".onnx")
     ]
     assert summary(folder)["status"] == "finished" and len(paths) >= 8
-    untimed = [stage | {"latency_ms": 0, "speedup": 0} for stage in summary(folder)["stages"]]
+    untimed = [
+        stage
+        | dict.fromkeys(["latency_ms", "speedup", "speedup_interval"])
+        | {"int8": stage.get("int8") and stage["int8"] | {"float_speedup": 0}}
+        for stage in summary(folder)["stages"]
+    ]
     return {str(path.relative_to(folder)): path.read_bytes() for path in paths} | {"stages": untimed}
 
 

@@ -1,5 +1,6 @@
 """Architectures for the contract test: a factory, an image size and the count of removable units."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -12,6 +13,8 @@ from torch import nn
 
 from infoprune import remove_units
 from infoprune.forward.outputs import main_output, relative_error
+from infoprune.moves.plans import replay
+from infoprune.saved.records import Cut
 from infoprune.sources import Request, build
 
 
@@ -100,7 +103,11 @@ def reload_all(folder):
         state = safetensors.torch.load_file(path)
         images, logits = state.pop("images"), state.pop("logits")
         with safetensors.safe_open(path, "pt") as file:
-            model = remove_units(ZOO[path.stem][0](), file.metadata()["removed"].split(), images)
+            model, given = ZOO[path.stem][0](), file.metadata()
+        if "plan" in given:
+            model = replay(model, [Cut(**each) for each in json.loads(given["plan"])], images)
+        else:
+            model = remove_units(model, given["removed"].split(), images)
         model.load_state_dict(state)
         assert relative_error(main_output(model.eval()(images)), logits) < 1e-5, path.stem
         print(path.stem)

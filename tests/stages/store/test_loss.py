@@ -14,7 +14,7 @@ import infoprune
 
 SOURCE = f"{toys.__file__}:Net"
 IMAGES = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
-OF_EVERY_STAGE = ["stage.json", "model.safetensors", "train_log.csv", "predictions.npy"]
+OF_EVERY_STAGE = ["stage.json", "model.safetensors", "train_log.csv", "predictions.npy", "plan.json"]
 FILES = [
     "run.json",
     "units.json",
