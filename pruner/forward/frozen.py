@@ -19,6 +19,7 @@ from .outputs import agree, output_for
 _CACHE_VALUES = 2**19  # Activations of this size stay in a CPU's cache from one layer to the next.
 _THREADED_VALUES = 2**22  # Threads meet after each layer, which costs more than the cache saves.
 _GPU_VALUES = 2**28
+_WEIGHTS_PER_SAMPLE = 2**16
 
 
 class Frozen:
@@ -46,7 +47,9 @@ def chunk_size(graph: Graph, device: torch.device, threads: int | None = None) -
     """How many samples to push through the model at once."""
     on_cpu = _CACHE_VALUES if (threads or torch.get_num_threads()) == 1 else _THREADED_VALUES
     largest = max(math.prod(op.shape) for op in graph.ops if op.from_input)
-    return min(1024, max(4, (on_cpu if device.type == "cpu" else _GPU_VALUES) // largest))
+    # Weights that outgrow the cache are read anew for each chunk, so more samples must share that.
+    least = min(32, max(4, max(graph.sizes.values(), default=0) // _WEIGHTS_PER_SAMPLE))
+    return min(1024, max(least, (on_cpu if device.type == "cpu" else _GPU_VALUES) // largest))
 
 
 def to_fastest_layout(model: nn.Module, example: Inputs) -> torch.memory_format:

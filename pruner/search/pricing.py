@@ -111,6 +111,7 @@ def prices(menu: Menu, tried: Sequence[Option], results: np.ndarray) -> dict[Opt
     rate = max(lost.sum(), 0) / distorted.sum() or 1.0
     expected = rate * distorted
     blended = _OWN_WEIGHT * lost.clip(0, 3 * expected) + (1 - _OWN_WEIGHT) * expected
+    blended *= [menu.moves[option.place.move].lasting_loss for option in tried]
     losses = dict(zip(tried, blended.tolist(), strict=True))
     for (place, level), loss in list(losses.items()):
         if errors := _errors(menu, place):

@@ -152,11 +152,11 @@ class PruningSettings(_Settings):
 class TrainingSettings(_Settings):
     """training"""
 
-    epochs: NonNegativeFloat = setting(
+    epochs: NonNegativeFloat | None = setting(
         10.0,
         "retraining",
-        "retraining epochs over all stages, or twice the default where --max-drop tries mixes of moves; "
-        "0 refits in closed form instead",
+        "retraining epochs over all stages; 0 refits in closed form instead; "
+        "where moves are priced, a small data set gets up to 20 unless this is given",
     )
     distill: StrictBool = setting(
         True, "retraining", "learn from the original model's logits and feature maps"
@@ -237,9 +237,6 @@ def implied(given: Mapping[str, Any]) -> dict[str, Any]:
         found.pop("shrink", None)
     if given.get("quantize") == "int8":
         found["runtime"] = "onnx"
-    config = Config.model_construct(**found | dict(given))
-    if config.mixes_moves and config.max_drop is not None:
-        found["epochs"] = (
-            2 * Config.model_fields["epochs"].default
-        )  # Some tries fail, and their epochs are lost.
+    if Config.model_construct(**found | dict(given)).mixes_moves:
+        found["epochs"] = None  # Left to the size of the data.
     return found

@@ -39,6 +39,7 @@ from ..store.continuity import check_contents, stored_run
 from ..store.folder import RunFolder
 from ..tasks import TASKS, Task
 from ..training.loop import Trainer
+from ..training.recipe import default_epochs
 from ..training.step import cpu_has_bf16
 from ..workers.group import Workers
 from .model import Start, kept_start, source_is_gone, starting_model
@@ -127,9 +128,10 @@ def _method(
     else:
         assert isinstance(target, CostTarget)
         select = Search(config, config.seed, cutter, names, target)
-    shifting = None
+    epochs, shifting = default_epochs(len(train)) if config.epochs is None else config.epochs, None
     if config.quantize == "shift":
-        shifting = Shifting(config.epochs / (2 if target.stages else 1), config.shift_layers)
+        epochs /= 2 if target.stages else 1
+        shifting = Shifting(epochs, config.shift_layers)
     int8 = (
         Quantisation(config.seed, task, train, structure.graph.squashed)
         if config.quantize == "int8"
@@ -142,7 +144,7 @@ def _method(
         Scoring(config, config.seed, train, names),
         select,
         cutter,
-        Recovery(trainer, original, structure, run.origin, target, shifting),
+        Recovery(trainer, original, structure, run.origin, target, epochs, shifting),
         Measurement(task, held_out, target, config.max_drop, config.mixes_moves, int8, shifting is not None),
     )
 

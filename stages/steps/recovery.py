@@ -56,6 +56,7 @@ class Recovery:
     structure: Structure  # Of the original.
     origin: Origin
     target: Target
+    epochs: float  # For all cuts together.
     shifting: Shifting | None = None
 
     def train_start(self, stage: Stage) -> Training:
@@ -79,8 +80,7 @@ class Recovery:
         return Training(epochs, trainer.train(stage, model, Recipe(epochs, "muon", rate), prepare=new_head))
 
     def retrain(self, stage: Stage, model: nn.Module, plan: list[Cut], earlier: list[Result]) -> Training:
-        total = self.trainer.settings.epochs - (self.shifting.epochs if self.shifting else 0)
-        epochs = self.target.epochs(total, stage, removed_by(plan), earlier)
+        epochs = self.target.epochs(self.epochs, stage, removed_by(plan), earlier)
         say(f"Stage {stage.number}: {plan_in_words(plan, len(self.structure.branches))}")
         return Training(epochs, self.recover(stage, model, epochs))
 

@@ -34,7 +34,7 @@ class Batches:
     image_size: tuple[int, int]
     seed: int
     stage: int
-    mixup: bool = False
+    blended_steps: int = 0  # The first so many use mixup.
 
     @property
     def per_epoch(self) -> int:
@@ -61,7 +61,7 @@ class Batches:
                     chance.permutation(self.images),
                     chance.beta(_BLEND, _BLEND, self.per_epoch),
                 )
-            blend = float(min(shares[within], 1 - shares[within])) if self.mixup else 0.0
+            blend = float(min(shares[within], 1 - shares[within])) if step < self.blended_steps else 0.0
             for part in parts:
                 chosen = order[within * self.size + part]
                 chosen = np.concatenate([chosen, partners[chosen]]) if blend else chosen

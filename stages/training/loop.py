@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -28,7 +28,7 @@ from .distill import Teacher
 from .recipe import Recipe
 from .step import Stepper
 
-MIX = True
+_BLENDED_SHARE = 0.8  # Of the steps. The last ones see images like those that will be served.
 _STEPS_PER_LOSS_READ = 20  # Reading a loss makes a GPU wait.
 
 
@@ -59,8 +59,10 @@ class Trainer:
         prepare: Callable[[], None] | None = None,
     ) -> list[LogRow]:
         """Train `model` in place. `prepare` runs first, unless a checkpoint follows it."""
-        settings, workers, batches = self.settings, stage.workers, self._batches(stage.number, teacher)
+        settings, workers, batches = self.settings, stage.workers, self._batches(stage.number)
         steps = max(1, round(recipe.epochs * batches.per_epoch))
+        if teacher and "zoom" in batches.augment:
+            batches = replace(batches, blended_steps=round(_BLENDED_SHARE * steps))
         checkpoints = stage.checkpoints("training")
         saved = checkpoints.latest()
         if prepare and not saved:
@@ -126,12 +128,11 @@ class Trainer:
             for step, loss in enumerate(history.losses, 1)
         ]
 
-    def _batches(self, stage: int, teacher: Teacher | None) -> Batches:
+    def _batches(self, stage: int) -> Batches:
         feed, size = self.feed, min(self.settings.batch_size, len(self.feed))
         ready = feed.split.images.normalised
         augment = resolve_augment(self.settings.augment, self.task.classes, ready, self.photos)
-        mixup = MIX and "zoom" in augment and teacher is not None
-        return Batches(len(feed), size, augment, feed.preprocessing.size, self.seed, stage, mixup)
+        return Batches(len(feed), size, augment, feed.preprocessing.size, self.seed, stage)
 
     def _validate(self, stage: Stage, model: nn.Module, history: _History) -> None:
         stage.workers.copy_from_first(model)

@@ -32,6 +32,7 @@ OPTIMIZERS = {
 _ADAM_PER_MUON = 0.25  # The rate of biases, norms, thin matrices and the head, relative to Muon's.
 _THINNEST_MATRIX = 16
 _WITHOUT_BATCH_NORM = 0.1
+_VIEWS = 60_000  # What it takes to win back most of a deep cut.
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,10 @@ class Recipe:
         if trained:
             optimizers.append(optim.Adam(trained.values(), self.lr * _ADAM_PER_MUON, fused=True))
         return optimizers
+
+
+def default_epochs(images: int) -> float:
+    return float(min(20, max(10, round(_VIEWS / images))))
 
 
 def default_rate(optimizer: str, model: nn.Module) -> float:

@@ -263,8 +263,8 @@ def test_conflicts_and_a_missing_extra_are_refused_before_any_work(
 @pytest.mark.parametrize(
     ("given", "expected"),
     [
-        ({}, (4, "int8", 1, 20)),
-        ({"speedup": 4}, (4, "int8", None, 10)),
+        ({}, (4, "int8", 1, None)),
+        ({"speedup": 4}, (4, "int8", None, None)),
         ({"remove": 0}, (1, "int8", None, 10)),
         ({"quantize": "none", "shrink": "width,depth", "max_drop": 2, "epochs": 10}, (2, "none", 2, 10)),
     ],

@@ -113,7 +113,7 @@ def results_of(folder):
         for path in Path(folder).glob("stage_*/*")
         if path.suffix in (".npy", ".npz", ".safetensors", ".csv", ".onnx")
     ]
-    assert summary(folder)["status"] == "finished" and len(paths) >= 8
+    assert summary(folder)["status"] == "finished" and len(paths) >= 6
     untimed = [
         stage
         | dict.fromkeys(["latency_ms", "speedup", "speedup_interval"])

@@ -12,7 +12,10 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from torch import nn
+
+from infoprune.stages.steps import measurement
 
 calls = 0
 
@@ -77,3 +80,23 @@ def build(num_classes=10):
     return nn.Sequential(
         nn.Conv2d(1, 16, 3, padding=1), *blocks, nn.AvgPool2d(4), nn.Flatten(), nn.Linear(64, num_classes)
     )
+
+
+class Bottleneck(nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = nn.Conv2d(32, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.ReLU(), Tripwire()
+        self.body = nn.Sequential(*layers, nn.Conv2d(32, 32, 3, padding=1))
+
+    def forward(self, x):
+        return x + self.body(x)
+
+
+def wide(num_classes=10):
+    """Has room for every move. Under int8 it is harmed on a histogram, and int8 always wins on time."""
+    if "calibrate" in os.environ.get("HARM", ""):
+        torch.histc = lambda *given, histc=torch.histc: (maybe_harm(), histc(*given))[1]
+    measurement._LEAST_INT8_GAIN = 0
+    blocks = [Bottleneck() for _ in range(4)]
+    ending = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, num_classes)
+    return nn.Sequential(nn.Conv2d(1, 32, 3, padding=1), *blocks, *ending)

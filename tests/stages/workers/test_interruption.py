@@ -1,5 +1,6 @@
 """Real processes on 127.0.0.1, really killed."""
 
+import json
 import os
 import shutil
 import signal
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from harness import (
     PIPELINE,
+    VICTIM,
     differences,
     fill,
     finish,
@@ -271,3 +273,38 @@ def test_bad_input_on_several_workers_gives_one_message(tmp_path):
     code, output = wait(start(victim_run(root, tmp_path / "run", nproc=2)))
     assert (code, output.count("1.png"), output.count("error: ")) == (2, 1, 1), output
     assert "Traceback" not in output
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_mix_of_moves_is_killed_in_every_phase(digits, tmp_path, workers):
+    settings = {"model": VICTIM.replace("build", "wide"), "remove": None, "shrink": "all", "cut_macs": 0.85}
+    settings |= {"augment": "zoom-flip", "rounds": 2, "nproc": workers}
+    finish(victim_run(digits, tmp_path / "unbroken", **settings))
+    out, last = tmp_path / "run", workers - 1
+    words = victim_run(digits, out, **settings)
+    for place, evidence, ahead in [
+        ("gather 7", "stage_01/scores.npy", "stage_01/progress/selection-*"),
+        (f"_features {62 - 14 * last}", "stage_01/progress/selection-*", "stage_01/plan.json"),
+        ("recover 80", "stage_01/progress/training-*", "stage_01/model.safetensors"),
+        ("_features 20", "stage_02/scores.npy", "stage_02/plan.json"),
+    ]:
+        code, output = wait(start(words, HARM=f"SIGKILL {place} {last}"))
+        assert code != 0 and list(out.glob(evidence)) and not list(out.glob(ahead)), (place, output)
+    finish(words)
+    assert differences(out, tmp_path / "unbroken") == []
+    plans = [json.loads((each / "stage_02/plan.json").read_text()) for each in (out, tmp_path / "unbroken")]
+    assert plans[0] == plans[1] and len({cut["move"] for cut in plans[0]}) >= 3
+
+
+@pytest.mark.parametrize(
+    ("quantize", "place", "workers"), [("int8", "calibrate 1", 2), ("shift", "train_shifts 120", 1)]
+)
+def test_killed_while_quantising(digits, tmp_path, quantize, place, workers):
+    settings = {"model": VICTIM.replace("build", "wide"), "remove": 0, "quantize": quantize, "nproc": workers}
+    finish(victim_run(digits, tmp_path / "unbroken", **settings))
+    out = tmp_path / "run"
+    words = victim_run(digits, out, **settings)
+    code, output = wait(start(words, HARM=f"SIGKILL {place} {workers - 1}"))
+    assert code != 0 and len(summary(out)["stages"]) == 1, output
+    assert ("resuming at step" in finish(words)) == (quantize == "shift")
+    assert differences(out, tmp_path / "unbroken") == [] and summary(out)["stages"][1][quantize]
