@@ -70,15 +70,15 @@ def own_row(name: str, options: argparse.Namespace) -> None:
         start, result = results[0], last_held(results)
         changes.append(result.test_top1 - start.test_top1)
         print(
-            f"{name}, seed {seed}: {result.speedup:.2f}×, test {start.test_top1:.2f} to {result.test_top1:.2f}, "
-            f"in {(time.monotonic() - began) / 60:.0f} minutes",
+            f"{name}, seed {seed}: {result.speedup:.2f}×, test {start.test_top1:.2f} to "
+            f"{result.test_top1:.2f}, in {(time.monotonic() - began) / 60:.0f} minutes",
             flush=True,
         )
     print(f"{name}: {statistics.mean(changes):+.2f} points", flush=True)
 
 
 def torch_pruning_row(speedup: float, options: argparse.Namespace) -> None:
-    """Every block's inner channels by magnitude, at the least ratio that is fast enough, then our retraining."""
+    """Every block's inner channels by magnitude, as few as are fast enough, and then our retraining."""
     import torch_pruning
 
     config, workers = (
@@ -114,9 +114,8 @@ def torch_pruning_row(speedup: float, options: argparse.Namespace) -> None:
         )
     model, stage = narrowed(high), Stage(1, folder, workers)
     method.recovery.recover(stage, model, options.peer_epochs)
-    print(
-        f"torch-pruning: {method.target.stopwatch.speedup(model):.2f}×, test {top1(method, stage, original):.2f} to {top1(method, stage, model):.2f}"
-    )
+    before, after = (top1(method, stage, each) for each in (original, model))
+    print(f"torch-pruning: {method.target.stopwatch.speedup(model):.2f}×, test {before:.2f} to {after:.2f}")
 
 
 if __name__ == "__main__":
@@ -128,7 +127,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", type=Path, required=True, help="holds train.txt, val.txt and test.txt")
     parser.add_argument("--weights", type=Path, help="the fine-tuned model, if you have it already")
     parser.add_argument("--train-epochs", type=float, help="0 fits only a new head")
-    parser.add_argument("--peer-epochs", type=float, default=11, help="it has no search, so it gets one more")
+    parser.add_argument("--peer-epochs", type=float, default=22, help="two more than ours, for the search")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("output/photos"))
     options = parser.parse_args()

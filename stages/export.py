@@ -25,7 +25,7 @@ def metadata(classes: list[str], preprocessing: Preprocessing) -> dict[str, str]
 
 @torch.no_grad()
 def export(model: nn.Module, run: Run, form: str, path: Path, exact: bool = False) -> tuple[float, bytes]:
-    """Returns the file's relative error, and its content. With `exact`, no norm is folded into the weights."""
+    """The file's relative error, and its content. With `exact`, no norm is folded into the weights."""
     preprocessing = shrunk(run.preprocessing, input_size(model))
     images = torch.randn(3, *preprocessing.shape, generator=torch.Generator().manual_seed(0))
     options = {"optimize": False} if exact and form == "onnx" else {}

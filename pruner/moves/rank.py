@@ -111,7 +111,7 @@ class Rank(Move):
         return model
 
     def _spectrum(self, name: str) -> tuple[Tensor, Tensor]:
-        """The variance along each principal axis of the layer's scaled output, largest first, and the axes."""
+        """The principal axes of the layer's scaled output: their variances, largest first, and themselves."""
         if name not in self._spectra:
             scales = output_scales(self.model, self.structure.graph, self.ops[name])
             covariance = self.moments[Probe(name, "output")].covariance() * scales.outer(scales)

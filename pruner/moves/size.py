@@ -141,7 +141,7 @@ class Size(Move):
 
 
 def _extra_tokens(table: Tensor, grid: tuple[int, int]) -> int | None:
-    """How many rows come before those of the patches, such as a class token's; None if it is no such table."""
+    """How many rows come before the patches', such as a class token's; None if it is no such table."""
     extra = table.shape[-2] - math.prod(grid) if table.ndim in (2, 3) else -1
     return extra if 0 <= extra <= 8 else None
 

@@ -51,6 +51,19 @@ class Quantiser:
                 readers[name].add(node.op_type)
         return readers
 
+    def layer_ranges(self, ranges: Ranges, in_float: Collection[str]) -> dict[str, tuple[Any, Any]]:
+        """As `Faking` takes them. A layer that is fused with its ReLU has no output range of its own."""
+        readers, found = self.tensors(), {}
+        for node in self.model.graph.node:
+            if node.name in self.layers and node.name not in in_float:
+                fixed = node.name in self.convolutions
+                own = fixed and not readers[node.output[0]] <= {"Relu", "Clip"}
+                found[self.layers[node.name]] = (
+                    ranges.get(node.input[0]) if fixed else None,
+                    ranges[node.output[0]] if own else None,
+                )
+        return found
+
     def showing(self, tensors: Collection[str]) -> bytes:
         """The float model, with these tensors as further outputs."""
         model = self._copy()
@@ -111,7 +124,7 @@ class Quantiser:
 
 
 def integer_kernels(content: bytes) -> int:
-    """How many layers ONNX Runtime really runs in integers. One that it does not fuse is slower than float."""
+    """How many layers really run in integers. One that ONNX Runtime does not fuse is slower than float."""
     with tempfile.TemporaryDirectory() as folder:
         path, level = str(Path(folder, "fused.onnx")), GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         session_of(content, 1, optimized_model_filepath=path, graph_optimization_level=level)

@@ -22,7 +22,7 @@ _CONVERSIONS = {"ReorderInput", "ReorderOutput", "Transpose"}
 
 
 def time_layers(layers: Sequence[Layer], clock: Clock, _device: torch.device, int8: bool) -> list[float]:
-    """The layers stand side by side in one graph, so they push each other out of the cache as a model's do."""
+    """Side by side in one graph, the layers push each other out of the cache as a model's do."""
     nodes, constants, feeds, outputs = [], [], {}, []
     for number, layer in enumerate(layers):
         name = f"layer{number}:"

@@ -121,6 +121,7 @@ class Int8:
     layers: int  # That run in integers.
     in_float: dict[str, float]  # The layers left so, each with the nats that quantising it alone loses.
     divergence: float  # Of the file's answers from the float model's, in nats.
+    fine_tuned: bool  # With fake quantisation. The stage's float weights are those from before.
     float_val_top1: float
     float_test_top1: float | None
     float_speedup: float

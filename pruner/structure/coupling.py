@@ -51,6 +51,11 @@ def find_groups(model: nn.Module, structure: Structure, layers: dict[Op, Layer])
     stream = {branch.merge for branch in structure.branches.values()} | {graph.output}
     groups, seen = {}, set[Op]()
     for op in graph.ops:
+        if op.name == "multi_head_attention_forward":
+            heads = getattr(model.get_submodule(op.module), "num_heads", 0)
+            groups[op.module] = Group(
+                [op], slices=heads, reason="nn.MultiheadAttention ties its heads to the stream's width"
+            )
         if op not in dense or op in seen:
             continue
         group = _spread(op, dense, live)

@@ -13,7 +13,7 @@ from ..config.settings import GROUPS, DataSettings, ModelSettings
 _COMMANDS = {
     "run": "prune a model stage by stage; with no flags, a demo on digits",
     "resume": "continue a run from its stored settings",
-    "units": "list a model's units, their cost, and the deepest cut",
+    "units": "list a model's units and their cost, and what each move can cut",
     "evaluate": "measure accuracy, size and latency",
     "inspect": "show a run's status, stages and scores",
     "report": "write a run's report.html",
@@ -40,7 +40,7 @@ def _add_settings(parser: Any, names: Iterable[str]) -> None:
 
 
 def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = _Parser(prog="infoprune", description="Make a trained image classifier shallower and faster.")
+    parser = _Parser(prog="infoprune", description="Make a trained image classifier faster.")
     parser.add_argument("--version", action="version", version=f"infoprune {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands: dict[str, argparse.ArgumentParser] = {

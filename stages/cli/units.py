@@ -61,9 +61,8 @@ def main(arguments: Namespace) -> None:
     else:
         print(NO_UNITS)
     if not arguments.json and others:
-        print(
-            f"\nWith --shrink:\n{table(('move', 'place', 'can leave'), list(map(_cells, others)), left=(0, 1, 2))}"
-        )
+        print("\nWith --shrink:")
+        print(table(("move", "place", "can leave"), list(map(_cells, others)), left=(0, 1, 2)))
 
 
 def _cells(place: dict[str, Any]) -> tuple[str, str, str]:

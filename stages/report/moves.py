@@ -39,7 +39,8 @@ def quantisation_in_words(result: Result, start: Result) -> str | None:
     if start.test_top1 is not None and int8.float_test_top1 is not None and result.test_top1 is not None:
         first, cut, final = start.test_top1, int8.float_test_top1, result.test_top1
     left = f" Left in float: {', '.join(int8.in_float)}." if int8.in_float else ""
-    own = f"{result.speedup / int8.float_speedup:.2f}× and {final - cut:+.2f} points, in {counted(int8.layers, 'layer')}"
+    gain = result.speedup / int8.float_speedup
+    own = f"{gain:.2f}× and {final - cut:+.2f} points, in {counted(int8.layers, 'layer')}"
     if result.macs == start.macs:
         return f"int8 gives {own}.{left}"
     return (

@@ -132,11 +132,8 @@ def _method(
     if config.quantize == "shift":
         epochs /= 2 if target.stages else 1
         shifting = Shifting(epochs, config.shift_layers)
-    int8 = (
-        Quantisation(config.seed, task, train, structure.graph.squashed)
-        if config.quantize == "int8"
-        else None
-    )
+    recovery = Recovery(trainer, original, structure, run.origin, target, epochs, shifting)
+    int8 = Quantisation(config.seed, task, train, recovery) if config.quantize == "int8" else None
     return Method(
         original,
         train.example(),
@@ -144,7 +141,7 @@ def _method(
         Scoring(config, config.seed, train, names),
         select,
         cutter,
-        Recovery(trainer, original, structure, run.origin, target, epochs, shifting),
+        recovery,
         Measurement(task, held_out, target, config.max_drop, config.mixes_moves, int8, shifting is not None),
     )
 

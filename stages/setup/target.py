@@ -1,12 +1,14 @@
 """From the settings to a target that is within reach."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+from torch import nn
 
 from infoprune.errors import InputError, first_line, suggestion
 from infoprune.forward.resizing import as_taken
@@ -104,14 +106,25 @@ def check_reach(target: Target, config: Config) -> None:
     if isinstance(target, CostTarget):
         _check_deepest_mix(target, stopwatch, config)
     elif isinstance(target, UnitTarget) and target.kind == "speedup":
-        if (most := stopwatch.speedup(target.move.apply(target.candidates))) < target.amount:
+        most = _speedup(stopwatch, target.move.apply(target.candidates))
+        if most < target.amount:
             raise InputError(
                 f"{_too_slow(most, stopwatch)} {deepest_cut(target.move.structure, target.candidates)}"
             )
 
 
 def _too_slow(most: float, stopwatch: Stopwatch) -> str:
-    return f"The target is out of reach: the deepest cut is {most:.2f}× as fast at a batch of {stopwatch.clock.batch}."
+    batch = stopwatch.clock.batch
+    return f"The target is out of reach: the deepest cut is {most:.2f}× as fast at a batch of {batch}."
+
+
+def _speedup(stopwatch: Stopwatch, model: nn.Module) -> float:
+    """Under noise the top of the interval, so that noise refuses no target."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Timing was noisy")
+        return max(
+            timing.interval[1] if timing.is_noisy else timing.speedup for timing in stopwatch.timings(model)
+        )
 
 
 def _check_deepest_mix(target: CostTarget, stopwatch: Stopwatch, config: Config) -> None:
@@ -134,15 +147,14 @@ def _check_deepest_mix(target: CostTarget, stopwatch: Stopwatch, config: Config)
         return  # The most that can go will do.
     deepest = replay(model, menu.cuts(Knapsack(menu, dict.fromkeys(menu.factors, 1.0)).cheapest(0)), example)
     if target.kind == "speedup":
-        if (most := stopwatch.speedup(deepest)) < target.amount:
+        if (most := _speedup(stopwatch, deepest)) < target.amount:
             raise InputError(_too_slow(most, stopwatch))
     elif (
         left := getattr(record_graph(deepest, as_taken(deepest, example)), kind) / getattr(graph, kind)
     ) > 1 / target.amount:
         what = "MACs" if kind == "macs" else "parameters"
-        raise InputError(
-            f"The target is out of reach. The most that can go is {math.floor(1000 * (1 - left)) / 10}% of the {what}."
-        )
+        percent = math.floor(1000 * (1 - left)) / 10
+        raise InputError(f"The target is out of reach. The most that can go is {percent}% of the {what}.")
 
 
 def _check_patterns(patterns: Sequence[str], names: list[str], what: str) -> None:

@@ -9,7 +9,6 @@ from torch import nn
 
 from infoprune.forward.resizing import as_taken, input_size
 from infoprune.quantise.shift import BITS
-from infoprune.runtimes import RUNTIMES
 from infoprune.runtimes.timing import Served, Timing
 from infoprune.saved.records import Cut, Int8, Result, Shift, removed_by
 from infoprune.structure.graph import record_graph
@@ -17,7 +16,6 @@ from infoprune.structure.graph import record_graph
 from ..console import count, say
 from ..data.feed import Feed
 from ..data.images.preprocessing import shrunk
-from ..export import metadata
 from ..store.stage import Stage
 from ..tasks import Task
 from ..tasks.evaluation import Evaluation, evaluate, evaluate_file
@@ -109,18 +107,13 @@ class Measurement:
     ) -> tuple[bytes, Timing, dict[str, Evaluation], Int8 | None]:
         """The file to serve, and its figures. It stays in float where int8 is no faster."""
         assert self.quantise
-        workers, val = stage.workers, feeds["val"]
-        inputs = self.target.stopwatch.clock.batch_like(val.example())
-        described = metadata(self.task.classes, val.preprocessing)
-        content = workers.on_first(lambda: RUNTIMES["onnx"].write(model.eval(), inputs, described))
-        file = self.quantise(stage, model, content, val)
+        workers, inputs = stage.workers, self.target.stopwatch.clock.batch_like(feeds["val"].example())
+        content, file = self.quantise(stage, model, feeds["val"])
         before, after = workers.on_first(
             lambda: [self._timing(Served(each, inputs)) for each in (content, file.content)]
         )
         if not file.layers or after.speedup < _LEAST_INT8_GAIN * before.speedup:
-            say(
-                f"Stage {stage.number}: int8 is no faster here ({after.ms[-1]:.3g} against {before.ms[-1]:.3g} ms), so float is kept"
-            )
+            say(f"Stage {stage.number}: int8 is no faster here, so float is kept")
             return content, before, in_float, None
         measured = {
             name: evaluate_file(
@@ -135,7 +128,13 @@ class Measurement:
         }
         test = in_float["test"].metric if "test" in in_float else None
         record = Int8(
-            file.layers, file.in_float, file.divergence, in_float["val"].metric, test, before.speedup
+            file.layers,
+            file.in_float,
+            file.divergence,
+            file.fine_tuned,
+            in_float["val"].metric,
+            test,
+            before.speedup,
         )
         return file.content, after, measured, record
 

@@ -1,22 +1,28 @@
-"""A stage's model as an int8 file: calibrated on training images, with its frailest layers left in float."""
+"""A stage's model as an int8 file: calibrated, its frailest layers in float, and if need be fine-tuned."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from infoprune.forward.logits import as_logits
+from infoprune.forward.copying import copied
 from infoprune.forward.resizing import as_taken
+from infoprune.quantise.faking import Faking
 from infoprune.runtimes import RUNTIMES
+from infoprune.structure.graph import record_graph
 
 from ..console import counted, progress, say, warn
 from ..data.feed import Feed
+from ..export import metadata
 from ..store.stage import Stage
 from ..tasks import Task
+from ..tasks.evaluation import evaluate_file, file_logits
 from ..workers.seeds import Draw, generator
+from .recovery import Recovery
 
 if TYPE_CHECKING:
     from infoprune.quantise.int8 import Quantiser, Ranges
@@ -25,6 +31,7 @@ _CALIBRATION_IMAGES = 256
 _CHECKED_IMAGES = 256
 _RANKING_IMAGES = 64
 _BATCH = 8
+_MOST_IN_FLOAT = 0.2  # Of the layers.
 TOLERANCE = 0.02  # In nats: the divergence of the int8 file's answers from the float one's.
 
 
@@ -33,6 +40,7 @@ class Int8File(NamedTuple):
     layers: int  # That run in integers.
     in_float: dict[str, float]  # The layers left so, each with what quantising it alone would lose.
     divergence: float
+    fine_tuned: bool
 
 
 @dataclass(frozen=True)
@@ -40,61 +48,93 @@ class Quantisation:
     seed: int
     task: Task
     train: Feed
-    squashed: bool
+    recovery: Recovery
 
-    def __call__(self, stage: Stage, model: nn.Module, content: bytes, val: Feed) -> Int8File:
-        """`content` is the model's float file, and `val` is at that file's size."""
-        from infoprune.quantise.int8 import Quantiser, integer_kernels  # ONNX is optional.
-        from infoprune.quantise.ranges import calibrate
+    @property
+    def squashed(self) -> bool:
+        return self.recovery.structure.graph.squashed
+
+    def __call__(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Int8File]:
+        """The model's float file and its int8 file. `val` is at the size that those take."""
+        from infoprune.quantise.int8 import integer_kernels  # ONNX is optional.
 
         say(f"Stage {stage.number}: quantising")
-        workers, quantiser = stage.workers, Quantiser(content)
-        chance = generator(self.seed, Draw.CALIBRATION, stage.number)
-        chosen = chance.permutation(len(self.train))[:_CALIBRATION_IMAGES]
-        parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]
-        ranges = calibrate(
-            quantiser, [as_taken(model, self.train.batch(part)[0]) for part in parts], workers.gathered
-        )
-        workers.stop_if_asked()
+        exact, quantiser, ranges = self._calibrated(stage, model, val)
+        images = val.batch(
+            generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(val))[:_CHECKED_IMAGES]
+        )[0]
+        divergence = partial(self._divergence, images, file_logits(exact, self.squashed)(images))
+        content, worst = self._sparing_the_frailest(stage, quantiser, ranges, divergence)
+        in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
-        images = val.batch(chance.permutation(len(val))[:_CHECKED_IMAGES])[0]
-        wanted, losses, worst = self._logits(content, images), dict[str, float](), list[str]()
-        while True:
-            quantised = workers.on_first(lambda: quantiser.quantised(ranges, worst))  # noqa: B023
-            divergence = workers.on_first(lambda: self._divergence(quantised, images, wanted))  # noqa: B023
-            count = len(worst) + 1 + len(worst) // 2
-            if divergence <= TOLERANCE or count > len(quantiser.layers) / 2:
-                break
-            losses = losses or self._layer_losses(stage, quantiser, ranges, images[:_RANKING_IMAGES], wanted)
-            worst = sorted(losses, key=losses.__getitem__, reverse=True)[:count]
-        kernels = integer_kernels(quantised)
+        tuned = None
+        if stage.workers.on_first(lambda: divergence(content)) > TOLERANCE and self.recovery.epochs:
+            tuned = copied(model)
+            with Faking(tuned, record_graph(tuned, val.example()), quantiser.layer_ranges(ranges, worst)):
+                self.recovery.fine_tune_faked(stage, tuned)
+            _, again, ranges = self._calibrated(stage, tuned, val)
+            other = again.quantised(ranges, [name for name, path in again.layers.items() if path in in_float])
+            content = max((content, other), key=partial(self._steady_metric, stage, val))
+        kernels = integer_kernels(content)
         if (unfused := len(quantiser.layers) - len(worst) - kernels) > 0:
             warn(f"ONNX Runtime has no int8 kernel for {counted(unfused, 'layer')}, which it runs in float.")
-        return Int8File(
-            quantised, kernels, {quantiser.layers[name]: losses[name] for name in worst}, divergence
+        return exact, Int8File(
+            content, kernels, in_float, divergence(content), tuned is not None and content is other
         )
 
-    def _layer_losses(
-        self, stage: Stage, quantiser: "Quantiser", ranges: "Ranges", images: Tensor, wanted: Tensor
-    ) -> dict[str, float]:
-        names = list(quantiser.layers)
+    def _calibrated(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, "Quantiser", "Ranges"]:
+        from infoprune.quantise.int8 import Quantiser
+        from infoprune.quantise.ranges import calibrate
+
+        workers, described = stage.workers, metadata(self.task.classes, val.preprocessing)
+        content = workers.on_first(lambda: RUNTIMES["onnx"].write(model.eval(), val.example(), described))
+        chosen = generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(self.train))[
+            :_CALIBRATION_IMAGES
+        ]
+        parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]
+        quantiser, batches = (
+            Quantiser(content),
+            [as_taken(model, self.train.batch(part)[0]) for part in parts],
+        )
+        ranges = calibrate(quantiser, batches, workers.gathered)
+        workers.stop_if_asked()
+        return content, quantiser, ranges
+
+    def _sparing_the_frailest(
+        self, stage: Stage, quantiser: "Quantiser", ranges: "Ranges", divergence: Callable[..., float]
+    ) -> tuple[bytes, dict[str, float]]:
+        """The file, and the layers that it leaves in float, each with its loss."""
+        workers, names = stage.workers, list(quantiser.layers)
+        most = min(len(names) - 1, max(2, int(_MOST_IN_FLOAT * len(names))))
+
+        def attempt(spared: list[str]) -> tuple[bytes, bool]:
+            content = quantiser.quantised(ranges, spared)
+            return content, divergence(content) <= TOLERANCE
+
+        content, will_do = workers.on_first(partial(attempt, []))
+        if will_do or most < 1:
+            return content, {}
         with progress(
-            f"Stage {stage.number}: ranking layers", math.ceil(len(names) / stage.workers.count), "layer"
+            f"Stage {stage.number}: ranking layers", math.ceil(len(names) / workers.count), "layer"
         ) as bar:
 
             def alone(name: str) -> np.ndarray:
-                content = quantiser.quantised(ranges, set(names) - {name})
                 bar.update()
-                return np.array([self._divergence(content, images, wanted[: len(images)])])
+                return np.array(
+                    [divergence(quantiser.quantised(ranges, set(names) - {name}), _RANKING_IMAGES)]
+                )
 
-            return dict(zip(names, stage.workers.share(names, alone)[:, 0].tolist(), strict=True))
+            losses = dict(zip(names, workers.share(names, alone)[:, 0].tolist(), strict=True))
+        ranked, count = sorted(names, key=losses.__getitem__, reverse=True), 0
+        while not will_do and count < most:
+            count = min(most, count + 1 + count // 2)
+            content, will_do = workers.on_first(partial(attempt, ranked[:count]))
+        return content, {name: losses[name] for name in ranked[:count]}
 
-    def _divergence(self, content: bytes, images: Tensor, wanted: Tensor) -> float:
-        return float(
-            self.task.distillation_loss(self._logits(content, images), wanted, 1).nan_to_num(1e9, 1e9)
-        )
+    def _divergence(self, images: Tensor, wanted: Tensor, content: bytes, count: int | None = None) -> float:
+        logits = file_logits(content, self.squashed)(images[:count])
+        return float(self.task.distillation_loss(logits, wanted[:count], 1).nan_to_num(1e9, 1e9))
 
-    def _logits(self, content: bytes, images: Tensor) -> Tensor:
-        """One image at a time, since a matrix product's range follows all that it is given."""
-        runner = RUNTIMES["onnx"].open(content, torch.get_num_threads())
-        return as_logits(torch.cat([runner(each) for each in images.split(1)]), self.squashed)
+    def _steady_metric(self, stage: Stage, val: Feed, content: bytes) -> float:
+        measured = evaluate_file(content, self.squashed, self.task, val, stage.workers, "Validating")
+        return self.task.steady_metric(measured.answers, val.labels)

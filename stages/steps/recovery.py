@@ -1,7 +1,7 @@
 """Giving a stage's model its weights: stage 0's training, and later stages' retraining or refit."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ from .target import Target
 _STARTING_EPOCHS = {"scratch": 30.0, "new head": 3.0, "trained": 0.0}
 _STARTING_EPOCHS_FOR_PHOTOS = {"new head": 6.0}  # Their views differ more, and so take longer to learn.
 _STARTING_RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative to retraining's.
+_FAKED_SHARE, _FAKED_RATE = 0.2, 0.1  # Of retraining's epochs and rate, for fine-tuning under int8.
 _STALE_SHARE = 0.05
 _REFIT_PIXELS = 2048 * 32 * 32
 
@@ -96,24 +97,37 @@ class Recovery:
                 stage.workers.copy_from_first(model)
         return Training(epochs, log, tuple(layers))
 
+    def fine_tune_faked(self, stage: Stage, model: nn.Module) -> None:
+        """Validation would judge the model without its fake quantisation, so the last weights count."""
+        recipe = self._recipe(_FAKED_SHARE * self.epochs)
+        say(f"Stage {stage.number}: fine-tuning with fake quantisation for {counted(recipe.epochs, 'epoch')}")
+        trainer = replace(self.trainer, keeps_best=False)
+        trainer.train(
+            stage, model, replace(recipe, lr=_FAKED_RATE * recipe.lr), self._teacher(), kind="faking"
+        )
+
     def recover(self, stage: Stage, model: nn.Module, epochs: float) -> list[LogRow]:
-        trainer, given = self.trainer, self.trainer.settings
         if not epochs:
             self._refit(stage, model)
             return []
-        rate = given.lr or default_rate(given.optimizer, self.original)
-        recipe = Recipe(
-            epochs, given.optimizer, rate, given.weight_decay, given.schedule, given.warmup, given.milestones
-        )
-        example = trainer.feed.example()
-        balance = PHOTOS if trainer.photos else SMALL_IMAGES
-        teacher = (
-            Teacher(self.original, self.structure, example, trainer.task, balance) if given.distill else None
-        )
-        log = trainer.train(stage, model, recipe, teacher)
+        log = self.trainer.train(stage, model, self._recipe(epochs), self._teacher())
         if any((1 - (norm.momentum or 1)) ** len(log) > _STALE_SHARE for norm in batch_norms(model)):
             self._refresh_statistics(stage, model)
         return log
+
+    def _recipe(self, epochs: float) -> Recipe:
+        given = self.trainer.settings
+        rate = given.lr or default_rate(given.optimizer, self.original)
+        return Recipe(
+            epochs, given.optimizer, rate, given.weight_decay, given.schedule, given.warmup, given.milestones
+        )
+
+    def _teacher(self) -> Teacher | None:
+        trainer = self.trainer
+        if not trainer.settings.distill:
+            return None
+        balance = PHOTOS if trainer.photos else SMALL_IMAGES
+        return Teacher(self.original, self.structure, trainer.feed.example(), trainer.task, balance)
 
     def _refresh_statistics(self, stage: Stage, model: nn.Module) -> None:
         """After few steps, BatchNorm's running statistics are still partly the uncut model's."""

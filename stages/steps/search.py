@@ -1,4 +1,4 @@
-"""Choosing a stage's mix of moves: cost each option, price it, and confirm the best set on the whole model."""
+"""Choosing a stage's mix of moves: cost and price each option, and confirm the best set as a whole."""
 
 import json
 from dataclasses import asdict, dataclass

@@ -43,13 +43,16 @@ def evaluate(model: nn.Module, task: Task, feed: Feed, workers: Workers, descrip
 def evaluate_file(
     content: bytes, squashed: bool, task: Task, feed: Feed, workers: Workers, description: str
 ) -> Evaluation:
+    pace = Pace(_FILE_CHUNK, torch.contiguous_format)
+    return _evaluate(file_logits(content, squashed), pace, task, feed, workers, description)
+
+
+def file_logits(content: bytes, squashed: bool) -> Callable[[Tensor], Tensor]:
     """An ONNX file, given one image at a time: in int8, others in a batch can change an image's answer."""
     runner = RUNTIMES["onnx"].open(content, torch.get_num_threads())
-
-    def logits(images: Tensor) -> Tensor:
-        return as_logits(torch.cat([runner(each) for each in images.split(1)]), squashed).to(images.device)
-
-    return _evaluate(logits, Pace(_FILE_CHUNK, torch.contiguous_format), task, feed, workers, description)
+    return lambda images: as_logits(torch.cat([runner(each) for each in images.split(1)]), squashed).to(
+        images.device
+    )
 
 
 def _evaluate(

@@ -57,13 +57,14 @@ class Trainer:
         recipe: Recipe,
         teacher: Teacher | None = None,
         prepare: Callable[[], None] | None = None,
+        kind: str = "training",
     ) -> list[LogRow]:
-        """Train `model` in place. `prepare` runs first, unless a checkpoint follows it."""
+        """Train `model` in place. `prepare` runs first, unless a checkpoint of this `kind` follows it."""
         settings, workers, batches = self.settings, stage.workers, self._batches(stage.number)
         steps = max(1, round(recipe.epochs * batches.per_epoch))
         if teacher and "zoom" in batches.augment:
             batches = replace(batches, blended_steps=round(_BLENDED_SHARE * steps))
-        checkpoints = stage.checkpoints("training")
+        checkpoints = stage.checkpoints(kind)
         saved = checkpoints.latest()
         if prepare and not saved:
             prepare()

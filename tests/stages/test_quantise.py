@@ -16,6 +16,7 @@ from zoo import ZOO, randomise
 
 import infoprune
 from infoprune.forward.outputs import output_for, relative_error
+from infoprune.quantise.faking import Faking
 from infoprune.quantise.int8 import Quantiser, integer_kernels
 from infoprune.quantise.ranges import best_range, calibrate
 from infoprune.quantise.shift import rounded, trained_as_shifts
@@ -24,6 +25,7 @@ from infoprune.runtimes.timing import Clock, Timing
 from infoprune.stages import run
 from infoprune.stages.config.forms import as_flags
 from infoprune.stages.config.parsing import make_config
+from infoprune.structure.graph import record_graph
 
 CONSUMER = """
 import json, pathlib, sys
@@ -31,7 +33,8 @@ sys.modules["infoprune"] = sys.modules["torch"] = None
 import numpy, onnxruntime
 from PIL import Image
 session = onnxruntime.InferenceSession(sys.argv[1])
-classes, how = (json.loads(session.get_modelmeta().custom_metadata_map[key]) for key in ("classes", "preprocessing"))
+stored = session.get_modelmeta().custom_metadata_map
+classes, how = (json.loads(stored[key]) for key in ("classes", "preprocessing"))
 right = []
 for path in pathlib.Path(sys.argv[2]).glob("*/*"):
     image = Image.open(path).resize(how["size"][::-1], Image.Resampling[how["interpolation"].upper()])
@@ -70,7 +73,7 @@ def deployed(tmp_path_factory):
 
 
 def test_the_file_alone_gives_the_runs_accuracy(deployed, cli, tmp_path):
-    path, (start, last) = deployed / "stage_01/model.onnx", summary(deployed)["stages"]
+    path, (_, last) = deployed / "stage_01/model.onnx", summary(deployed)["stages"]
     printed = subprocess.run(
         [sys.executable, "-c", CONSUMER, path, deployed.parent / "data/test"], capture_output=True, text=True
     )
@@ -185,6 +188,22 @@ def test_the_layers_that_lose_most_are_left_in_float(tmp_path, monkeypatch, cli)
     assert (last["macs"], last["epochs"]) == (start["macs"], 0) and "Left in float: layers." in cli(
         "inspect", out
     ).out
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardswish])
+@torch.no_grad()
+def test_fake_quantisation_computes_what_the_file_does(activation):
+    layers = [
+        each for width in (3, 16, 16) for each in (nn.Conv2d(width, 16, 3), nn.BatchNorm2d(16), activation())
+    ]
+    model = randomise(nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 5)))
+    images = torch.randn(64, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    quantiser = Quantiser(RUNTIMES["onnx"].write(model, images, {}))
+    ranges = calibrate(quantiser, [images], lambda array: array[None])
+    real = RUNTIMES["onnx"].open(quantiser.quantised(ranges), 1)(images)
+    with Faking(model, record_graph(model, images), quantiser.layer_ranges(ranges, ())):
+        faked = model(images)
+    assert (faked - real).norm() < 0.3 * (model(images) - real).norm()
 
 
 def test_float_is_kept_where_int8_is_no_faster(tmp_path, monkeypatch, cli):

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from infoprune.stages.steps import measurement
+from infoprune.stages.steps import measurement, quantisation
 
 calls = 0
 
@@ -82,7 +82,7 @@ def build(num_classes=10):
     )
 
 
-class Bottleneck(nn.Module):
+class TwoLayers(nn.Module):
     def __init__(self):
         super().__init__()
         layers = nn.Conv2d(32, 32, 3, padding=1, bias=False), nn.BatchNorm2d(32), nn.ReLU(), Tripwire()
@@ -93,10 +93,10 @@ class Bottleneck(nn.Module):
 
 
 def wide(num_classes=10):
-    """Has room for every move. Under int8 it is harmed on a histogram, and int8 always wins on time."""
+    """Has room for every move. Its int8 always wins on time, is always fine-tuned, and can be harmed."""
     if "calibrate" in os.environ.get("HARM", ""):
         torch.histc = lambda *given, histc=torch.histc: (maybe_harm(), histc(*given))[1]
-    measurement._LEAST_INT8_GAIN = 0
-    blocks = [Bottleneck() for _ in range(4)]
+    measurement._LEAST_INT8_GAIN, quantisation.TOLERANCE = 0, 0
+    blocks = [TwoLayers() for _ in range(4)]
     ending = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, num_classes)
     return nn.Sequential(nn.Conv2d(1, 32, 3, padding=1), *blocks, *ending)

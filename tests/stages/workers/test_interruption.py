@@ -284,7 +284,7 @@ def test_a_mix_of_moves_is_killed_in_every_phase(digits, tmp_path, workers):
     words = victim_run(digits, out, **settings)
     for place, evidence, ahead in [
         ("gather 7", "stage_01/scores.npy", "stage_01/progress/selection-*"),
-        (f"_features {62 - 14 * last}", "stage_01/progress/selection-*", "stage_01/plan.json"),
+        ("_gain 2" if last else "_features 38", "stage_01/progress/selection-*", "stage_01/plan.json"),
         ("recover 80", "stage_01/progress/training-*", "stage_01/model.safetensors"),
         ("_features 20", "stage_02/scores.npy", "stage_02/plan.json"),
     ]:
@@ -297,14 +297,16 @@ def test_a_mix_of_moves_is_killed_in_every_phase(digits, tmp_path, workers):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "place", "workers"), [("int8", "calibrate 1", 2), ("shift", "train_shifts 120", 1)]
+    ("quantize", "places", "workers"),
+    [("int8", ["calibrate 1", "fine_tune_faked 45"], 2), ("shift", ["train_shifts 120"], 1)],
 )
-def test_killed_while_quantising(digits, tmp_path, quantize, place, workers):
+def test_killed_while_quantising(digits, tmp_path, quantize, places, workers):
     settings = {"model": VICTIM.replace("build", "wide"), "remove": 0, "quantize": quantize, "nproc": workers}
     finish(victim_run(digits, tmp_path / "unbroken", **settings))
     out = tmp_path / "run"
     words = victim_run(digits, out, **settings)
-    code, output = wait(start(words, HARM=f"SIGKILL {place} {workers - 1}"))
-    assert code != 0 and len(summary(out)["stages"]) == 1, output
-    assert ("resuming at step" in finish(words)) == (quantize == "shift")
+    for place in places:
+        code, output = wait(start(words, HARM=f"SIGKILL {place} {workers - 1}"))
+        assert code != 0 and len(summary(out)["stages"]) == 1, output
+    assert "resuming at step" in finish(words)
     assert differences(out, tmp_path / "unbroken") == [] and summary(out)["stages"][1][quantize]
