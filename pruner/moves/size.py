@@ -30,7 +30,7 @@ class Size(Move):
     """A level is the height. A plan holds the height and the width."""
 
     changes_weights = False
-    lasting_loss = 0.6  # Much of the loss is only that things look smaller, which is soon learnt.
+    lasting_loss = 0.75  # Part of the loss is only that things look smaller, which is soon learnt.
 
     @cached_property
     def size(self) -> tuple[int, int]:

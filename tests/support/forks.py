@@ -52,6 +52,8 @@ class _Worker(subprocess.Popen):
         self.pid, self._child_created = os.fork(), True
         if not self.pid:
             os.setsid()
+            # Torch makes its thread pool anew after a fork, and aborts if gloo's threads race to do so.
+            sys.modules["torch"].set_num_threads(1)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.signal(signal.SIGINT, signal.default_int_handler)
             _main(args[args.index("infoprune") + 1 :] if "-m" in args else args[2:], self.environment)
