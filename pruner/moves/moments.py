@@ -49,7 +49,7 @@ def gather(
     """`total` adds up the sums of workers that each have some of the batches."""
     if not probes:
         return {}
-    sums, samples = {}, 0
+    sums, samples = dict[Probe, Tensor](), 0
 
     def add(probe: Probe, layer: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         values = args[0] if probe.side == "input" else output

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -54,9 +54,7 @@ class Size(Move):
         """Each smaller height, with the reason why the model cannot take it, or None."""
         below = range((self.size[0] - 1) // self._step * self._step, 0, -self._step)
         heights = [height for height in below if height >= _SMALLEST_SHARE * self.size[0]]
-        return {
-            each: failures([INPUT], lambda _, each=each: self._check(each)).get(INPUT) for each in heights
-        }  # type: ignore[misc]
+        return {each: failures([INPUT], partial(self._check, each)).get(INPUT) for each in heights}
 
     def candidates(self) -> dict[str, str | None]:
         if [each.ndim for each in tensors_in(self.example)] != [4]:
@@ -133,7 +131,7 @@ class Size(Move):
             if _extra_tokens(self.model.get_parameter(name), grid) is not None
         }
 
-    def _check(self, height: int) -> None:
+    def _check(self, height: int, _names: Sequence[str]) -> None:
         model, pair = self.apply({INPUT: self.change(INPUT, height)}), varied_pair(self.example)
         with measuring(model):
             if output_for(model, pair).shape != (2, *self.structure.graph.output.shape[1:]):

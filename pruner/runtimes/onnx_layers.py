@@ -60,8 +60,8 @@ def _convolution(layer: Layer, batch: int, int8: bool) -> _Node:
     options = {"strides": layer.stride, "pads": layer.padding * 2, "group": layer.groups}
     if not int8:
         return "Conv", np.ones(shape, np.float32), [np.ones(kernel, np.float32)], options
-    scale = [np.array(1, np.float32), np.array(0, np.uint8)]
-    parts = [*scale, np.ones(kernel, np.int8), *_scales(layer), *scale]
+    scale: list[np.ndarray] = [np.array(1, np.float32), np.array(0, np.uint8)]
+    parts: list[np.ndarray] = [*scale, np.ones(kernel, np.int8), *_scales(layer), *scale]
     return "QLinearConv", np.ones(shape, np.uint8), parts, options
 
 

@@ -1,6 +1,7 @@
 """Convolutions and linear layers: which operations are such, and the shape that their cost follows from."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from torch import nn
@@ -9,7 +10,8 @@ from ..forward.copying import has_plain_weight
 from .graph import Graph, Op
 
 Weighted = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-CONVOLUTIONS = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}  # By the number of the kernel's axes.
+# By the number of the kernel's axes.
+CONVOLUTIONS: dict[int, Callable[..., Weighted]] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from .recovery import Training
 from .target import Target
 
 TIMING_SECONDS = 0.5  # Four times that if a target rests on it.
+_NEAR_MISS = 1.1  # It is timed anew, for longer, since it would cost another cut.
 _LEAST_INT8_GAIN = 1.02
 
 
@@ -55,8 +56,8 @@ class Measurement:
         if self.quantise and earlier:
             files["model.onnx"], timing, measured, int8 = self._quantised(stage, model, feeds, measured)
         else:
-            timing = workers.on_first(lambda: self._timing(model if earlier else None))
-        shifted = sum(model.get_parameter(f"{path}.weight").numel() for path in training.shifted)
+            clock, example = self.target.stopwatch.clock, self.target.stopwatch.example
+            timing = workers.on_first(lambda: self._timing(clock.serve(model, example) if earlier else None))
         result = Result(
             stage=stage.number,
             removed=removed_by(plan),
@@ -71,16 +72,14 @@ class Measurement:
             speedup_interval=timing.interval,
             val_steady=self.task.steady_metric(measured["val"].answers, feeds["val"].labels),
             int8=int8,
-            shift=Shift(list(training.shifted), BITS, 32 - (32 - BITS) * shifted / graph.params)
-            if shifted
-            else None,
+            shift=_shift_record(model, training.shifted),
         )
         result = replace(result, held=not earlier or self._holds(result, earlier[0]))
         reported = list(measured)[-1]
         files["predictions.npy"] = np.stack(
             [feeds[reported].labels, measured[reported].answers[:, 0]], 1
         ).astype(np.int32)
-        is_last = bool(shifted) if self.ends_in_shifts else self.target.ends_with([*earlier, result])
+        is_last = bool(result.shift) if self.ends_in_shifts else self.target.ends_with([*earlier, result])
         stage.finish(model, training.log, files, result, is_last)
         say(f"{title}: validation {self.task.metric_name} {result.val_top1:.2f}, {count(graph.macs)} MACs")
         return result
@@ -91,16 +90,17 @@ class Measurement:
         steady = (start.val_steady or 0) - (result.val_steady or 0) if self.guards_noise else 0
         return max(start.val_top1 - result.val_top1, steady) <= self.max_drop + 1e-9
 
-    def _timing(self, model: nn.Module | Served | None) -> Timing:
+    def _timing(self, served: Served | None) -> Timing:
         """None stands for the starting model."""
-        stopwatch, seconds = (
-            self.target.stopwatch,
-            TIMING_SECONDS * (4 if self.target.kind == "speedup" else 1),
-        )
-        if model is None:
-            return stopwatch.clock.time_served([stopwatch.start], seconds)
-        served = model if isinstance(model, Served) else stopwatch.clock.serve(model, stopwatch.example)
-        return stopwatch.against_start(served, seconds)
+        target, stopwatch = self.target, self.target.stopwatch
+        if served is None:
+            return stopwatch.clock.time_served([stopwatch.start], TIMING_SECONDS)
+        if target.kind != "speedup":
+            return stopwatch.against_start(served, TIMING_SECONDS)
+        timing = stopwatch.against_start(served, 4 * TIMING_SECONDS)
+        if timing.speedup < target.amount < _NEAR_MISS * timing.speedup:
+            return stopwatch.against_start(served, 20 * TIMING_SECONDS)
+        return timing
 
     def _quantised(
         self, stage: Stage, model: nn.Module, feeds: dict[str, Feed], in_float: dict[str, Evaluation]
@@ -137,6 +137,12 @@ class Measurement:
             before.speedup,
         )
         return file.content, after, measured, record
+
+
+def _shift_record(model: nn.Module, layers: tuple[str, ...]) -> Shift | None:
+    rounded = sum(model.get_parameter(f"{path}.weight").numel() for path in layers)
+    share = rounded / sum(each.numel() for each in model.parameters())
+    return Shift(list(layers), BITS, BITS * share + 32 * (1 - share)) if layers else None
 
 
 @torch.no_grad()

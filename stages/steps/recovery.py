@@ -35,6 +35,7 @@ _STARTING_EPOCHS = {"scratch": 30.0, "new head": 3.0, "trained": 0.0}
 _STARTING_EPOCHS_FOR_PHOTOS = {"new head": 6.0}  # Their views differ more, and so take longer to learn.
 _STARTING_RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative to retraining's.
 _FAKED_SHARE, _FAKED_RATE = 0.2, 0.1  # Of retraining's epochs and rate, for fine-tuning under int8.
+_EXTRA_RATE = 0.3
 _STALE_SHARE = 0.05
 _REFIT_PIXELS = 2048 * 32 * 32
 
@@ -83,7 +84,9 @@ class Recovery:
     def retrain(self, stage: Stage, model: nn.Module, plan: list[Cut], earlier: list[Result]) -> Training:
         epochs = self.target.epochs(self.epochs, stage, removed_by(plan), earlier)
         say(f"Stage {stage.number}: {plan_in_words(plan, len(self.structure.branches))}")
-        return Training(epochs, self.recover(stage, model, epochs))
+        # An extra stage is too short to recover from the full rate.
+        pace = _EXTRA_RATE if self.target.is_extra(self.epochs, earlier) else 1.0
+        return Training(epochs, self.recover(stage, model, epochs, pace))
 
     def train_shifts(self, stage: Stage, model: nn.Module) -> Training:
         assert self.shifting
@@ -99,25 +102,23 @@ class Recovery:
 
     def fine_tune_faked(self, stage: Stage, model: nn.Module) -> None:
         """Validation would judge the model without its fake quantisation, so the last weights count."""
-        recipe = self._recipe(_FAKED_SHARE * self.epochs)
+        recipe = self._recipe(_FAKED_SHARE * self.epochs, _FAKED_RATE)
         say(f"Stage {stage.number}: fine-tuning with fake quantisation for {counted(recipe.epochs, 'epoch')}")
         trainer = replace(self.trainer, keeps_best=False)
-        trainer.train(
-            stage, model, replace(recipe, lr=_FAKED_RATE * recipe.lr), self._teacher(), kind="faking"
-        )
+        trainer.train(stage, model, recipe, self._teacher(), kind="faking")
 
-    def recover(self, stage: Stage, model: nn.Module, epochs: float) -> list[LogRow]:
+    def recover(self, stage: Stage, model: nn.Module, epochs: float, pace: float = 1.0) -> list[LogRow]:
         if not epochs:
             self._refit(stage, model)
             return []
-        log = self.trainer.train(stage, model, self._recipe(epochs), self._teacher())
+        log = self.trainer.train(stage, model, self._recipe(epochs, pace), self._teacher())
         if any((1 - (norm.momentum or 1)) ** len(log) > _STALE_SHARE for norm in batch_norms(model)):
             self._refresh_statistics(stage, model)
         return log
 
-    def _recipe(self, epochs: float) -> Recipe:
+    def _recipe(self, epochs: float, pace: float) -> Recipe:
         given = self.trainer.settings
-        rate = given.lr or default_rate(given.optimizer, self.original)
+        rate = pace * (given.lr or default_rate(given.optimizer, self.original))
         return Recipe(
             epochs, given.optimizer, rate, given.weight_decay, given.schedule, given.warmup, given.milestones
         )

@@ -81,21 +81,9 @@ class Search:
             menu, Knapsack(menu, losses), lambda each: gain(menu.cuts(each)), now, (low * aim, high * aim)
         )
         cuts = menu.cuts(chosen)
-        table = [
-            Price(
-                *each.place,
-                each.level,
-                moves[each.place.move].full_level(each.place.name),
-                loss,
-                menu.saving(each),
-                menu.saving(each) * whole,
-                each in chosen,
-            )
-            for each, loss in ((each, losses[each]) for each in menu.factors)
-        ]
         files = {
             "plan.json": [*before, *cuts],
-            "prices.json": table,
+            "prices.json": _price_list(menu, losses, chosen, whole),
             "channels.npz": channel_scores(menu, losses),
         }
         stage.add(
@@ -160,3 +148,12 @@ class Search:
         return stage.timing(
             f"{stopwatch.conditions} with {digest}", lambda: stopwatch.speedup(replay(model, cuts, example))
         )
+
+
+def _price_list(menu: Menu, losses: dict[Option, float], chosen: list[Option], whole: float) -> list[Price]:
+    rows = []
+    for option in menu.factors:
+        (move, name), share = option.place, menu.saving(option)
+        levels = option.level, menu.moves[move].full_level(name)
+        rows.append(Price(move, name, *levels, losses[option], share, share * whole, option in chosen))
+    return rows

@@ -38,10 +38,14 @@ class Target(ABC):
     def epochs(self, total: float, stage: Stage, removed: list[str], earlier: list[Result]) -> float:
         """An equal part of the total; a stage that meets the whole target gets all that is left."""
         left = total - sum(result.epochs for result in earlier[1:])
-        if total and left < 1e-9:
+        if self.is_extra(total, earlier):
             say(f"Stage {stage.number} is extra: the final weights were timed short of the speed-up")
             return total * _EXTRA_STAGE_SHARE
         return left if self._is_final(stage, removed) else total / self.stages
+
+    def is_extra(self, total: float, earlier: list[Result]) -> bool:
+        """Whether the stages so far have used up the epochs."""
+        return 0 < total < sum(result.epochs for result in earlier[1:]) + 1e-9
 
     def _is_final(self, stage: Stage, removed: list[str]) -> bool:
         return stage.number >= self.stages
