@@ -26,6 +26,9 @@ ROWS: dict[str, tuple[dict[str, Any], int]] = {
     },
     "3-stages": (SHORT | {"stages": 3}, 1),
     "speedup": ({"speedup": 2, "epochs": 0.35}, 1),
+    "all-moves": ({"shrink": "all", "cut_macs": 0.56}, 1),
+    "all-moves-3": ({"shrink": "all", "cut_macs": 0.56, "epochs": 3}, 1),
+    "shift": ({"model": "resnet20", "remove": 0, "quantize": "shift", "epochs": 3}, 1),
     "resnet20": ({"model": "resnet20", "remove": 3, "epochs": 3}, 1),
 }
 

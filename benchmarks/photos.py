@@ -8,19 +8,26 @@ import copy
 import statistics
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import onnx
 import torch
 from common import print_hardware, top1
+from onnxruntime.quantization import CalibrationMethod, QuantType, quantize_dynamic, quantize_static
 from torch import nn
 
 from infoprune.saved.files import RunFiles
 from infoprune.saved.records import last_held
 from infoprune.stages import run
 from infoprune.stages.config.parsing import make_config
+from infoprune.stages.method import Method
 from infoprune.stages.setup.assembly import assemble
 from infoprune.stages.store.stage import Stage
+from infoprune.stages.tasks.evaluation import evaluate_file
 from infoprune.stages.workers.group import Workers
 
 MODELS = {
@@ -77,15 +84,54 @@ def own_row(name: str, options: argparse.Namespace) -> None:
     print(f"{name}: {statistics.mean(changes):+.2f} points", flush=True)
 
 
+def steps_of(options: argparse.Namespace) -> tuple[Method, Stage]:
+    workers = Workers(torch.device("cpu"))
+    folder, _, method = assemble(make_config(settings_of(options) | {"out": tempfile.mkdtemp()}), {}, workers)
+    return method, Stage(1, folder, workers)
+
+
+def plain_int8_row(options: argparse.Namespace) -> None:
+    """ONNX Runtime's quantiser, per channel and in 8 bits, with the settings that do best on validation."""
+    (method, stage), folder = steps_of(options), Path(tempfile.mkdtemp())
+    stopwatch, source, target = method.target.stopwatch, folder / "float.onnx", folder / "int8.onnx"
+    proto = onnx.load_from_string(stopwatch.start.content)
+    del proto.graph.value_info[:]
+    onnx.save(proto, source)
+    chosen = np.random.default_rng(0).permutation(len(method.score.feed))[:128]
+
+    def quantised(calibration: CalibrationMethod | None) -> bytes:
+        batches = ({"images": method.score.feed.batch(part)[0].numpy()} for part in np.split(chosen, 16))
+        if calibration is None:
+            quantize_dynamic(source, target, ["MatMul"], per_channel=True)
+        else:
+            reader = SimpleNamespace(get_next=lambda: next(batches, None))
+            quantize_static(
+                source,
+                target,
+                reader,
+                per_channel=True,
+                activation_type=QuantType.QUInt8,
+                calibrate_method=calibration,
+            )
+        return target.read_bytes()
+
+    def accuracy(split: str, content: bytes) -> float:
+        return evaluate_file(
+            content, False, method.measure.task, method.measure.feeds[split], stage.workers, split
+        ).metric
+
+    is_convolutional = sum(node.op_type == "Conv" for node in proto.graph.node) > 1
+    kinds = [CalibrationMethod.MinMax, CalibrationMethod.Percentile] if is_convolutional else [None]
+    best = max(map(quantised, kinds), key=partial(accuracy, "val"))
+    speedup = stopwatch.against_start(stopwatch.start._replace(content=best), 2).speedup
+    print(f"plain int8: {speedup:.2f}×, test {accuracy('test', best):.2f}", flush=True)
+
+
 def torch_pruning_row(speedup: float, options: argparse.Namespace) -> None:
     """Every block's inner channels by magnitude, as few as are fast enough, and then our retraining."""
     import torch_pruning
 
-    config, workers = (
-        make_config(settings_of(options) | {"out": tempfile.mkdtemp()}),
-        Workers(torch.device("cpu")),
-    )
-    folder, _, method = assemble(config, {}, workers)
+    method, stage = steps_of(options)
     original, structure = method.original, method.recovery.structure
     layers = [
         sorted((op for op in each.ops if op.macs), key=lambda op: op.index)
@@ -112,7 +158,7 @@ def torch_pruning_row(speedup: float, options: argparse.Namespace) -> None:
         low, high = (
             (low, middle) if method.target.stopwatch.speedup(narrowed(middle)) >= speedup else (middle, high)
         )
-    model, stage = narrowed(high), Stage(1, folder, workers)
+    model = narrowed(high)
     method.recovery.recover(stage, model, options.peer_epochs)
     before, after = (top1(method, stage, each) for each in (original, model))
     print(f"torch-pruning: {method.target.stopwatch.speedup(model):.2f}×, test {before:.2f} to {after:.2f}")
@@ -122,7 +168,9 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
     parser.add_argument(
-        "rows", nargs="+", choices=[*ROWS, "torch-pruning-2", "torch-pruning-3", "torch-pruning-4"]
+        "rows",
+        nargs="+",
+        choices=[*ROWS, "plain-int8", "torch-pruning-2", "torch-pruning-3", "torch-pruning-4"],
     )
     parser.add_argument("--data", type=Path, required=True, help="holds train.txt, val.txt and test.txt")
     parser.add_argument("--weights", type=Path, help="the fine-tuned model, if you have it already")
@@ -135,5 +183,7 @@ if __name__ == "__main__":
     for row in options.rows:
         if row in ROWS:
             own_row(row, options)
+        elif row == "plain-int8":
+            plain_int8_row(options)
         else:
             torch_pruning_row(float(row[-1]), options)

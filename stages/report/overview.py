@@ -173,7 +173,9 @@ def describe(view: Overview) -> str:
     elif view.next is None:
         lines.append("No stage kept within --max-drop, so the result is the starting model.")
     lines += view.notes + ([view.collapse] if view.collapse else [])
-    lines += [f"The file to serve is {view.file}"] if view.file and view.next is None else []
+    lines += (
+        [f"The file to serve is {view.file}"] if view.file and not view.next and not view.collapse else []
+    )
     folder = shlex.quote(view.folder)
     if view.next is None:
         lines.append(f"Status: finished. The report is {view.folder}/report.html")
