@@ -28,9 +28,18 @@ def fit_head_to(model: nn.Module, state: State) -> nn.Module | None:
         model.set_submodule(path, head)
         return head
     first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
+    linears = {path: each for path, each in model.named_modules() if type(each) is nn.Linear}
+    # Only a head and its auxiliary twins. An inner layer with other outputs was narrowed, or is wrong.
+    classes = [
+        linears[path].out_features for path in list(linears)[-1:] if f"{path}.weight" in match.misshapen
+    ]
     for path in (key.removesuffix(".weight") for key in match.misshapen if key.endswith(".weight")):
         layer, weight = model.get_submodule(path), match.found[f"{path}.weight"]
-        if type(layer) is nn.Linear and weight.shape[1:] == (layer.in_features,):
+        if (
+            type(layer) is nn.Linear
+            and layer.out_features in classes
+            and weight.shape[1:] == (layer.in_features,)
+        ):
             model.set_submodule(path, nn.Linear(layer.in_features, len(weight), layer.bias is not None))
         elif first and layer is first and weight[:, :1].shape == first.weight[:, :1].shape:
             first.in_channels, first.weight = weight.shape[1], nn.Parameter(torch.zeros(weight.shape))

@@ -106,7 +106,9 @@ def test_units_command(cli, refused, tmp_path):
     assert listed["macs"] - listed["deepest_cut"]["macs"] == 27 * 16 * 1024 + 640
     assert "The most that can go is 8 units" in cli("units", "--model", "timm:resnet18.a1_in1k").out
     plain = ["--model", "squeezenet1_1", "--image-size", "32"]
-    assert cli("units", *plain).out == "This model has no skip connections, so it has no units to remove.\n"
+    first_line, _, moves = cli("units", *plain).out.partition("\n")
+    assert first_line == "This model has no skip connections, so it has no units to remove."
+    assert "With --shrink:" in moves
     assert "no skip connections" in refused("run", *plain, "--out", tmp_path / "run")
 
 
