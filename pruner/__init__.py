@@ -1,4 +1,4 @@
-"""Make a trained PyTorch image classifier shallower, and so faster."""
+"""Make a trained PyTorch model faster."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

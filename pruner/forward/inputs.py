@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..saved.records import Preprocessing, Signature
+from .tokens import MASK, Padded, mask_of, trimmed
+
 Inputs = Any
 
 
@@ -14,6 +17,34 @@ def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(inputs, Mapping):
         return (), dict(inputs)
     return inputs if isinstance(inputs, tuple) else (inputs,), {}
+
+
+def example_of(taken: Preprocessing | Signature, device: torch.device | None = None) -> Inputs:
+    """One blank sample."""
+    if isinstance(taken, Preprocessing):
+        return torch.zeros(1, *taken.shape, device=device)
+    tensors = {
+        each.name: torch.full((1, *each.shape), each.name == MASK, device=device).to(
+            getattr(torch, each.dtype)
+        )
+        for each in taken.tensors
+    }
+    return formed(tensors, taken)
+
+
+def formed(tensors: dict[str, Tensor], taken: Signature) -> Inputs:
+    if taken.by_name:
+        return Padded(tensors) if taken.max_length else tensors
+    return tuple(tensors.values()) if len(tensors) > 1 else next(iter(tensors.values()))
+
+
+def named(inputs: Inputs) -> dict[str, Tensor]:
+    """Each tensor under the name that it has in an exported file."""
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    if isinstance(inputs, tuple):
+        return {f"input_{number}": each for number, each in enumerate(inputs, 1)}
+    return {"images" if inputs.ndim == 4 else "input": inputs}
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:
@@ -57,7 +88,8 @@ def first_tensor(value: Any) -> Tensor:
 
 
 def rows(inputs: Inputs, start: int, stop: int) -> Inputs:
-    return map_tensors(lambda tensor: tensor[start:stop], inputs)
+    part = map_tensors(lambda tensor: tensor[start:stop], inputs)
+    return trimmed(part) if isinstance(part, Padded) else part
 
 
 def chunks(inputs: Inputs, size: int) -> list[Inputs]:
@@ -76,4 +108,7 @@ def varied_pair(example: Inputs) -> Inputs:
         noise = torch.randn(tensor[:1].shape, generator=torch.Generator().manual_seed(0))
         return torch.cat([tensor[:1], noise.to(tensor) if tensor.is_floating_point() else tensor[-1:]])
 
-    return map_tensors(pair, example)
+    both = map_tensors(pair, example)
+    if (mask := mask_of(both)) is not None:  # Models take another path once there is padding.
+        both[MASK][1, (int(mask[1].sum()) + 1) // 2 :] = 0
+    return both

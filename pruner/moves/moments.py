@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from ..forward.inputs import Inputs, first_tensor
 from ..forward.modes import measuring
 from ..forward.outputs import output_for
+from ..forward.tokens import mask_of, real_rows
 from ..structure.graph import Graph, Op
 
-_PLACES_PER_SAMPLE = 48  # Neighbouring pixels say much the same, so more add only time.
+PLACES_PER_SAMPLE = 48  # Neighbouring pixels say much the same, so more add only time.
 
 
 class Probe(NamedTuple):
@@ -49,13 +50,15 @@ def gather(
     """`total` adds up the sums of workers that each have some of the batches."""
     if not probes:
         return {}
-    sums, samples = dict[Probe, Tensor](), 0
+    sums, samples, mask = dict[Probe, Tensor](), 0, None
 
     def add(probe: Probe, layer: nn.Module, args: tuple[Tensor], output: Tensor) -> None:
         values = args[0] if probe.side == "input" else output
-        rows = (values if isinstance(layer, nn.Linear) else values.movedim(1, -1)).flatten(0, -2)
+        rows = real_rows(values if isinstance(layer, nn.Linear) else values.movedim(1, -1), mask).flatten(
+            0, -2
+        )
         chosen = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
-        rows = nn.functional.pad(rows[chosen[: samples * _PLACES_PER_SAMPLE]], (0, 1), value=1)
+        rows = nn.functional.pad(rows[chosen[: samples * PLACES_PER_SAMPLE]], (0, 1), value=1)
         sums[probe].addmm_(rows.T, rows)
 
     with measuring(model), ExitStack() as hooks:
@@ -65,7 +68,7 @@ def gather(
             sums[probe] = weight.new_zeros(side, side)
             hooks.enter_context(layer.register_forward_hook(partial(add, probe)))
         for inputs in batches:
-            samples = len(first_tensor(inputs))
+            samples, mask = len(first_tensor(inputs)), mask_of(inputs)
             output_for(model, inputs)
     return {
         probe: Moments(torch.from_numpy(total(each.cpu().numpy())).to(each)) for probe, each in sums.items()

@@ -13,6 +13,7 @@ from ..forward.inputs import Inputs, cloned
 from ..forward.logits import Logits
 from ..forward.modes import batch_norms, head_inputs, measuring
 from ..forward.outputs import agree, output_for
+from ..forward.tokens import mask_of, real_rows
 from ..structure.branches import Branch, Structure
 from ..structure.graph import Op
 from ..structure.taps import tapped
@@ -128,7 +129,8 @@ def _refit_unit(
             for direction in (torch.ones_like(features), wanted - shortcut - features)
         )
         alive = scale.abs() > 1e-3 * scale.abs().max()
-        regression.add(*_as_rows(layer, seen[0], torch.where(alive, pulled / scale.square(), 0)))
+        pair = seen[0], torch.where(alive, pulled / scale.square(), 0)
+        regression.add(*_as_rows(layer, *(real_rows(each, mask_of(inputs)) for each in pair)))
         if regression.rows > 4 * _ROWS_PER_WEIGHT * layer.weight[0].numel():
             break
     mean = getattr(after, "running_mean", None)
@@ -142,10 +144,11 @@ def _refit_head(student: Logits, path: str, teacher: Logits, batches: Sequence[I
         return
     with head_inputs(student.model, path) as seen:
         for inputs in batches:
-            own, wanted = (each(cloned(inputs))[:, -head.out_features :] for each in (student, teacher))
+            own, wanted = (each(cloned(inputs))[..., -head.out_features :] for each in (student, teacher))
             if not agree(functional.linear(seen[-1], head.weight, head.bias), own):
                 return  # The model goes on to scale its head's output, or to average it with another's.
-            regression.add(seen.pop(), wanted - own)
+            pair = seen.pop(), wanted - own
+            regression.add(*_as_rows(head, *(real_rows(each, mask_of(inputs)) for each in pair)))
     regression.apply(head.weight, head.bias.add_ if head.bias is not None else None)
 
 

@@ -24,6 +24,7 @@ _BETWEEN = {"Add", "Mul", "Relu", "Clip", "Sigmoid", "MaxPool", "AveragePool", "
 _PASSING = {"HardSwish", "HardSigmoid", "Gelu", "LeakyRelu", "PRelu", "BatchNormalization", "ReduceMean"}
 _PASSING |= {"Slice", "Split", "Pad"}
 _INTEGER_KERNELS = {"QLinearConv", "DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulInteger"}
+_ANY_LENGTH = 8
 _WEIGHTS = {"per_channel": True, "reduce_range": True, "weight_type": QuantType.QInt8}
 
 
@@ -37,9 +38,13 @@ class Quantiser:
             for node in graph.node
             if node.op_type in ("Conv", "MatMul", "Gemm") and node.input[1] in self.constants
         ]
-        # The last layer writes the logits, and stays float.
-        self.layers = {node.name: _title(node) for node in weighted[:-1]}
-        self.convolutions = {node.name for node in weighted[:-1] if node.op_type == "Conv"}
+        # A last layer that writes the answer stays float. One that a norm follows is part of a block.
+        ending = next(
+            (each for each in reversed(graph.node) if each in weighted[-1:] or _is_norm(each)), None
+        )
+        inner = weighted if ending is not None and _is_norm(ending) else weighted[:-1]
+        self.layers = {node.name: _title(node) for node in inner}
+        self.convolutions = {node.name for node in inner if node.op_type == "Conv"}
 
     def tensors(self) -> dict[str, set[str]]:
         """Those that may need a range, each with the operators that read it."""
@@ -86,7 +91,7 @@ class Quantiser:
                 quantize_static(
                     path,
                     path,
-                    _Noise(model.graph.input[0]),
+                    _Noise(model.graph.input),
                     op_types_to_quantize=["Conv", *sorted(_BETWEEN)],
                     nodes_to_quantize=static,
                     activation_type=QuantType.QUInt8,
@@ -131,6 +136,10 @@ def integer_kernels(content: bytes) -> int:
         return sum(node.op_type in _INTEGER_KERNELS for node in onnx.load(path).graph.node)
 
 
+def _is_norm(node: Any) -> bool:
+    return node.op_type == "LayerNormalization"
+
+
 def _title(node: Any) -> str:
     """The path of the module that a node came from."""
     if node.input[1].endswith(".weight"):
@@ -144,8 +153,15 @@ class _Noise(CalibrationDataReader):
     """The quantiser insists on calibrating, also where every range is given."""
 
     def __init__(self, described: Any) -> None:
-        shape = [1, *(axis.dim_value for axis in described.type.tensor_type.shape.dim[1:])]
-        self.left = [{described.name: np.random.default_rng(0).standard_normal(shape, np.float32)}]
+        self.left = [{each.name: _noise(each.type.tensor_type) for each in described}]
 
     def get_next(self) -> dict[str, np.ndarray] | None:
         return self.left.pop() if self.left else None
+
+
+def _noise(described: Any) -> np.ndarray:
+    shape = [1, *(axis.dim_value or _ANY_LENGTH for axis in described.shape.dim[1:])]
+    kind = onnx.helper.tensor_dtype_to_np_dtype(described.elem_type)
+    if kind.kind != "f":
+        return np.zeros(shape, kind)
+    return np.random.default_rng(0).standard_normal(shape, np.float32).astype(kind)

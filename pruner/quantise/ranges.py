@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ..runtimes.onnx import session_of
+from ..forward.inputs import Inputs
+from ..runtimes.onnx import arrays_of, session_of
 from .int8 import Quantiser, Ranges
 
 _BINS = 1024
@@ -18,19 +18,20 @@ _FLAT_BELOW = {("HardSwish",): -3.0, ("Mul", "Sigmoid"): -8.0, ("Gelu",): -4.0, 
 
 
 def calibrate(
-    quantiser: Quantiser, batches: Sequence[Tensor], gathered: Callable[[np.ndarray], np.ndarray]
+    quantiser: Quantiser, batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]
 ) -> Ranges:
     """`gathered` stacks every worker's array. Extremes and counts are exact, so all get the same ranges."""
     readers = quantiser.tensors()
     if not (names := list(readers)):
         return {}
-    inner = [name for name in names if name != "images"]
+    given = {each.name for each in quantiser.model.graph.input}
+    inner = [name for name in names if name not in given]
     session = session_of(quantiser.showing(inner), torch.get_num_threads())
     floors = {name: _FLAT_BELOW.get(tuple(sorted(each)), -np.inf) for name, each in readers.items()}
 
     def activations() -> Iterator[tuple[int, Any]]:
         for batch in batches:
-            found = {"images": batch.cpu().numpy()}
+            found = arrays_of(batch)
             found |= zip(inner, session.run(inner, found), strict=True)
             yield from enumerate(found[name].clip(min=floors[name]) for name in names)
 

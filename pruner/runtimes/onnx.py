@@ -7,6 +7,8 @@ from torch import Tensor, nn
 
 from ..errors import import_extra
 from ..forward.copying import copied
+from ..forward.inputs import Inputs, first_tensor, map_tensors, named
+from ..forward.tokens import Padded
 from . import Runner, Runtime
 from .pt2 import exporting, traced
 
@@ -14,16 +16,16 @@ OPSET = 20
 _ERRORS_ONLY = 3
 
 
-def _write(model: nn.Module, images: Tensor, metadata: dict[str, str], optimize: bool = True) -> bytes:
+def _write(model: nn.Module, inputs: Inputs, metadata: dict[str, str], optimize: bool = True) -> bytes:
     for module in ("onnx", "onnxscript", "onnxruntime"):
         import_extra(module, "onnx")
-    if images.device.type != "cpu":
-        model, images = copied(model).cpu(), images.cpu()
+    if first_tensor(inputs).device.type != "cpu":
+        model, inputs = copied(model).cpu(), map_tensors(Tensor.cpu, inputs)
     with exporting("onnx"):
         program = torch.onnx.export(
-            traced(model, images),
-            input_names=["images"],
-            output_names=["logits"],
+            traced(model, inputs),
+            input_names=list(named(inputs)),
+            output_names=["embeddings" if metadata.get("output") == '"embedding"' else "logits"],
             opset_version=OPSET,
             dynamo=True,
             optimize=optimize,
@@ -31,8 +33,11 @@ def _write(model: nn.Module, images: Tensor, metadata: dict[str, str], optimize:
         )
         assert program is not None
         proto = program.model_proto
-        for value in (proto.graph.input[0], proto.graph.output[0]):
-            value.type.tensor_type.shape.dim[0].dim_param = "batch"
+        for value in (*proto.graph.input, proto.graph.output[0]):
+            batch, *others = value.type.tensor_type.shape.dim
+            batch.dim_param = "batch"
+            if isinstance(inputs, Padded) and others and others[0].dim_param:
+                others[0].dim_param = "length"
         for key, text in metadata.items():
             proto.metadata_props.add(key=key, value=text)
         return proto.SerializeToString()
@@ -52,7 +57,11 @@ def session_of(content: bytes, threads: int | None, **settings: Any) -> Any:
 @exporting("onnx")
 def _open(content: bytes, threads: int | None) -> Runner:
     session = session_of(content, threads)
-    return lambda images: torch.from_numpy(session.run(None, {"images": images.cpu().numpy()})[0])
+    return lambda inputs: torch.from_numpy(session.run(None, arrays_of(inputs))[0])
+
+
+def arrays_of(inputs: Inputs) -> dict[str, Any]:
+    return {name: each.cpu().numpy() for name, each in named(inputs).items()}
 
 
 def _time_layers(*arguments: Any) -> list[float]:

@@ -1,6 +1,7 @@
 """Opening a run's model: its source, with the moves replayed and the stage's weights put in."""
 
 import warnings
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..forward.copying import bare, copied
+from ..forward.inputs import call, example_of
 from ..moves.plans import replay
 from ..sources import Request, build, is_own_code
 from ..sources.heads import fit_head_to
@@ -17,13 +19,13 @@ from ..sources.matching import load_weights
 from ..structure.naming import keep_first_rules
 from . import _return_logits
 from .files import RunFiles
-from .records import Cut, Result, Run
+from .records import Cut, Preprocessing, Result, Run
 
 _HUB_LIBRARIES = {"hf": "transformers", "timm": "timm"}
 
 
 def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | None = None) -> nn.Module:
-    """A run's model, on the CPU and in eval mode. It takes normalised images and returns its main output.
+    """A run's model, on the CPU and in eval mode. Called like the starting one, it returns its main output.
 
     Args:
         run_dir: The run folder. Its `run.json` has the class names and the preprocessing.
@@ -34,7 +36,7 @@ def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | No
     files = RunFiles(run_dir)
     pruned = load_unwrapped(files, chosen_result(files, stage), model)
     with torch.no_grad():
-        if not isinstance(pruned(torch.zeros(1, *files.run().preprocessing.shape)), Tensor):
+        if not isinstance(call(pruned, example_of(files.run().preprocessing)), Tensor):
             pruned.register_forward_hook(_return_logits)
     return pruned
 
@@ -76,15 +78,26 @@ def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> 
             if model is None
             else workable(model, run, copy=True)
         )
-        fit_head_to(model, weights)
+        fit_head_to(model, _uncut_weights(files, result, weights))
     try:
         plan = [Cut.removing(architecture.removed_before), *architecture.cuts_before, *files.plan(result)]
-        size = architecture.first_size or run.preprocessing.size
-        model = replay(model, plan, torch.zeros(1, len(run.preprocessing.mean), *size))
+        taken = run.preprocessing
+        if architecture.first_size and isinstance(taken, Preprocessing):
+            taken = replace(taken, size=architecture.first_size)
+        model = replay(model, plan, example_of(taken))
         load_weights(model, weights, origin, strict=True)
     except InputError as error:
         raise InputError(f"{error}{version_hint(run)}") from error
     return model.eval()
+
+
+def _uncut_weights(files: RunFiles, result: Result, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """They tell the head that the starting model had. A reshaped layer must not be taken for a new head."""
+    if any(cut.move in ("width", "rank") for cut in files.plan(result)):
+        weights = safetensors.torch.load(files.read(0, "model.safetensors"))
+    earlier = files.run().architecture.cuts_before
+    factored = tuple(f"{name}." for cut in earlier if cut.move == "rank" for name in cut.changes)
+    return {key: each for key, each in weights.items() if not key.startswith(factored)}
 
 
 def workable(model: nn.Module, run: Run | None, copy: bool = False) -> nn.Module:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Origin = Literal["trained", "new head", "scratch"]
+Output = Literal["classes", "tokens", "embedding"]  # Logits per sample or per token, or a vector.
 Status = Literal["running", "paused", "interrupted", "failed", "finished"]
 
 ARRAYS = {  # The type, and the number of axes.
@@ -11,6 +12,7 @@ ARRAYS = {  # The type, and the number of axes.
     "greedy.npy": ("float64", 2),
     "policy.npy": ("uint8", 1),
     "predictions.npy": ("int32", 2),
+    "agreement.npy": ("float64", 1),
 }
 
 
@@ -37,6 +39,23 @@ class Preprocessing:
     @property
     def shape(self) -> tuple[int, int, int]:
         return len(self.mean), *self.size
+
+
+@dataclass(frozen=True)
+class InputTensor:
+    name: str
+    shape: tuple[int, ...]  # Of one sample. Texts have the mean length, at which latency is timed.
+    dtype: str
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a model takes, where that is no single image."""
+
+    tensors: tuple[InputTensor, ...]
+    by_name: bool  # Or else by position.
+    max_length: int | None = None  # For texts: they are cut off at this many tokens.
+    pairs: bool = False  # Each sample is two texts.
 
 
 @dataclass(frozen=True)
@@ -104,14 +123,27 @@ class Run:
     versions: dict[str, str]
     environment: dict[str, str | int]
     fingerprints: dict[str, str]
-    images: dict[str, int]
+    images: dict[str, int]  # The samples in each split.
     classes: list[str]
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | Signature
     architecture: Architecture
     origin: Origin
     val_flatters: bool  # The starting weights may have been trained on the validation images.
     policy: list[int] | None
     units: list[UnitRecord]
+    matches: Output | None = None  # Without labels: what the starting model's answers are.
+
+    @property
+    def metric(self) -> str:
+        return "agreement" if self.matches else "top-1"
+
+    @property
+    def noun(self) -> str:
+        return noun_for(self.preprocessing)
+
+
+def noun_for(taken: Preprocessing | Signature) -> str:
+    return "images" if isinstance(taken, Preprocessing) else "texts" if taken.max_length else "samples"
 
 
 @dataclass(frozen=True)
@@ -177,6 +209,7 @@ class Summary:
     message: str | None = None
     result_stage: int | None = None
     stages: list[Result] = field(default_factory=list)
+    metric: str = "top-1"  # What the stages' `val_top1` and `test_top1` hold.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from ..forward.copying import copied
 from ..forward.frozen import to_fastest_layout
 from ..forward.inputs import Inputs, in_layout, rows
 from ..forward.modes import batch_statistics, head_inputs, measuring
+from ..forward.tokens import mask_of, pooled
 from ..moves.base import Trial
 from ..moves.depth import Depth
 from ..structure.segments import split_into_segments
@@ -76,9 +77,10 @@ class Greedy:
                 head_inputs(model, move.structure.graph.head) as seen,
             ):
                 features = segments.finish(state, reached)
+            features = pooled(seen[-1] if seen else features, mask_of(self.inputs))
             if seen:
-                features = seen[-1][
-                    :, [each for each in range(seen[-1].shape[1]) if each not in trial.unread]
+                features = features[
+                    :, [each for each in range(features.shape[1]) if each not in trial.unread]
                 ]
             if not features.isfinite().all():
                 raise NonFiniteError(f"Without {name or 'any change'}, the model puts out NaN or infinity.")

@@ -11,6 +11,7 @@ from torch import Tensor
 from ..forward.inputs import Inputs, chunks, first_tensor
 from ..forward.modes import batch_statistics, head_inputs, measuring
 from ..forward.outputs import output_for
+from ..forward.tokens import by_length, mask_of, pooled
 from ..moves.base import Move, Trial
 from ..structure.segments import split_into_segments
 from . import Estimator
@@ -18,6 +19,7 @@ from .options import Menu, Option, Place
 from .scoring import NonFiniteError
 
 _CHUNK = 50  # Enough for BatchNorm's statistics.
+_TEXT_CHUNK = 24  # Fewer are closer in length.
 _MOST_DISTORTION = 5.0
 _OWN_WEIGHT = 0.5  # Of a trial's own information loss, beside what its distortion predicts.
 
@@ -37,7 +39,7 @@ class Trials:
     def __init__(
         self, moves: Mapping[str, Move], sample: tuple[Inputs, Tensor], estimator: Estimator
     ) -> None:
-        first, (inputs, self.labels) = next(iter(moves.values())), sample
+        first, (inputs, self.labels) = next(iter(moves.values())), by_length(*sample)
         self.moves, self.estimator, self.model, self.head = (
             moves,
             estimator,
@@ -45,7 +47,8 @@ class Trials:
             first.structure.graph.head,
         )
         count = len(first_tensor(inputs))
-        self.chunks = chunks(inputs, math.ceil(count / math.ceil(count / _CHUNK)))
+        most = _CHUNK if mask_of(inputs) is None else _TEXT_CHUNK
+        self.chunks = chunks(inputs, math.ceil(count / math.ceil(count / most)))
         self.segments = split_into_segments(self.model, first.structure, first.example)
         self.states, self.reached = [self.segments.start(each) for each in self.chunks], 0
         self.whole = self._features(None)
@@ -79,7 +82,8 @@ class Trials:
                 outputs = [self.segments.finish(state, self.reached) for state in self.states]
             else:
                 outputs = [output_for(trial.model, each) for each in self.chunks]
-        features = torch.cat(seen if len(seen) == len(outputs) else outputs).reshape(len(self.labels), -1)
+        parts = zip(seen if len(seen) == len(outputs) else outputs, map(mask_of, self.chunks), strict=True)
+        features = torch.cat([pooled(*each) for each in parts]).reshape(len(self.labels), -1)
         features[:, sorted(trial.unread)] = 0
         if option is None and not features.isfinite().all():
             raise NonFiniteError("The model puts out NaN or infinite values.")

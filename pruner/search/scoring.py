@@ -11,6 +11,7 @@ from ..errors import InputError, RunError, suggestion
 from ..forward.frozen import Frozen
 from ..forward.inputs import Inputs, chunks, first_tensor, map_tensors, rows
 from ..forward.modes import measuring
+from ..forward.tokens import by_length, mask_of, pooled
 from ..metrics import fisher_divergence
 from ..structure.branches import Branch
 from ..structure.discovery import analyse
@@ -28,7 +29,8 @@ def score_units(
 
     Args:
         model: Measured in eval mode, and left as it was.
-        rounds: Pairs of normalised images and labels, with a few hundred images each.
+        rounds: Pairs of inputs and labels, with a few hundred samples each. Where the inputs are a dict
+            with an `attention_mask`, a unit's output is averaged over the real tokens.
         score: `energy`, `fisher`, `shannon`, or `energy-ped` for the published energy form.
     """
     if score not in ESTIMATORS:
@@ -64,7 +66,9 @@ class Scorer:
 
     def __call__(self, inputs: Inputs, labels: Tensor) -> np.ndarray:
         if (size := len(first_tensor(inputs))) != len(labels):
-            raise InputError(f"A round has {size} images but {len(labels)} labels.")
+            raise InputError(f"A round has {size} samples but {len(labels)} labels.")
+        inputs, labels = by_length(inputs, labels)
+        parts, mask = chunks(inputs, self.chunk or size), None
         scores: dict[str, float] = {}
         outputs: dict[Branch, _Output] = {}
 
@@ -72,19 +76,21 @@ class Scorer:
             if branch.name in scores:
                 return  # A block that runs twice is scored on its first call.
             output = outputs.setdefault(branch, _Output(size))
-            count = features.numel() // math.prod(branch.features.shape)
             joined = stream if self.estimator is fisher_divergence else []
-            output.add(_rows(features, branch, count), [_rows(part, branch, count) for part in joined])
+            count = features.numel() // math.prod(branch.features.shape) if mask is None else len(mask)
+            own, *others = (_rows(each, branch, count, mask) for each in (features, *joined))
+            output.add(own, others)
             if output.filled == size:
                 scores[branch.name] = self._reduce(branch, outputs.pop(branch), labels)
 
         with measuring(self.model):
-            states = [self.segments.start(each, self.layout) for each in chunks(inputs, self.chunk or size)]
+            states = [self.segments.start(each, self.layout) for each in parts]
             for index, branches in enumerate(self.segments.branches):
                 if len(scores) == len(self.names):
                     break
                 with tapped(self.model, branches, collect):
-                    for state in states:
+                    for state, part in zip(states, parts, strict=True):
+                        mask = mask_of(part)
                         self.segments.advance(state, index)
         return np.array([scores.get(name, math.nan) for name in self.names], dtype=np.float64)
 
@@ -138,10 +144,12 @@ class _Output:
         return float((squares - total.square() / self.rows).mean() / (self.rows - 1))
 
 
-def _rows(values: Tensor, branch: Branch, count: int) -> Tensor:
-    """One row for each of `count` images. Column order is free, so memory order saves a copy."""
+def _rows(values: Tensor, branch: Branch, count: int, mask: Tensor | None) -> Tensor:
+    """One row for each of `count` samples. Column order is free, so memory order saves a copy."""
     # Sequence-first transformers keep the batch second; windowed ones fold windows into it.
     sizes = zip(values.shape, branch.features.shape, strict=False)
     batch = next((axis for axis, (size, single) in enumerate(sizes) if size == single * count), 0)
+    if mask is not None and values.ndim == 3:
+        return pooled(values.movedim(batch, 0), mask).reshape(count, -1)
     others = sorted(set(range(values.ndim)) - {batch}, key=lambda axis: -values.stride()[axis])
     return values.permute(batch, *others).reshape(count, -1)

@@ -6,7 +6,8 @@ from ..errors import InputError, suggestion
 from .base import Built, Request
 from .cifar import BUILT_IN
 from .code import from_code
-from .hubs import from_hugging_face, from_timm, from_torchvision, torchvision_names
+from .hubs import from_timm, from_torchvision, torchvision_names
+from .hugging_face import from_hugging_face
 
 HUBS: dict[str, Callable[[str, Request], Built]] = {"timm": from_timm, "hf": from_hugging_face}
 

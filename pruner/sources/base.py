@@ -1,10 +1,14 @@
 """What every model source is asked for, and what it hands back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+
+from ..errors import InputError, first_line, raise_if_out_of_memory
+from ..saved.records import Output
 
 
 @dataclass(frozen=True)
@@ -25,3 +29,16 @@ class Built:
     classes: list[str] | None = None  # What the source calls the head's outputs.
     # Renames a checkpoint's keys as the source's library does when it loads one.
     rename: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None
+    output: Output | None = None  # If the source knows what it is.
+    tokenizer: Any = None
+
+
+@contextmanager
+def fetching(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Each hub client has its own family of errors.
+        raise_if_out_of_memory(error)
+        raise InputError(
+            f"Could not load {what} ({first_line(error)}). Check the name and the network connection."
+        ) from error

@@ -38,6 +38,8 @@ def _residual_branch(graph: Graph, addition: Op, live: set[Op], spilling: bool) 
     if not any(op.from_input for op in left & right):
         return None  # A position embedding, bias or mask, or another input.
     sides = [left - right, right - left]
+    if any(op.name == "embedding" for side in sides for op in side):
+        return None  # Words and their positions, which RoBERTa works out from the words.
     weights = [
         (_fewest_layers(side, end), _macs(side), sum(len(op.parameters) for op in side))
         for side, end in zip(sides, addition.inputs, strict=True)

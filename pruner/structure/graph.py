@@ -149,7 +149,7 @@ def record_graph(model: nn.Module, example: Inputs) -> Graph:
         or max(tensor.ndim for tensor in given) < 2
         or not all(tensor.ndim and len(tensor) for tensor in given)
     ):
-        raise InputError("The example must be a batch of images, such as torch.randn(1, 3, 224, 224).")
+        raise InputError("The example must be a batch of inputs, such as torch.randn(1, 3, 224, 224).")
     counter = MacCounter()
     with measuring(model), ExitStack() as hooks:
         sample = map_tensors(lambda tensor: tensor[:1].detach().clone(), example)

@@ -1,0 +1,23 @@
+"""A text model's tokenizer, which a run keeps in stage 0 so that it needs no hub later."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from ..errors import import_extra
+from .files import RunFiles
+
+_OWN_FILES = ("plan.json", "model.safetensors", "train_log.csv", "predictions.npy", "agreement.npy")
+
+
+def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return {path.name: path.read_bytes() for path in sorted(Path(folder).iterdir()) if path.is_file()}
+
+
+def load_tokenizer(files: RunFiles) -> Any:
+    for name in files.manifest(0).files.keys() - _OWN_FILES:
+        files.read(0, name)  # Refuses a damaged one.
+    factory = import_extra("transformers", "hf").AutoTokenizer
+    return factory.from_pretrained(files.stage_path(0), trust_remote_code=False)
