@@ -23,9 +23,9 @@ def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = Non
 
     Args:
         model: Whatever `--model` takes, or a trained `nn.Module`, which is left unchanged.
-        data: Whatever `--data` takes, or a `Dataset` of (image, label) pairs.
-        val: Validation images, likewise. By default they are cut from `data`.
-        test: Test images, likewise. They are reported on, and decide nothing.
+        data: Whatever `--data` takes, or a `Dataset` of (inputs, label) pairs, or of inputs alone.
+        val: Validation samples, likewise. By default they are cut from `data`.
+        test: Test samples, likewise. They are reported on, and decide nothing.
         **settings: The flags of `infoprune run`, with underscores: `remove=15, stages=3`.
 
     Raises:

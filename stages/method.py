@@ -1,6 +1,6 @@
 """The method: stage by stage, score, select, apply and retrain."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from torch import nn
 
@@ -31,10 +31,13 @@ class Method:
     cut: Cutter
     recovery: Recovery
     measure: Measurement
+    kept_files: dict[str, bytes] = field(default_factory=dict)  # What else it takes to use the model.
 
     def start(self, stage: Stage) -> Result:
         """Stage 0 gives the original its starting weights."""
         result = stage.manifest().result
+        if self.kept_files and not result:
+            stage.add(self.kept_files)
         result = result or self.measure(stage, self.original, [], self.recovery.train_start(stage), [])
         stage.load_weights(self.original)
         return result

@@ -63,7 +63,7 @@ def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
     describe_input(run, config)
     task, trainer = method.measure.task, method.recovery.trainer
     if not (results := first.workers.on_first(first.folder.results)):
-        warn_of_overlap({"train": trainer.feed} | method.measure.feeds)
+        warn_of_overlap({"train": trainer.feed} | method.measure.feeds, run)
         if run.origin == "trained" and config.train_epochs:  # Fine-tuning would hide a mistake in the input.
             metric = evaluate(method.original, task, trainer.val, first.workers, "Starting accuracy").metric
             say(f"Before fine-tuning: validation {task.metric_name} {metric:.2f}")

@@ -4,12 +4,14 @@ import json
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
+from dataclasses import replace
 from typing import Any
 
 from infoprune.errors import InputError
 from infoprune.runtimes.timing import Clock, Served
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result
+from infoprune.saved.records import noun_for
 from infoprune.structure.graph import record_graph
 
 from ..config.parsing import make_config
@@ -18,8 +20,8 @@ from ..console import count, is_first_worker, table, warn
 from ..data.classes import matched_to_model
 from ..data.feed import open_feeds
 from ..data.reading import data_home, read_data, with_validation
-from ..setup.model import from_run, starting_model
-from ..tasks import TASKS
+from ..setup.model import from_run, starting_model, takes_texts
+from ..setup.task import make_task, with_reference
 from ..tasks.evaluation import evaluate, evaluate_file
 from ..workers.group import joined
 
@@ -32,9 +34,10 @@ def main(arguments: Namespace) -> None:
     if arguments.json:
         print(json.dumps(result))
         return
+    keys = {name: key for name in ("top-1", "top-5", "agreement") if (key := name.replace("-", "")) in result}
+    metric = next(iter(keys))
     rows = [
-        ("top-1", f"{result['top1']:.2f}"),
-        ("top-5", f"{result['top5']:.2f}"),
+        *((name, f"{result[key]:.2f}") for name, key in keys.items()),
         ("MACs", count(result["macs"])),
         ("parameters", count(result["params"])),
         (
@@ -44,10 +47,10 @@ def main(arguments: Namespace) -> None:
     ]
     if result["int8"]:
         rows += [
-            ("top-1 before int8", f"{result['float_top1']:.2f}"),
+            (f"{metric} before int8", f"{result[f'float_{keys[metric]}']:.2f}"),
             ("latency before int8", f"{result['float_latency_ms']:.2f} ms"),
         ]
-    print(table((f"{result['split']} images", f"{result['samples']:,}"), rows))
+    print(table((f"{result['split']} {result['inputs']}", f"{result['samples']:,}"), rows))
 
 
 def _settings(arguments: Namespace) -> dict[str, Any]:
@@ -63,7 +66,7 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
             {name: stored.get(name) for name in names} | {"architecture": given.pop("model", None)} | given
         )
         if IN_MEMORY in (given.get("data"), given.get("val"), given.get("test")):
-            raise InputError("This run's data was passed from Python. Give the images with --data.")
+            raise InputError("This run's data was passed from Python. Give the samples with --data.")
     elif "model" not in given or "data" not in given or arguments.stage is not None:
         raise InputError("Give a run folder, or --model and --data. Only a run folder has stages.")
     return given
@@ -74,14 +77,22 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
     with joined(config.device, config.timeout) as workers:
         files = RunFiles(arguments.folder) if arguments.folder else None
         is_runs_own = files is not None and "data" not in arguments.settings
+        texts = takes_texts(arguments.folder or config.model)
         if files and is_runs_own:
-            data = read_data(config, {}, first_format=files.run().first_format)
+            data = read_data(config, {}, first_format=files.run().first_format, texts=texts)
         else:
-            data = read_data(config, {}, "train" if config.val or config.test else "test")
+            data = read_data(config, {}, "train" if config.val or config.test else "test", texts=texts)
         if files:
             start = from_run(files, arguments.stage, config, None if is_runs_own else data, None)
-        else:
+        elif data.classes:
             start = starting_model(config, data)
+        else:
+            raise InputError(
+                "The data has no labels. Only a run can be measured without, against its stage 0."
+            )
+        start, data = start.with_tokens(data)
+        data = data.without_labels() if start.output == "embedding" else data
+        matches = None if data.classes else start.output
         if start.origin == "new head":
             raise InputError(
                 f"{config.model} was trained for other classes than the data's {len(data.classes)}. "
@@ -91,15 +102,21 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
             warn("No --weights are given, so the model is measured as its source builds it.")
         model, example = start.model.to(workers.device), start.example(workers.device)
         graph = record_graph(model, example)
-        data = data if config.classes else matched_to_model(data, graph.logits_shape[-1], start.classes)
+        if not config.classes and not matches:
+            data = matched_to_model(data, graph.logits_shape[-1], start.classes)
         data = with_validation(data, config.val_share, config.seed) if is_runs_own else data
-        task = TASKS["classify"](data.classes)
+        task = make_task(matches, data.classes, start.preprocessing)
         task.check(graph.logits_shape)
         split: str = next(name for name in ("test", "val", "train") if name in data.splits)
         chosen = {split: data.splits[split]}
         feeds = open_feeds(
             chosen, start.preprocessing, data_home(config), workers.device, config.loader_workers
         )
+        if files and matches:
+            first = from_run(files, 0, config, None, None)
+            whole = feeds[split] if texts else feeds[split].at(first.preprocessing)
+            labelled = with_reference(whole, first.model.to(workers.device), task, workers)
+            feeds[split] = replace(feeds[split], split=labelled.split)
         measured = in_float = evaluate(model, task, feeds[split], workers, "Evaluating")
         task.warn_of_start(measured.metric)
         clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
@@ -109,11 +126,15 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
             served = Served(files.read(result.stage, "model.onnx"), clock.batch_like(example))
             measured = evaluate_file(served.content, graph.squashed, task, feeds[split], workers, "In int8")
             float_ms = workers.on_first(lambda: clock.time([model], example).ms[0])
-            extra = {"float_top1": in_float.metric, "float_latency_ms": float_ms}
+            extra = {
+                f"float_{task.metric_name.replace('-', '')}": in_float.metric,
+                "float_latency_ms": float_ms,
+            }
         timing = workers.on_first(lambda: clock.time_served([served or clock.serve(model, example)], 0.5))
         return {name.replace("-", ""): value for name, value in measured.metrics.items()} | {
             "split": "validation" if split == "val" else split,
             "samples": len(feeds[split]),
+            "inputs": noun_for(start.preprocessing),
             "macs": graph.macs,
             "params": graph.params,
             "latency_ms": timing.ms[0],

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from infoprune.errors import InputError, suggestion
+from infoprune.forward.inputs import example_of
 from infoprune.forward.resizing import input_size
 from infoprune.runtimes import RUNTIMES
 from infoprune.runtimes.timing import Clock, Served
@@ -15,7 +16,8 @@ from infoprune.saved.loading import chosen_result, load_unwrapped
 from ..config.parsing import make_config
 from ..console import warn
 from ..data.images.preprocessing import shrunk
-from ..export import FORMATS, export
+from ..export.files import FORMATS, export
+from ..export.hugging_face import check_exportable, export_folder
 from ..setup.model import own_architecture
 from ..store.atomic import write_atomically
 
@@ -24,8 +26,12 @@ from ..store.atomic import write_atomically
 def main(arguments: Namespace) -> None:
     path, files = Path(arguments.to).expanduser(), RunFiles(arguments.folder)
     form = arguments.format or path.suffix.lstrip(".")
+    if form == "hf":
+        return _export_folder(files, arguments.stage, path)
     if form not in FORMATS:
-        raise InputError(f"--format must be {' or '.join(FORMATS)}, not {form!r}.{suggestion(form, FORMATS)}")
+        raise InputError(
+            f"--format must be {', '.join(FORMATS)} or hf, not {form!r}.{suggestion(form, FORMATS)}"
+        )
     if path.is_dir():
         raise InputError(f"--to {path} is a folder. Name a file, such as {path / f'model.{form}'}.")
     if path.exists() and path.suffix != f".{form}":
@@ -47,17 +53,34 @@ def main(arguments: Namespace) -> None:
         error, content = export(pruned, run, form, path, result.shift is not None)
         note = f"its output is within {error:.1e} of PyTorch's"
     print(f"Wrote {path} ({len(content) / 1e6:.1f} MB); {note}.")
-    if preprocessing != run.preprocessing:
-        print(f"It takes images of {'×'.join(map(str, preprocessing.size))}, as its metadata says.")
+    if size := input_size(pruned):
+        print(f"It takes images of {'×'.join(map(str, size))}, as its metadata says.")
+    if run.noun == "texts":
+        print(f"Its tokenizer opens with AutoTokenizer.from_pretrained({str(files.stage_path(0))!r}).")
     clock = Clock(
         form, run.config["latency_batch"], given.latency_threads or run.config.get("latency_threads")
     )
-    start = clock.serve(original, torch.zeros(1, *run.preprocessing.shape))
+    start = clock.serve(original, example_of(run.preprocessing))
     timing = clock.time_served(
-        [start, Served(content, torch.zeros(clock.batch, *preprocessing.shape))], seconds=1
+        [start, Served(content, clock.batch_like(example_of(preprocessing)))], seconds=1
     )
     (before, after), (low, high) = timing
     print(
         f"In {runtime.title} on this CPU, a batch of {clock.batch} takes {after:.2f} ms against "
         f"{before:.2f} ms unpruned: {timing.speedup:.2f}× as fast ({low:.2f} to {high:.2f})."
+    )
+    return None
+
+
+def _export_folder(files: RunFiles, stage: int | None, folder: Path) -> None:
+    check_exportable(files.run(), folder)
+    result = chosen_result(files, stage)
+    if result.int8:
+        warn("An hf folder holds the float model. For the int8 one, export to an .onnx file.")
+    error, has_own_code = export_folder(load_unwrapped(files, result, None), files, folder)
+    print(f"Wrote {folder}; its output is within {error:.1e} of the run's model.")
+    print(
+        "Its layers are in modeling_pruned.py there, so from_pretrained needs trust_remote_code=True."
+        if has_own_code
+        else "It has the stock architecture, so from_pretrained opens it as any other."
     )

@@ -17,7 +17,7 @@ _COMMANDS = {
     "evaluate": "measure accuracy, size and latency",
     "inspect": "show a run's status, stages and scores",
     "report": "write a run's report.html",
-    "export": "write a checked ONNX or torch.export file",
+    "export": "write a checked ONNX or torch.export file, or a folder for transformers",
 }
 
 
@@ -40,7 +40,7 @@ def _add_settings(parser: Any, names: Iterable[str]) -> None:
 
 
 def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
-    parser = _Parser(prog="infoprune", description="Make a trained image classifier faster.")
+    parser = _Parser(prog="infoprune", description="Make a trained PyTorch model faster.")
     parser.add_argument("--version", action="version", version=f"infoprune {__version__}")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     commands: dict[str, argparse.ArgumentParser] = {
@@ -70,8 +70,10 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     commands["inspect"].add_argument(
         "--remove", dest="preview", type=int, metavar="N", help="preview what ckmeans and rank would remove"
     )
-    commands["export"].add_argument("--format", metavar="onnx|pt2", help="(default: from the file's suffix)")
-    commands["export"].add_argument("--to", required=True, metavar="FILE")
+    commands["export"].add_argument(
+        "--format", metavar="onnx|pt2|hf", help="(default: from the file's suffix)"
+    )
+    commands["export"].add_argument("--to", required=True, metavar="PATH")
     return parser, commands
 
 

@@ -55,7 +55,7 @@ def main(arguments: Namespace) -> None:
             for unit in units
         ]
         print(table(("unit", "MACs", "share", "params", "removable"), rows, left=(0, 4)))
-        shape = "×".join(map(str, start.preprocessing.shape))
+        shape = "×".join(map(str, graph.ops[0].shape[1:])) + (" tokens" if start.tokenizer else "")
         print(f"\nThe model has {count(graph.macs)} MACs at {shape}, and {count(graph.params)} parameters.")
         print(deepest_cut(structure, removable))
     else:

@@ -54,6 +54,8 @@ def default_folder(config: Config, identity: str = "") -> Path:
     """Named from all that shapes the result, so that the same command finds its run again."""
     shaping = {name: value for name, value in as_record(config).items() if FIELDS[name]["used_by"]}
     changed = {name: value for name, value in shaping.items() if value != as_record(Config())[name]}
+    if not config.optimizer:  # A default, too.
+        del changed["optimizer"]
     digest = hashlib.sha256((json.dumps(changed, sort_keys=True) + identity).encode()).hexdigest()[:8]
     parts = (config.model or "resnet20", config.data or "digits")
     label = "-".join(re.sub(r"[^\w.]+", "-", Path(part).name).strip("-")[-40:] for part in parts)

@@ -1,6 +1,7 @@
 """Every setting, defined once. Flags, TOML keys, `run()` arguments and `run.json` follow from it."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, GetPydanticSchema, StrictBool
@@ -64,6 +65,9 @@ class ModelSettings(_Settings):
     )
     mean: tuple[float, ...] | None = setting(None, "start", "subtracted from pixels scaled to [0, 1]")
     std: tuple[PositiveFloat, ...] | None = setting(None, "start", "what pixels are then divided by")
+    max_length: Annotated[int, Field(ge=8)] | None = setting(
+        None, "start", "tokens at which a text is cut off (default: the most that the model takes)"
+    )
 
 
 class DataSettings(_Settings):
@@ -72,18 +76,25 @@ class DataSettings(_Settings):
     data: str | None = setting(
         None,
         "start",
-        "an image folder, a table of labels, an .npz, or digits, cifar10, cifar100, svhn, mnist, "
+        "an image folder, a table of images or texts, an .npz, or digits, cifar10, cifar100, svhn, mnist, "
         "fashion-mnist (default: digits)",
     )
-    val: str | None = setting(None, "start", "validation images, as a folder, table or .npz", metavar="PATH")
-    test: str | None = setting(None, "start", "test images, only ever reported on", metavar="PATH")
+    val: str | None = setting(None, "start", "validation samples, as a folder, table or .npz", metavar="PATH")
+    test: str | None = setting(None, "start", "test samples, only ever reported on", metavar="PATH")
+    task: Literal["auto", "classify", "match"] = setting(
+        "auto",
+        "start",
+        "match keeps the model's answers and needs no labels; auto classifies if there are any",
+    )
     val_share: Share = setting(
-        0.1, "start", "share held out, up to 5,000 images, if there is no validation set"
+        0.1, "start", "share held out, up to 5,000 samples, if there is no validation set"
     )
     classes: tuple[str, ...] | None = setting(
         None, "start", "class names in the model's order, or a file with one a line (default: sorted)"
     )
-    input_column: str | None = setting(None, "start", "a table's column of images", "NAME|N")
+    input_column: str | None = setting(
+        None, "start", "a table's column of images or texts; for pairs of texts, FIRST,SECOND", "NAME|N"
+    )
     label_column: str | None = setting(None, "start", "a table's column of labels", "NAME|N")
     data_dir: str | None = setting(
         None, None, "where named data sets and decoded images are kept (default: ~/.cache/infoprune)"
@@ -121,7 +132,7 @@ class PruningSettings(_Settings):
     )
     rounds: PositiveInt = setting(8, "scoring", "scoring rounds per stage")
     round_size: Annotated[int, Field(ge=4)] = setting(
-        200, "scoring", "images in a round, and in greedy's sample"
+        200, "scoring", "samples in a round, and in greedy's sample"
     )
     select: Annotated[str, _one_of("greedy", *RULES)] = setting("greedy", "selection", "selection rule")
     keep: tuple[str, ...] | None = setting(
@@ -156,13 +167,13 @@ class TrainingSettings(_Settings):
         10.0,
         "retraining",
         "retraining epochs over all stages; 0 refits in closed form instead; "
-        "where moves are priced, a small data set gets up to 20 unless this is given",
+        "where moves are priced, it follows the size of the data unless this is given",
     )
     distill: StrictBool = setting(
         True, "retraining", "learn from the original model's logits and feature maps"
     )
-    optimizer: Literal["muon", "sgd", "adam", "adamw", "radam", "rmsprop", "adagrad", "adadelta"] = setting(
-        "muon", "retraining", "for retraining"
+    optimizer: Literal["muon", "sgd", "adam", "adamw", "radam", "rmsprop", "adagrad", "adadelta"] | None = (
+        setting("muon", "retraining", "for retraining; texts get adamw unless this is given")
     )
     lr: PositiveFloat | None = setting(None, "retraining", "peak rate (default: by optimizer and model)")
     weight_decay: NonNegativeFloat | None = setting(None, "retraining", "(default: by optimizer)")
@@ -181,8 +192,8 @@ class TrainingSettings(_Settings):
         "epochs of stage 0 (default: 30 from scratch, 3 after a new head "
         "or 6 from 64 pixels up, 0 with trained weights)",
     )
-    train_lr: PositiveFloat | None = setting(None, "stage 0 training", "peak rate of stage 0's Muon")
-    batch_size: Annotated[int, Field(ge=2)] = setting(64, "training", "images per step, over all workers")
+    train_lr: PositiveFloat | None = setting(None, "stage 0 training", "peak rate of stage 0")
+    batch_size: Annotated[int, Field(ge=2)] = setting(64, "training", "samples per step, over all workers")
     accumulate: PositiveInt = setting(1, "training", "passes that each step is split into, to save memory")
     augment: Literal["auto", "none", "crop", "flip", "crop-flip", "zoom", "zoom-flip"] = setting(
         "auto",
@@ -191,7 +202,9 @@ class TrainingSettings(_Settings):
         "auto zooms from 64 pixels up, and never mirrors digits or letters",
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
-        "auto", "training", "auto is bf16 on GPUs that have it, and from 64 pixels up on CPUs that do"
+        "auto",
+        "training",
+        "auto is bf16 on GPUs that have it, and on such CPUs for texts and from 64 pixels up",
     )
     checkpoint_seconds: PositiveFloat = setting(60.0, None, "time between checkpoints")
     checkpoint_steps: PositiveInt | None = setting(None, None, "also save every so many steps")
@@ -228,6 +241,11 @@ class Config(RunSettings, TrainingSettings, PruningSettings, TargetSettings, Dat
         return not self.names_units and (self.shrink != ("depth",) or self.runtime == "onnx")
 
 
+def usual_optimizer(for_texts: bool) -> str:
+    """On a batch of short texts, Muon's own step would take longer than the model's."""
+    return "adamw" if for_texts else "muon"
+
+
 def implied(given: Mapping[str, Any]) -> dict[str, Any]:
     """The defaults that these settings bring with them."""
     found = dict(PRESETS.get(str(given.get("preset")), {}))
@@ -235,6 +253,8 @@ def implied(given: Mapping[str, Any]) -> dict[str, Any]:
         found.pop("max_drop", None)
     if Config.model_construct(**given).names_units:
         found.pop("shrink", None)
+    if (model := str(given.get("model"))).startswith("hf:") or Path(model, "run.json").expanduser().is_file():
+        found["optimizer"] = None  # Left to what the model reads.
     if given.get("quantize") == "int8":
         found["runtime"] = "onnx"
     if Config.model_construct(**found | dict(given)).mixes_moves:

@@ -75,7 +75,8 @@ def _matched_by_name(data: Data, names: list[str]) -> Data:
         except InputError as error:
             raise InputError(f"{error} Rename them, or give the model's order with --classes.") from error
     if data.numbered or places_of_numbers(data.classes, names):  # Folders sort as 1, 10, 2.
-        return in_class_order(data, sorted(data.classes, key=int), "the model")
+        ordered = in_class_order(data, sorted(data.classes, key=int), "the model")
+        return replace(ordered, classes=names) if len(set(names)) == len(names) else ordered
     pairs = some(f"{own} as {theirs}" for own, theirs in zip(data.classes, names, strict=True))
     warn(
         f"The model has other class names, so they are paired in order: {pairs}. --classes gives another "

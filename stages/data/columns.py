@@ -13,7 +13,7 @@ from ..console import warn
 from .names import likeness, split_mentioned, split_named
 from .tables import Table
 
-_LABEL_TITLES = (  # By preference.
+LABEL_TITLES = (  # By preference.
     ("label", "labels", "target"),
     ("class", "category", "label name", "class name", "category name", "choice"),
     ("label id", "class id", "category id", "class index"),
@@ -61,7 +61,7 @@ def splits_in(table: Table, taken: Collection[int | None]) -> tuple[int | None, 
 def titled_label_column(table: Table) -> int | None:
     """The column that is titled like a label, unless another so titled says more."""
     titled = [
-        [index for index in table.titled(*titles) if any(table.columns[index])] for titles in _LABEL_TITLES
+        [index for index in table.titled(*titles) if any(table.columns[index])] for titles in LABEL_TITLES
     ]
     for found in titled:
         if len(found) == 1 and all(_determines(table, found[0], other) for each in titled for other in each):
@@ -88,7 +88,7 @@ def label_column(table: Table, taken: Collection[int | None]) -> int | None:
 
 def class_order(table: Table, column: int) -> list[str] | None:
     """A column's names in the order of their numbers, if another column titled like a label numbers them."""
-    for other in table.titled(*(title for titles in _LABEL_TITLES for title in titles)):
+    for other in table.titled(*(title for titles in LABEL_TITLES for title in titles)):
         numbers = {
             name: _number(cell)
             for name, cell in zip(table.columns[column], table.columns[other], strict=True)

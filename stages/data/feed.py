@@ -1,4 +1,4 @@
-"""Batches of normalised images on the device."""
+"""Batches on the device, as the model takes them."""
 
 import multiprocessing
 import os
@@ -16,15 +16,15 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from infoprune.errors import InputError, first_line
-from infoprune.forward.inputs import Inputs, in_layout, map_tensors
-from infoprune.saved.records import Preprocessing
+from infoprune.forward.inputs import Inputs, example_of, in_layout, map_tensors
+from infoprune.saved.records import Preprocessing, Signature
 
 from ..workers.process import usable_cores
 from ..workers.seeds import Key
 from ..workers.signals import exit_with_parent
 from .images.preprocessing import augmented, normalised
 from .images.views import viewed
-from .splits import Images, Read, Reader, Split
+from .splits import Read, Reader, Samples, Split
 
 T = TypeVar("T")
 _ROOM = 1.4  # Views are cut from a copy this much larger, so that few are blurred by enlarging.
@@ -56,7 +56,7 @@ class Blended(NamedTuple):
 class Feed:
     split: Split
     reader: Reader
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | Signature
     device: torch.device
     loader_workers: int
     cache: Path
@@ -68,6 +68,20 @@ class Feed:
     def labels(self) -> np.ndarray:
         return self.split.labels
 
+    @property
+    def lengths(self) -> np.ndarray | None:
+        """Of texts, in tokens."""
+        return None if (all := self.split.samples.lengths) is None else all[self.split.rows]
+
+    @property
+    def image_size(self) -> tuple[int, int] | None:
+        return self.preprocessing.size if isinstance(self.preprocessing, Preprocessing) else None
+
+    def by_length(self, positions: np.ndarray) -> np.ndarray:
+        """The order of these positions in which neighbours need the least padding."""
+        lengths = self.lengths
+        return np.arange(len(positions)) if lengths is None else np.argsort(lengths[positions], kind="stable")
+
     def digests(self) -> list[int]:
         rows = self.split.rows
         return [
@@ -77,20 +91,21 @@ class Feed:
         ]
 
     def example(self) -> Inputs:
-        return torch.zeros(1, *self.preprocessing.shape, device=self.device)
+        return example_of(self.preprocessing, self.device)
 
-    def at(self, preprocessing: Preprocessing) -> "Feed":
+    def at(self, preprocessing: Preprocessing | Signature) -> "Feed":
         """The same images, prepared in another way."""
         if preprocessing == self.preprocessing:
             return self
-        reader = self.split.images.open(preprocessing, self.cache, self.device)
+        reader = self.split.samples.open(preprocessing, self.cache, self.device)
         return replace(self, reader=reader, preprocessing=preprocessing)
 
     @cached_property
     def roomy(self) -> Reader:
         """Gives the images uncropped and, where they have the pixels for it, larger than the model takes."""
-        own, shape = self.preprocessing, self.split.images.shape()
-        if self.split.images.normalised or (shape and min(shape[1:]) <= min(own.size)):
+        own, shape = self.preprocessing, self.split.samples.shape()
+        assert isinstance(own, Preprocessing)
+        if self.split.samples.normalised or (shape and min(shape[1:]) <= min(own.size)):
             return self.reader
         size = round(_ROOM * own.size[0]), round(_ROOM * own.size[1])
         return self.at(replace(own, size=size, crop=own.crop and 1.0, resize=None)).reader
@@ -122,11 +137,17 @@ class Feed:
             )
 
     def batch(self, positions: np.ndarray) -> tuple[Inputs, Tensor]:
-        pixels = self.reader.read(self.split.rows[positions], ()).to(self.device)
-        images = in_layout(normalised(pixels, self.preprocessing), torch.contiguous_format)
-        return images, torch.from_numpy(self.labels[positions])
+        inputs = map_tensors(
+            lambda each: each.to(self.device), self.reader.read(self.split.rows[positions], ())
+        )
+        if isinstance(self.preprocessing, Preprocessing):
+            inputs = normalised(inputs, self.preprocessing)
+        return in_layout(inputs, torch.contiguous_format), torch.from_numpy(self.labels[positions])
 
     def _prepared(self, batch: "_Fetched", layout: torch.memory_format) -> tuple[Inputs, Tensor | Blended]:
+        if isinstance(self.preprocessing, Signature):
+            inputs = tuple(batch.pixels) if isinstance(batch.pixels, list) else batch.pixels  # From a loader.
+            return in_layout(inputs, layout), batch.labels
         pixels = batch.pixels if batch.moves is None else augmented(batch.pixels, batch.moves)
         pixels = pixels if batch.views is None else viewed(pixels, batch.views, self.preprocessing.size)
         images = normalised(pixels, self.preprocessing)
@@ -137,7 +158,7 @@ class Feed:
 
 
 class _Fetched(NamedTuple):
-    pixels: Tensor
+    pixels: Inputs
     labels: Tensor
     moves: Tensor | None
     views: Tensor | None
@@ -179,31 +200,28 @@ def _start_loader(_number: int) -> None:
 
 def open_feeds(
     splits: dict[str, Split],
-    preprocessing: Preprocessing,
+    preprocessing: Preprocessing | Signature,
     cache: Path,
     device: torch.device,
     loader_workers: int | None,
 ) -> dict[str, Feed]:
     if loader_workers is None:
         loader_workers = min(8, max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)) - 1))
-    readers: dict[Images, Reader] = {}
+    readers: dict[Samples, Reader] = {}
     feeds = {}
     for name, split in splits.items():
-        images = split.images
-        channels = (images.shape() or (3,))[0]
-        if (
-            channels != len(preprocessing.mean)
-            and channels != 1
-            and (channels, len(preprocessing.mean)) != (3, 1)
-        ):
-            raise InputError(
-                f"The {name} images have {channels} channels; the model takes {len(preprocessing.mean)}."
-            )
-        if images not in readers:
-            readers[images] = images.open(preprocessing, cache, device)
-        feeds[name] = Feed(split, readers[images], preprocessing, device, loader_workers, cache)
+        if isinstance(preprocessing, Preprocessing):
+            _check_channels(name, (split.samples.shape() or (3,))[0], len(preprocessing.mean))
+        if split.samples not in readers:
+            readers[split.samples] = split.samples.open(preprocessing, cache, device)
+        feeds[name] = Feed(split, readers[split.samples], preprocessing, device, loader_workers, cache)
     _check_scales(feeds)
     return feeds
+
+
+def _check_channels(split: str, given: int, taken: int) -> None:
+    if given not in (taken, 1) and (given, taken) != (3, 1):
+        raise InputError(f"The {split} images have {given} channels; the model takes {taken}.")
 
 
 def _check_scales(feeds: dict[str, Feed]) -> None:
@@ -211,7 +229,7 @@ def _check_scales(feeds: dict[str, Feed]) -> None:
     spreads = {
         name: float(feed.batch(np.arange(len(feed))[:: 1 + len(feed) // 32])[0].std())
         for name, feed in feeds.items()
-        if feed.split.images.normalised
+        if feed.image_size and feed.split.samples.normalised
     }
     if spreads and max(spreads.values()) > 10 * min(spreads.values()):
         found = ", ".join(f"{spread:.3g} in {name}" for name, spread in spreads.items())

@@ -4,11 +4,17 @@ import numpy as np
 
 from infoprune.errors import InputError, some
 
-from .splits import Data, Images, Split
+from .splits import Data, Samples, Split
+
+
+def unlabelled(samples: dict[str, Samples]) -> Data:
+    return Data([], {name: Split.whole(each, np.zeros(len(each))) for name, each in samples.items()})
 
 
 def labelled(
-    samples: dict[str, tuple[Images, np.ndarray]], origin: object, names: np.ndarray | list[str] | None = None
+    samples: dict[str, tuple[Samples, np.ndarray]],
+    origin: object,
+    names: np.ndarray | list[str] | None = None,
 ) -> Data:
     """From each split's images and labels. The classes are `names`, or else the labels that occur, sorted."""
     joined = np.concatenate([_plain(labels) for _, labels in samples.values()])

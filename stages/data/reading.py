@@ -1,4 +1,4 @@
-"""Finding the user's images and labels, whatever their format."""
+"""Finding the user's samples and labels, whatever their format."""
 
 import os
 from dataclasses import replace
@@ -17,6 +17,7 @@ from .formats import FORMATS, Source
 from .formats.datasets import read_dataset
 from .formats.published import read_named
 from .splits import Data
+from .texts.reading import read_texts
 
 _MOST_VALIDATION_IMAGES = 5000
 
@@ -27,37 +28,53 @@ def data_home(config: DataSettings) -> Path:
 
 
 def read_data(
-    config: DataSettings, datasets: dict[str, Any], role: str = "train", first_format: int = FORMAT_VERSION
+    config: DataSettings,
+    datasets: dict[str, Any],
+    role: str = "train",
+    first_format: int = FORMAT_VERSION,
+    texts: bool = False,
 ) -> Data:
-    """The splits that `config` names. `datasets` may stand in for `data`, `val` and `test`.
+    """The splits that `config` names. `datasets` may stand in for `data`, `val`, `test` and `model`.
 
     Data that has no splits of its own is taken as `role`. `first_format` is that of a run being opened.
     """
 
-    def read(given: Any, role: str) -> Data:
+    def read(given: Any, role: str, wants_labels: bool) -> Data:
+        if texts and (not isinstance(given, str) or given in NAMED_DATA):
+            raise InputError("The model reads text. Give --data a table, or a file with one text a line.")
         if not isinstance(given, str):
-            return read_dataset(given, role)
-        if given in NAMED_DATA:
-            return read_named(given, data_home(config))
-        return _read_path(Source(Path(given), role, config.input_column, config.label_column, first_format))
+            found = read_dataset(given, role, datasets.get("model"))
+        elif given in NAMED_DATA:
+            found = read_named(given, data_home(config))
+        else:
+            columns = config.input_column, config.label_column
+            found = _read_path(Source(Path(given), role, *columns, first_format, wants_labels), texts)
+        return found if wants_labels else found.without_labels()
 
-    data = read(datasets.get("data", config.data or "digits"), role)
+    data = read(datasets.get("data", config.data or "digits"), role, config.task != "match")
+    if not data.classes and (config.task == "classify" or config.classes or config.label_column):
+        raise InputError(
+            "The data gives no labels, so --task classify, --classes and --label-column do not apply. "
+            "Leave them out, or give class folders or a table of labels."
+        )
     for name in ("val", "test"):
         if (given := datasets.get(name, getattr(config, name))) is not None:
-            other = read(given, name)
-            if name not in other.splits:
-                raise InputError(
-                    f"--{name} {given} holds no {name} split. Point it at the images themselves."
-                )
-            data = _with_gaps_filled(data, other)
-            data.splits[name] = renumbered(
-                other.splits[name], other.classes, data.classes, f"The {name} data"
-            )
-    if len({split.images.normalised for split in data.splits.values()}) > 1:
+            data = _with_split(data, read(given, name, bool(data.classes)), name, given)
+    if len({split.samples.normalised for split in data.splits.values()}) > 1:
         raise InputError(
             "Some splits hold normalised floats and others raw pixels. Give them all in one form."
         )
     return in_class_order(data, list(config.classes), "--classes") if config.classes else data
+
+
+def _with_split(data: Data, other: Data, name: str, given: object) -> Data:
+    if name not in other.splits:
+        raise InputError(f"--{name} {given} holds no {name} split. Point it at the samples themselves.")
+    if data.classes and not other.classes:
+        raise InputError(f"--{name} {given} has no labels. Give class folders or a table of labels.")
+    data, split = _with_gaps_filled(data, other), other.splits[name]
+    split = renumbered(split, other.classes, data.classes, f"The {name} data") if data.classes else split
+    return replace(data, splits=data.splits | {name: split})
 
 
 def _with_gaps_filled(data: Data, other: Data) -> Data:
@@ -68,10 +85,10 @@ def _with_gaps_filled(data: Data, other: Data) -> Data:
     return replace(in_class_order(data, numbers, "the other splits"), numbered=True)
 
 
-def _read_path(source: Source) -> Data:
+def _read_path(source: Source, texts: bool) -> Data:
     if not source.path.exists():
         raise InputError(f"The data {source.path} does not exist.{suggestion(source.path.name, NAMED_DATA)}")
-    for reader in FORMATS.values():
+    for reader in [read_texts] if texts else FORMATS.values():
         if data := reader(source):
             return data
     raise InputError(f"{source.path} is none of: {', '.join(FORMATS)}. Unpack an archive of images first.")
@@ -97,5 +114,5 @@ def _held_out(labels: np.ndarray, share: float, seed: int) -> np.ndarray:
     for members in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         held[members[: max(0, min(max(1, round(share * len(members))), len(members) - 2))]] = True
     if not held.any():
-        raise InputError("There are too few images to hold any out. Give a class three, or pass --val.")
+        raise InputError("There are too few samples to hold any out. Give a class three, or pass --val.")
     return held

@@ -5,20 +5,23 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from infoprune.errors import InputError
+from infoprune.forward.inputs import Inputs
 from infoprune.saved.records import Preprocessing
 
 from ..workers.seeds import Key
 
 MAX_ARCHIVE_BYTES = 16 * 2**30  # Unpacked: an archive has to fit in memory.
 
-# Gives the images at these positions at the model's size, as uint8 pixels or ready floats.
-Read = Callable[[np.ndarray, Key], Tensor]
+# Gives the samples at these positions. Images have the model's size, as uint8 pixels or ready floats.
+Read = Callable[[np.ndarray, Key], Inputs]
+Taken = TypeVar("Taken")  # The record of what a model takes.
 
 
 def digests_of(images: Tensor) -> list[int]:
@@ -40,37 +43,41 @@ class Reader:
         return cls(lambda rows, _key: pixels[rows], False, lambda rows: digests_of(pixels[rows]))
 
 
-class Images(ABC):
-    """A numbered collection of images, not yet decoded."""
+class Samples(ABC, Generic[Taken]):
+    """A numbered collection, not yet decoded."""
 
-    normalised = False  # Floats that go to the model as they are.
+    normalised = False  # They go to the model as they are.
+    lengths: np.ndarray | None = None  # Of texts, in tokens.
 
     @abstractmethod
     def __len__(self) -> int: ...
 
-    @abstractmethod
     def shape(self) -> tuple[int, int, int] | None:
-        """Channels, height and width, if the images have one size."""
+        """Channels, height and width, if they are images of one size."""
+        return None
 
     @abstractmethod
     def fingerprint(self) -> str:
         """Follows the content, not where it is kept."""
 
     @abstractmethod
-    def open(self, preprocessing: Preprocessing, cache: Path, device: torch.device) -> Reader: ...
+    def open(self, preprocessing: Taken, cache: Path, device: torch.device) -> Reader: ...
+
+
+Images = Samples[Preprocessing]
 
 
 @dataclass(frozen=True)
 class Split:
-    images: Images
+    samples: Samples[Any]
     labels: np.ndarray
-    rows: np.ndarray  # Positions in `images`.
+    rows: np.ndarray  # Positions in `samples`.
 
     @classmethod
-    def whole(cls, images: Images, labels: np.ndarray) -> "Split":
-        if len(images) != len(labels):
-            raise InputError(f"There are {len(images):,} images but {len(labels):,} labels.")
-        return cls(images, np.asarray(labels, dtype=np.int64), np.arange(len(labels)))
+    def whole(cls, samples: Samples[Any], labels: np.ndarray) -> "Split":
+        if len(samples) != len(labels):
+            raise InputError(f"There are {len(samples):,} images but {len(labels):,} labels.")
+        return cls(samples, np.asarray(labels, dtype=np.int64), np.arange(len(labels)))
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -80,16 +87,22 @@ class Split:
 
     def fingerprint(self) -> str:
         numbers = np.concatenate([self.labels, self.rows]).astype("<i8")
-        return hashlib.sha256(self.images.fingerprint().encode() + numbers.tobytes()).hexdigest()
+        return hashlib.sha256(self.samples.fingerprint().encode() + numbers.tobytes()).hexdigest()
 
 
 @dataclass(frozen=True)
 class Data:
-    classes: list[str]
+    classes: list[str]  # Empty if there are no labels; they are then all 0.
     splits: dict[str, Split]  # Under "train", "val" and "test".
     val_is_cut: bool = False  # Taken from the training images.
     numbered: bool = False  # The labels were numbers, and the classes are those that occur.
 
     @property
-    def any_images(self) -> Images:
-        return next(iter(self.splits.values())).images
+    def any_samples(self) -> Samples[Any]:
+        return next(iter(self.splits.values())).samples
+
+    def without_labels(self) -> "Data":
+        splits = {
+            name: replace(each, labels=np.zeros_like(each.labels)) for name, each in self.splits.items()
+        }
+        return Data([], splits)

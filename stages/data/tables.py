@@ -18,7 +18,7 @@ from .names import IMAGE_SUFFIX, split_named
 SUFFIXES = (".csv", ".tsv", ".txt", ".tab", ".lst", ".list")
 MAX_TABLE_BYTES = 256 * 2**20
 
-_SEPARATORS = "\t;,|"  # Of those that fit equally well, the first is taken.
+SEPARATORS = "\t;,|"  # Of those that fit equally well, the first is taken.
 _SAMPLED_ROWS = 200
 _END = "\x03"
 Row = tuple[int, list[str]]  # With the line that it starts on.
@@ -38,7 +38,8 @@ class Table:
 
     def titled(self, *names: str) -> list[int]:
         """The columns whose header is one of these, whatever its case and punctuation."""
-        return [index for index, title in enumerate(self.header or ()) if _plain(title) in map(_plain, names)]
+        wanted = {plain_title(name) for name in names}
+        return [index for index, title in enumerate(self.header or ()) if plain_title(title) in wanted]
 
     def chosen(self, choice: str, flag: str) -> int:
         """The column that a user gave by name, or by number from 1."""
@@ -70,7 +71,7 @@ def read_table(path: Path, first_line: int | None = None) -> Table:
         raise InputError(
             f"{path} is no table: {error}. Look for a quotation mark that is not closed."
         ) from error
-    if not any(cell.strip(_SEPARATORS) for _, cells in rows for cell in cells):
+    if not any(cell.strip(SEPARATORS) for _, cells in rows for cell in cells):
         raise EmptyTableError(f"{path} is empty.")
     first = [cells for _, cells in rows[: 2 * _SAMPLED_ROWS]]
     start = [line for line, _ in rows].index(first_line) if first_line else _first_sample(first)
@@ -91,7 +92,7 @@ def read_table(path: Path, first_line: int | None = None) -> Table:
     return Table(path, header, [line for line, _ in rows], columns, above)
 
 
-def _plain(title: str) -> str:
+def plain_title(title: str) -> str:
     return re.sub(r"[\W_]", "", title.casefold())
 
 
@@ -126,7 +127,7 @@ def _rejoined(words: list[str]) -> list[str]:
 
 
 def _separator(text: str) -> str:
-    best = max(_SEPARATORS, key=lambda each: _fit(text, each))
+    best = max(SEPARATORS, key=lambda each: _fit(text, each))
     return best if _fit(text, best) >= 0.5 or _fit(text, " ") < 0.9 else " "
 
 

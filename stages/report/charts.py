@@ -62,7 +62,7 @@ def scores_chart(stages: dict[int, list[Row]], labels: list[str]) -> str:
     return _svg(figure, "scores")
 
 
-def trade_off_chart(results: list[Result]) -> str:
+def trade_off_chart(results: list[Result], metric: str) -> str:
     figure, panels = _panels(1, 2, 3)
     costs = {
         "MACs (millions)": [result.macs / 1e6 for result in results],
@@ -76,13 +76,13 @@ def trade_off_chart(results: list[Result]) -> str:
                 axes.plot(cost, accuracies, "o-", color=colour, label=name)
         for stage, point in enumerate(zip(cost, accuracies, strict=True)):
             axes.annotate(str(stage), point, xytext=(0, 6), textcoords="offset points", ha="center")
-        axes.set(xlabel=label, ylabel="top-1 (%)", xlim=(0, 1.08 * max(cost)))
+        axes.set(xlabel=label, ylabel=f"{metric} (%)", xlim=(0, 1.08 * max(cost)))
         axes.margins(y=0.2)
     panels[0].legend(frameon=False)
     return _svg(figure, "trade-off")
 
 
-def training_chart(logs: dict[int, list[LogRow]], results: list[Result]) -> str:
+def training_chart(logs: dict[int, list[LogRow]], results: list[Result], metric: str) -> str:
     figure, (losses, accuracies) = _panels(1, 2, 3)
     for stage, log in logs.items():
         parts = np.array_split([(row.epoch, row.loss) for row in log], min(len(log), 150))
@@ -92,6 +92,6 @@ def training_chart(logs: dict[int, list[LogRow]], results: list[Result]) -> str:
         points |= {row.epoch: row.val_top1 for row in log if row.val_top1 is not None}
         accuracies.plot(*zip(*sorted(points.items()), strict=True), ".-", color=stage_colour(stage))
     losses.set(xlabel="epoch of the stage", ylabel="training loss", yscale="log")
-    accuracies.set(xlabel="epoch of the stage", ylabel="validation top-1 (%)")
+    accuracies.set(xlabel="epoch of the stage", ylabel=f"validation {metric} (%)")
     losses.legend(frameon=False)
     return _svg(figure, "training")

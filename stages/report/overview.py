@@ -4,6 +4,8 @@ import math
 import shlex
 from dataclasses import dataclass
 
+import numpy as np
+
 from infoprune.saved.records import Result, Run, Status, Summary, last_held
 
 from ..config.forms import flag
@@ -12,7 +14,7 @@ from ..store.folder import RunFolder
 from .moves import plan_in_words, quantisation_in_words
 
 _COLLAPSED_SHARE = 0.25  # Of the starting model's lead over chance.
-STAGE_COLUMNS = ("stage", "units", "MACs", "params", "val top-1", "test top-1", "latency ms", "speed-up", "")
+_MOST_NEIGHBOURS_LOST = 50  # In percent. Neighbours are close calls, so many change with little harm.
 
 
 @dataclass(frozen=True)
@@ -20,8 +22,8 @@ class Change:
     """From stage 0 to the result."""
 
     split: str
-    images: int
-    top1: float
+    images: int  # Or other samples.
+    top1: float  # Or agreement.
     standard_error: float  # Of paired differences: both models saw the same images.
     speedup: float
     macs_cut: float
@@ -43,6 +45,13 @@ class Overview:
     collapse: str | None  # A warning, if the result has lost much of what the model knew.
     notes: list[str]  # On the result: its moves, its quantisation, and a target that it falls short of.
     file: str | None  # The result as it is to be served, if the run made such a file.
+    metric: str
+    noun: str
+
+    @property
+    def stage_columns(self) -> tuple[str, ...]:
+        measured = (f"{split} {self.metric}" for split in ("val", "test"))
+        return "stage", "units", "MACs", "params", *measured, "latency ms", "speed-up", ""
 
     def stage_cells(self) -> list[tuple[object, ...]]:
         return [self._cells(stage) for stage in self.stages]
@@ -84,6 +93,8 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
         collapse=_collapse(run, results[0], results[chosen]) if chosen else None,
         notes=_notes(folder, results, summary.status == "finished") if chosen else [],
         file=str(folder.stage_path(chosen) / "model.onnx") if chosen and served else None,
+        metric=run.metric,
+        noun=run.noun,
     )
 
 
@@ -128,8 +139,7 @@ def _next_work(folder: RunFolder, stage: int) -> str:
 
 
 def _change(folder: RunFolder, start: Result, end: Result) -> Change:
-    before, after = (folder.array(each.stage, "predictions.npy") for each in (start, end))
-    gained = (after[:, 0] == after[:, 1]).astype(float) - (before[:, 0] == before[:, 1])
+    gained = _right(folder, end.stage) - _right(folder, start.stage)
     return Change(
         split="validation" if start.test_top1 is None else "test",
         images=len(gained),
@@ -141,9 +151,19 @@ def _change(folder: RunFolder, start: Result, end: Result) -> Change:
     )
 
 
+def _right(folder: RunFolder, stage: int) -> np.ndarray:
+    """How far each sample counts as right."""
+    if folder.has(stage, "agreement.npy"):
+        return folder.array(stage, "agreement.npy")
+    return np.equal(*folder.array(stage, "predictions.npy").T).astype(float)
+
+
 def _collapse(run: Run, start: Result, end: Result) -> str | None:
-    lost, lead = start.val_top1 - end.val_top1, start.val_top1 - 100 / len(run.classes)
-    if lost <= max(5, _COLLAPSED_SHARE * lead):
+    lost = start.val_top1 - end.val_top1
+    most = (
+        _COLLAPSED_SHARE * (start.val_top1 - 100 / len(run.classes)) if run.classes else _MOST_NEIGHBOURS_LOST
+    )
+    if lost <= max(5, most):
         return None
     if not end.epochs:
         cause = "A refit alone cannot repair this cut: raise --epochs, or cut less"
@@ -154,20 +174,21 @@ def _collapse(run: Run, start: Result, end: Result) -> str | None:
             "The cut is probably too deep for this much retraining: raise --epochs, cut less, or lower --lr"
         )
     return (
-        f"Accuracy collapsed from {start.val_top1:.1f}% to {end.val_top1:.1f}% on validation, so do not ship "
-        f"stage {end.stage}. {cause}. --max-drop keeps the last stage that holds."
+        f"{'Agreement' if run.matches else 'Accuracy'} collapsed from {start.val_top1:.1f}% to "
+        f"{end.val_top1:.1f}% on validation, so do not ship stage {end.stage}. {cause}. --max-drop keeps the "
+        "last stage that holds."
     )
 
 
 def describe(view: Overview) -> str:
-    lines = [table(STAGE_COLUMNS, view.stage_cells(), left=(8,)), ""] if view.stages else []
+    lines = [table(view.stage_columns, view.stage_cells(), left=(8,)), ""] if view.stages else []
     if change := view.change:
         interval = last_held(view.stages).speedup_interval
         spread = f" ({interval[0]:.2f} to {interval[1]:.2f})" if interval else ""
         lines.append(
             f"{change.speedup:.2f}× as fast{spread} in {view.clock} at a batch of {view.latency_batch}, "
-            f"with {change.macs_cut:.0%} "
-            f"fewer MACs. Top-1 on {change.images:,} {change.split} images changed by "
+            f"with {change.macs_cut:.0%} fewer MACs. "
+            f"{view.metric.capitalize()} on {change.images:,} {change.split} {view.noun} changed by "
             f"{change.top1:+.2f} ± {change.standard_error:.2f} points."
         )
     elif view.next is None:

@@ -17,7 +17,7 @@ from ..store.atomic import write_atomically
 from ..store.folder import RunFolder
 from . import charts
 from .moves import PRICE_COLUMNS, price_cells, priced_stages
-from .overview import STAGE_COLUMNS, overview
+from .overview import overview
 from .scores import scored_stages
 
 _MOST_CLASSES = 10
@@ -35,7 +35,7 @@ def write_report(folder: RunFolder, status: Status | None = None) -> Path:
     units = [(name, label, removed_in.get(name, 0)) for name, label in zip(names, labels, strict=True)]
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    templates.globals.update(charts=charts, count=count, counted=counted, stage_columns=STAGE_COLUMNS)
+    templates.globals.update(charts=charts, count=count, counted=counted)
     page = templates.get_template("page.html").render(
         run=run,
         view=view,
@@ -48,14 +48,16 @@ def write_report(folder: RunFolder, status: Status | None = None) -> Path:
         price_columns=PRICE_COLUMNS,
         groups=groupby(units, lambda unit: unit[1].rpartition(".")[0]),
         logs={each.stage: log for each in view.stages if (log := folder.log(each.stage))},
-        class_losses=_class_losses(folder, view.result_stage, run.classes) if view.result_stage else [],
+        class_losses=_class_losses(folder, view.result_stage, run.classes) if view.result_stage else None,
         command=_command(config),
     )
     write_atomically(folder.path / "report.html", page.encode("utf-8", "backslashreplace"))
     return folder.path / "report.html"
 
 
-def _class_losses(folder: RunFolder, stage: int, classes: list[str]) -> list[tuple[object, ...]]:
+def _class_losses(folder: RunFolder, stage: int, classes: list[str]) -> list[tuple[object, ...]] | None:
+    if not folder.has(stage, "predictions.npy"):
+        return None
     (labels, first), (_, last) = (folder.array(each, "predictions.npy").T for each in (0, stage))
     images = np.bincount(labels, minlength=len(classes))
     before, after = (

@@ -15,7 +15,8 @@ from infoprune.errors import InputError, some
 from infoprune.moves.depth import Depth
 from infoprune.saved.files import checksum
 from infoprune.saved.migrations import FORMAT_VERSION
-from infoprune.saved.records import Run, UnitRecord
+from infoprune.saved.records import Output, Run, UnitRecord
+from infoprune.saved.tokenizers import tokenizer_files
 from infoprune.sources.weights import fingerprint
 from infoprune.units import Unit, units_of
 
@@ -37,13 +38,15 @@ from ..steps.selection import Selection
 from ..steps.target import CostTarget, Target, UnitTarget
 from ..store.continuity import check_contents, stored_run
 from ..store.folder import RunFolder
-from ..tasks import TASKS, Task
+from ..tasks import Task
+from ..tasks.match import output_of
 from ..training.loop import Trainer
 from ..training.recipe import default_epochs
 from ..training.step import cpu_has_bf16
 from ..workers.group import Workers
-from .model import Start, kept_start, source_is_gone, starting_model
+from .model import Start, kept_start, source_is_gone, starting_model, takes_texts
 from .target import make_target, read_policy
+from .task import check_matching, for_scoring, make_task, with_reference
 
 _SMALLEST_PHOTO = 64
 
@@ -56,26 +59,35 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple
                 f"This run's {name} was passed from Python. Call infoprune.stages.run again to continue."
             )
     if config.weights and not config.data:
-        raise InputError("--weights needs --data: the images that the model classifies.")
+        raise InputError("--weights needs --data: the samples that the model is for.")
     # An object has no name to find its run by, so that folder is named from the content, below.
     folder = RunFolder(config.out or default_folder(config)) if config.out or not objects else None
     stored = workers.on_first(lambda: stored_run(folder, config) if folder else None)
 
     first_format = stored.first_format if stored else FORMAT_VERSION
-    data = read_data(config, objects, first_format=first_format)
+    texts = stored.noun == "texts" if stored else takes_texts(config.model)
+    data = read_data(config, objects, first_format=first_format, texts=texts)
     if "train" not in data.splits:
-        raise InputError(f"{config.data} has no training images. Expected a train folder beside the others.")
+        raise InputError(
+            f"{config.data} has no training {'texts' if texts else 'images'} beside its other splits."
+        )
     kept = folder if stored and folder and source_is_gone(config) and folder.results() else None
     module = objects.get("model")
     start = kept_start(kept, config, module) if kept else starting_model(config, data, module, stored)
+    start, data = start.with_tokens(data)
     frozen = [name for name, each in start.model.named_parameters() if not each.requires_grad]
     model = start.model.requires_grad_().to(workers.device)
     depth = Depth(model, start.example(workers.device))
     shape = depth.structure.graph.logits_shape
-    if not config.classes:
+    matches = None if data.classes else start.output or output_of(depth.structure.graph)
+    if matches:
+        check_matching(config, start.origin, matches)
+        numbers = [] if matches == "embedding" else [str(number) for number in range(shape[-1])]
+        data = replace(data, classes=start.classes or numbers)
+    elif not config.classes:
         data = _in_model_order(data, shape[-1], start, stored)
     data = with_validation(data, config.val_share, config.seed)
-    task = TASKS["classify"](data.classes)
+    task = make_task(matches, data.classes, start.preprocessing)
     task.check(shape, data.splits["train"].labels)
     units = units_of(depth)
     if start.origin == "new head" and (head := depth.structure.graph.head):
@@ -85,7 +97,7 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple
     policy = _policy(config.policy, stored, len(units)) if config.policy and units else None
     target = make_target(config, units, depth, policy)
 
-    run = _record(config, workers, start, data, units, policy, first_format)
+    run = _record(config, workers, start, data, units, policy, first_format, matches)
     if stored and kept:
         run.fingerprints["weights"] = stored.fingerprints["weights"]
         run = replace(run, origin=stored.origin, val_flatters=stored.val_flatters)
@@ -98,7 +110,8 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple
         say(
             f"Frozen parameters are retrained too, since a cut changes what every layer sees: {some(frozen)}."
         )
-    return found, run, _method(config, run, task, feeds, target, depth)
+    method = _method(config, run, task, feeds, target, depth, workers)
+    return found, run, replace(method, kept_files=tokenizer_files(start.tokenizer) if texts else {})
 
 
 def _in_model_order(data: Data, outputs: int, start: Start, stored: Run | None) -> Data:
@@ -108,37 +121,50 @@ def _in_model_order(data: Data, outputs: int, start: Start, stored: Run | None) 
 
 
 def _method(
-    config: Config, run: Run, task: Task, feeds: dict[str, Feed], target: Target, depth: Depth
+    config: Config,
+    run: Run,
+    task: Task,
+    feeds: dict[str, Feed],
+    target: Target,
+    depth: Depth,
+    workers: Workers,
 ) -> Method:
     original, structure, names = depth.model, depth.structure, [unit.name for unit in run.units]
     train = feeds["train"]
-    held_out: dict[str, Feed] = {name: feeds[name] for name in ("val", "test") if name in feeds}
+    held_out: dict[str, Feed] = {
+        name: with_reference(feeds[name], original, task, workers)
+        for name in ("val", "test")
+        if name in feeds
+    }
+    scored, texts = for_scoring(train, original, run.matches, config.seed, workers), run.noun == "texts"
     # A run that began in format 1 goes on as it began.
-    photos = min(run.preprocessing.size) >= _SMALLEST_PHOTO and run.first_format > 1
-    if photos and config.precision == "auto" and train.device.type == "cpu" and cpu_has_bf16():
+    photos = min(train.image_size or (0,)) >= _SMALLEST_PHOTO and run.first_format > 1
+    if (photos or texts) and config.precision == "auto" and train.device.type == "cpu" and cpu_has_bf16():
         config = config.model_copy(update={"precision": "bf16"})  # On small images it gains little.
     trainer = Trainer(
-        config, config.seed, task, train, feeds["val"], not run.val_flatters, structure.graph, photos
+        config, config.seed, task, train, held_out["val"], not run.val_flatters, structure.graph, photos
     )
-    cutter = Cutter(config.seed, train)
+    cutter = Cutter(config.seed, scored)
     if isinstance(target, UnitTarget):
         # A given policy only has to be spread over the stages.
         choosing = config.model_copy(update={"select": "rank"}) if config.policy else config
-        select: Selection | Search = Selection(choosing, config.seed, train, names, target)
+        select: Selection | Search = Selection(choosing, config.seed, scored, names, target)
     else:
         assert isinstance(target, CostTarget)
         select = Search(config, config.seed, cutter, names, target)
-    epochs, shifting = default_epochs(len(train)) if config.epochs is None else config.epochs, None
+    epochs, shifting = default_epochs(len(train), texts) if config.epochs is None else config.epochs, None
     if config.quantize == "shift":
         epochs /= 2 if target.stages else 1
         shifting = Shifting(epochs, config.shift_layers)
     recovery = Recovery(trainer, original, structure, run.origin, target, epochs, shifting)
-    int8 = Quantisation(config.seed, task, train, recovery) if config.quantize == "int8" else None
+    int8 = (
+        Quantisation(config.seed, task, train, recovery, run.matches) if config.quantize == "int8" else None
+    )
     return Method(
         original,
         train.example(),
         target,
-        Scoring(config, config.seed, train, names),
+        Scoring(config, config.seed, scored, names),
         select,
         cutter,
         recovery,
@@ -160,6 +186,7 @@ def _record(
     units: list[Unit],
     policy: list[int] | None,
     first_format: int,
+    matches: Output | None,
 ) -> Run:
     state = start.model.state_dict()
     # Random initial weights differ between torch builds, and are not the user's input.
@@ -188,7 +215,8 @@ def _record(
         preprocessing=start.preprocessing,
         architecture=start.architecture,
         origin=start.origin,
-        val_flatters=data.val_is_cut and start.origin != "new head" and not random,
+        val_flatters=data.val_is_cut and start.origin != "new head" and not random and not matches,
         policy=policy,
         units=[UnitRecord(**asdict(unit)) for unit in units],
+        matches=matches,
     )

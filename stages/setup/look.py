@@ -3,16 +3,21 @@
 import math
 
 from infoprune.errors import some
-from infoprune.saved.records import Result, Run
+from infoprune.saved.records import Preprocessing, Result, Run, Signature
 
 from ..config.settings import IN_MEMORY, Config
 from ..console import counted, say, warn
 from ..data.feed import Feed
 
 _EFFECTS = {
-    ("train", "val"): "so validation accuracy flatters",
-    ("train", "test"): "so test accuracy flatters",
-    ("val", "test"): "so the test images have a say in the result",
+    ("train", "val"): "so validation {metric} flatters",
+    ("train", "test"): "so test {metric} flatters",
+    ("val", "test"): "so the test {noun} have a say in the result",
+}
+_MATCHED = {
+    "classes": "the starting model's class",
+    "tokens": "the starting model's class for each token",
+    "embedding": "each sample's 10 nearest neighbours under the starting model",
 }
 
 
@@ -26,21 +31,14 @@ def describe_input(run: Run, config: Config) -> None:
     sizes = ", ".join(
         f"{run.images[name]:,} {name}" for name in ("train", "val", "test") if name in run.images
     )
-    given = run.preprocessing
-    mean, std = (" ".join(f"{value:.4g}" for value in each) for each in (given.mean, given.std))
-    resize = (
-        f", cut from a resize to {'×'.join(map(str, given.resize.to))} ({given.resize.mode})"
-        if given.resize
-        else ""
-    )
     say(f"  Model:   {model}, with {counted(len(run.units), 'unit')}")
     say(f"  Weights: {weights}")
-    say(f"  Images:  {sizes}")
-    say(f"  Classes: {len(run.classes):,} ({some(run.classes, 5)})")
-    say(
-        f"  Input:   {'×'.join(map(str, given.shape))}{' BGR' if given.bgr else ''}{resize}; mean {mean}, "
-        f"std {std}"
-    )
+    say(f"  {run.noun.title() + ':':9}{sizes}")
+    if run.matches:
+        say(f"  Task:    with no labels, agree with {_MATCHED[run.matches]}")
+    if run.classes:
+        say(f"  Classes: {len(run.classes):,} ({some(run.classes, 5)})")
+    say(f"  Input:   {_input_in_words(run.preprocessing)}")
     if run.val_flatters:
         decides = (
             ""
@@ -48,32 +46,47 @@ def describe_input(run: Run, config: Config) -> None:
             else " --max-drop rests on it, so it may stop too early or too late."
         )
         warn(
-            "The validation images are cut from the training images, which the starting weights have "
-            f"probably seen, so validation accuracy flatters.{decides} Each stage keeps its final "
+            f"The validation {run.noun} are cut from the training {run.noun}, which the starting weights "
+            f"have probably seen, so validation accuracy flatters.{decides} Each stage keeps its final "
             "weights. Pass --val for an honest figure."
         )
 
 
-def warn_of_overlap(feeds: dict[str, Feed]) -> None:
+def _input_in_words(given: Preprocessing | Signature) -> str:
+    if isinstance(given, Signature) and given.max_length:
+        form = "pairs of texts" if given.pairs else "texts"
+        return (
+            f"{form} of up to {given.max_length} tokens, timed at their mean of {given.tensors[0].shape[0]}"
+        )
+    if isinstance(given, Signature):
+        return ", ".join(f"{each.name} {each.dtype} {list(each.shape)}" for each in given.tensors)
+    mean, std = (" ".join(f"{value:.4g}" for value in each) for each in (given.mean, given.std))
+    resize = given.resize
+    cut = f", cut from a resize to {'×'.join(map(str, resize.to))} ({resize.mode})" if resize else ""
+    return f"{'×'.join(map(str, given.shape))}{' BGR' if given.bgr else ''}{cut}; mean {mean}, std {std}"
+
+
+def warn_of_overlap(feeds: dict[str, Feed], run: Run) -> None:
+    words = {"noun": run.noun, "metric": run.metric if run.matches else "accuracy"}
     digests = {name: feed.digests() for name, feed in feeds.items()}
     for (first, second), effect in _EFFECTS.items():
         known = set(digests.get(first, ()))
         if shared := sum(each in known for each in digests.get(second, ())):
             warn(
-                f"{shared:,} of the {len(feeds[second]):,} {second} images are also among the {first} "
-                f"images, {effect}. Look for files that were copied or listed twice."
+                f"{shared:,} of the {len(feeds[second]):,} {second} {run.noun} are also among the {first} "
+                f"{run.noun}, {effect.format(**words)}. Look for some that were copied or listed twice."
             )
 
 
 def warn_if_seen(start: Result, run: Run) -> None:
     """Validation accuracy far above the test's. This only informs: no choice rests on it."""
-    if start.test_top1 is None or run.val_flatters or run.origin != "trained":
+    if start.test_top1 is None or run.val_flatters or run.matches or run.origin != "trained":
         return
     share = start.test_top1 / 100
     error = 100 * math.sqrt(share * (1 - share) * (1 / run.images["val"] + 1 / run.images["test"]))
     if start.val_top1 - start.test_top1 > max(3, 4 * error):
         warn(
             f"The starting model scores {start.val_top1:.1f}% on validation but {start.test_top1:.1f}% on "
-            "test. Its weights have probably seen the validation images, or the test images are of another "
-            "kind."
+            f"test. Its weights have probably seen the validation {run.noun}, or the test {run.noun} are of "
+            "another kind."
         )

@@ -2,25 +2,32 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
 from infoprune import sources
 from infoprune.errors import InputError
+from infoprune.forward.inputs import Inputs, example_of
 from infoprune.forward.resizing import input_size
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result, load_unwrapped, workable
 from infoprune.saved.migrations import FORMAT_VERSION
-from infoprune.saved.records import Architecture, Origin, Preprocessing, Run
+from infoprune.saved.records import Architecture, Origin, Output, Preprocessing, Run, Signature
+from infoprune.saved.tokenizers import load_tokenizer
 from infoprune.sources import Built, Request
 from infoprune.sources.hubs import from_torchvision, torchvision_weights
+from infoprune.sources.hugging_face import reads_text
 from infoprune.structure.graph import record_graph
 
+from ..config.forms import flag
 from ..config.settings import Config, ModelSettings
+from ..data.formats.tensors import DatasetTensors
 from ..data.images.preprocessing import shrunk
 from ..data.reading import data_home
 from ..data.splits import Data
+from ..data.texts.tokens import signature_of, tokenised
 from ..workers.seeds import Draw, seed_globals
 from .preprocessing import preprocessing_for
 from .weights import fill, read_state, with_checkpoint
@@ -33,11 +40,27 @@ class Start:
     model: nn.Module
     origin: Origin
     architecture: Architecture
-    preprocessing: Preprocessing
+    preprocessing: Preprocessing | Signature
     classes: list[str] | None = None  # The model's own names for its outputs.
+    output: Output | None = None  # If its source knows.
+    tokenizer: Any = None
 
-    def example(self, device: torch.device | None = None) -> torch.Tensor:
-        return torch.zeros(1, *self.preprocessing.shape, device=device)
+    def example(self, device: torch.device | None = None) -> Inputs:
+        return example_of(self.preprocessing, device)
+
+    def with_tokens(self, data: Data) -> tuple["Start", Data]:
+        """Texts become tokens, and tell at which length the model is timed. Other data stays as it is."""
+        if not (self.tokenizer and isinstance(self.preprocessing, Signature)):
+            return self, data
+        self.tokenizer.model_max_length = self.preprocessing.max_length  # For those who serve with it.
+        data, signature = tokenised(data, self.tokenizer, self.preprocessing)
+        return replace(self, preprocessing=signature), data
+
+
+def takes_texts(source: str | None) -> bool:
+    if source and RunFiles(source).exists():
+        return RunFiles(source).run().noun == "texts"
+    return source is not None and source.startswith("hf:") and reads_text(source[3:])
 
 
 def starting_model(
@@ -50,9 +73,9 @@ def starting_model(
             raise InputError("A run folder brings its own weights. Leave out --weights.")
         return from_run(RunFiles(source), None, config, None if began_in_format_1 else data, None)
     seed_globals(config.seed, Draw.WEIGHTS)
-    images = data.any_images if data else None
+    images = data.any_samples if data else None
     shape = images.shape() if images else None
-    classes = stored.architecture.classes if stored else len(data.classes) if data else None
+    classes = stored.architecture.classes if stored else (len(data.classes) or None) if data else None
     request = Request(classes, shape[0] if shape else 3, pretrained=":" in source and data is not None)
     module = None if module is None else workable(module, stored, copy=True)
     built, request = _built(config, request, module)
@@ -60,10 +83,11 @@ def starting_model(
         built, request = _with_the_hubs_head(config, request, data) or (built, request)
     model = workable(built.model, stored)
 
+    taken: Preprocessing | Signature | None = _signature(config, built.tokenizer, data)
     known = built.preprocessing or ({"size": (32, 32)} if source in sources.BUILT_IN and not data else {})
     if stored and began_in_format_1:
         known, images = vars(stored.preprocessing), None
-    channels = _channels(model, request.channels, known.get("size"), config, data is not None)
+    channels = 0 if taken else _channels(model, request.channels, known.get("size"), config, data is not None)
     architecture = Architecture(
         source=source if module is None else None,
         classes=request.classes,
@@ -73,8 +97,22 @@ def starting_model(
         first_format=stored.architecture.first_format if stored else FORMAT_VERSION,
     )
     origin: Origin = "new head" if built.new_head else "trained" if built.pretrained else "scratch"
-    preprocessing = preprocessing_for(config, known, images, channels)
-    return Start(model, origin, architecture, preprocessing, built.classes)
+    taken = taken or preprocessing_for(config, known, images, channels)
+    return Start(model, origin, architecture, taken, built.classes, built.output, built.tokenizer)
+
+
+def _signature(config: ModelSettings, tokenizer: Any, data: Data | None) -> Signature | None:
+    """None for images. Refuses the settings that are for another kind of input."""
+    tensors = data.any_samples if data and isinstance(data.any_samples, DatasetTensors) else None
+    found = (
+        signature_of(tokenizer, config.max_length) if tokenizer else tensors.signature if tensors else None
+    )
+    for name in ("image_size", "mean", "std", "augment") if found else ():
+        if getattr(config, name, None) not in (None, "auto", "none"):
+            raise InputError(f"{flag(name)} is for images, and this model takes none. Leave it out.")
+    if config.max_length and not tokenizer:
+        raise InputError("--max-length is for a model with a tokenizer. Leave it out.")
+    return found
 
 
 def _built(config: Config, request: Request, module: nn.Module | None) -> tuple[Built, Request]:
@@ -124,13 +162,18 @@ def from_run(
         module = own_architecture(config.architecture, run.architecture)
     model, plan, architecture = load_unwrapped(files, result, module), files.plan(result), run.architecture
     if architecture.cuts_before or any(cut.move != "depth" for cut in plan):
-        first_size = architecture.first_size or run.preprocessing.size
+        first_size = architecture.first_size or getattr(run.preprocessing, "size", None)
         architecture = replace(
             architecture, cuts_before=architecture.cuts_before + plan, first_size=first_size
         )
     else:
         architecture = replace(architecture, removed_before=architecture.removed_before + result.removed)
-    ready = data.any_images if data and data.any_images.normalised else None
+    tokenizer = load_tokenizer(files) if run.noun == "texts" else None
+    signature = _signature(config, tokenizer, data)
+    if isinstance(run.preprocessing, Signature):
+        taken = signature if signature and (data or config.max_length) else run.preprocessing
+        return Start(model, "trained", architecture, taken, run.classes, run.matches or "classes", tokenizer)
+    ready = data.any_samples if data and data.any_samples.normalised else None
     served = shrunk(run.preprocessing, input_size(model))
     if (
         input_size(model)
@@ -142,7 +185,7 @@ def from_run(
         )
     sized = config.model_copy(update={"image_size": config.image_size or served.size})
     preprocessing = preprocessing_for(sized, vars(served), ready, architecture.channels)
-    return Start(model, "trained", architecture, preprocessing, run.classes)
+    return Start(model, "trained", architecture, preprocessing, run.classes, run.matches or "classes")
 
 
 def source_is_gone(config: ModelSettings) -> bool:

@@ -1,4 +1,4 @@
-"""Making a stage's cuts, each repaired in closed form from what its layers see of the training images."""
+"""Making a stage's cuts, each repaired in closed form from what its layers see of the training data."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from infoprune.forward.inputs import in_layout
 from infoprune.forward.resizing import as_taken
 from infoprune.moves import MOVES
 from infoprune.moves.base import Move
-from infoprune.moves.moments import gather
+from infoprune.moves.moments import PLACES_PER_SAMPLE, gather
 from infoprune.saved.records import Cut
 from infoprune.units import remove_units
 
@@ -20,7 +20,7 @@ from ..data.feed import Feed
 from ..store.stage import Stage
 from ..workers.seeds import Draw, generator
 
-_IMAGES = 256
+_SAMPLES = 256
 _BATCH = 16
 
 
@@ -49,7 +49,11 @@ class Cutter:
     ) -> None:
         """Give the moves, which share one model, their moments. Each worker sums some of the batches."""
         workers, model = stage.workers, places[0][0].model
-        chosen = generator(self.seed, Draw.MOMENTS, stage.number).permutation(len(self.feed))[:_IMAGES]
+        # A short text gives fewer rows than an image.
+        lengths = self.feed.lengths
+        count = _SAMPLES if lengths is None else _SAMPLES * math.ceil(PLACES_PER_SAMPLE / lengths.mean())
+        chosen = generator(self.seed, Draw.MOMENTS, stage.number).permutation(len(self.feed))[:count]
+        chosen = chosen[self.feed.by_length(chosen)]
         parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]
         batches = (in_layout(as_taken(model, self.feed.batch(part)[0]), layout) for part in parts)
         moments = gather(

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -47,7 +46,7 @@ class Measurement:
             name: feed.at(shrunk(feed.preprocessing, input_size(model))) for name, feed in self.feeds.items()
         }
         measured = {
-            name: evaluate(model, self.task, feed, workers, f"{title}: {name} accuracy")
+            name: evaluate(model, self.task, feed, workers, f"{title}: {name} {self.task.metric_name}")
             for name, feed in feeds.items()
         }
         graph = record_graph(model, as_taken(model, feeds["val"].example()))
@@ -76,9 +75,7 @@ class Measurement:
         )
         result = replace(result, held=not earlier or self._holds(result, earlier[0]))
         reported = list(measured)[-1]
-        files["predictions.npy"] = np.stack(
-            [feeds[reported].labels, measured[reported].answers[:, 0]], 1
-        ).astype(np.int32)
+        files |= self.task.files(measured[reported].answers, feeds[reported].labels)
         is_last = bool(result.shift) if self.ends_in_shifts else self.target.ends_with([*earlier, result])
         stage.finish(model, training.log, files, result, is_last)
         say(f"{title}: validation {self.task.metric_name} {result.val_top1:.2f}, {count(graph.macs)} MACs")
@@ -122,7 +119,7 @@ class Measurement:
                 self.task,
                 feed,
                 workers,
-                f"Stage {stage.number}: int8 {name} accuracy",
+                f"Stage {stage.number}: int8 {name} {self.task.metric_name}",
             )
             for name, feed in feeds.items()
         }

@@ -10,14 +10,17 @@ import numpy as np
 from torch import Tensor, nn
 
 from infoprune.forward.copying import copied
+from infoprune.forward.inputs import Inputs, rows
 from infoprune.forward.resizing import as_taken
+from infoprune.forward.tokens import mask_of, real_rows
 from infoprune.quantise.faking import Faking
 from infoprune.runtimes import RUNTIMES
+from infoprune.saved.records import Output
 from infoprune.structure.graph import record_graph
 
 from ..console import counted, progress, say, warn
 from ..data.feed import Feed
-from ..export import metadata
+from ..export.files import metadata
 from ..store.stage import Stage
 from ..tasks import Task
 from ..tasks.evaluation import evaluate_file, file_logits
@@ -28,7 +31,7 @@ if TYPE_CHECKING:
     from infoprune.quantise.int8 import Quantiser, Ranges
 
 _CALIBRATION_IMAGES = 256
-_CHECKED_IMAGES = 256
+_CHECKED = 256  # Samples.
 _RANKING_IMAGES = 64
 _BATCH = 8
 _MOST_IN_FLOAT = 0.2  # Of the layers.
@@ -49,6 +52,7 @@ class Quantisation:
     task: Task
     train: Feed
     recovery: Recovery
+    matches: Output | None
 
     @property
     def squashed(self) -> bool:
@@ -60,10 +64,10 @@ class Quantisation:
 
         say(f"Stage {stage.number}: quantising")
         exact, quantiser, ranges = self._calibrated(stage, model, val)
-        images = val.batch(
-            generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(val))[:_CHECKED_IMAGES]
-        )[0]
-        divergence = partial(self._divergence, images, file_logits(exact, self.squashed)(images))
+        chosen = generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(val))[:_CHECKED]
+        inputs = val.batch(chosen)[0]
+        wanted = real_rows(file_logits(exact, self.squashed)(inputs), mask_of(inputs))
+        divergence = partial(self._divergence, inputs, wanted)
         content, worst = self._sparing_the_frailest(stage, quantiser, ranges, divergence)
         in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
@@ -86,7 +90,7 @@ class Quantisation:
         from infoprune.quantise.int8 import Quantiser
         from infoprune.quantise.ranges import calibrate
 
-        workers, described = stage.workers, metadata(self.task.classes, val.preprocessing)
+        workers, described = stage.workers, metadata(self.task.classes, val.preprocessing, self.matches)
         content = workers.on_first(lambda: RUNTIMES["onnx"].write(model.eval(), val.example(), described))
         chosen = generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(self.train))[
             :_CALIBRATION_IMAGES
@@ -131,9 +135,10 @@ class Quantisation:
             content, will_do = workers.on_first(partial(attempt, ranked[:count]))
         return content, {name: losses[name] for name in ranked[:count]}
 
-    def _divergence(self, images: Tensor, wanted: Tensor, content: bytes, count: int | None = None) -> float:
-        logits = file_logits(content, self.squashed)(images[:count])
-        return float(self.task.distillation_loss(logits, wanted[:count], 1).nan_to_num(1e9, 1e9))
+    def _divergence(self, inputs: Inputs, wanted: Tensor, content: bytes, count: int = _CHECKED) -> float:
+        inputs = rows(inputs, 0, count)
+        logits = real_rows(file_logits(content, self.squashed)(inputs), mask_of(inputs))
+        return float(self.task.distillation_loss(logits, wanted[: len(logits)], 1).nan_to_num(1e9, 1e9))
 
     def _steady_metric(self, stage: Stage, val: Feed, content: bytes) -> float:
         measured = evaluate_file(content, self.squashed, self.task, val, stage.workers, "Validating")

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -20,11 +20,12 @@ from infoprune.structure.branches import Structure
 from infoprune.structure.discovery import analyse
 from infoprune.structure.graph import record_graph
 
+from ..config.settings import usual_optimizer
 from ..console import counted, progress, say
 from ..report.moves import plan_in_words
 from ..store.stage import Stage
 from ..tasks.evaluation import evaluate
-from ..training.distill import PHOTOS, SMALL_IMAGES, Teacher
+from ..training.distill import PHOTOS, SMALL_IMAGES, TEXTS, Teacher
 from ..training.head import fit_head
 from ..training.loop import Trainer
 from ..training.recipe import Recipe, default_rate
@@ -78,8 +79,10 @@ class Recovery:
             return Training(epochs, [])
         work = "training from scratch" if self.origin == "scratch" else "fine-tuning"
         say(f"Stage 0: {work} for {counted(epochs, 'epoch')} (--train-epochs)")
-        rate = settings.train_lr or _STARTING_RATE[self.origin] * default_rate("muon", model)
-        return Training(epochs, trainer.train(stage, model, Recipe(epochs, "muon", rate), prepare=new_head))
+        optimizer = usual_optimizer(trainer.reads_texts)
+        rate = _STARTING_RATE[self.origin] * default_rate(optimizer, model, trainer.reads_texts)
+        recipe = Recipe(epochs, optimizer, settings.train_lr or rate)
+        return Training(epochs, trainer.train(stage, model, recipe, prepare=new_head))
 
     def retrain(self, stage: Stage, model: nn.Module, plan: list[Cut], earlier: list[Result]) -> Training:
         epochs = self.target.epochs(self.epochs, stage, removed_by(plan), earlier)
@@ -105,29 +108,31 @@ class Recovery:
         recipe = self._recipe(_FAKED_SHARE * self.epochs, _FAKED_RATE)
         say(f"Stage {stage.number}: fine-tuning with fake quantisation for {counted(recipe.epochs, 'epoch')}")
         trainer = replace(self.trainer, keeps_best=False)
-        trainer.train(stage, model, recipe, self._teacher(), kind="faking")
+        trainer.train(stage, model, recipe, self._teacher, kind="faking")
 
     def recover(self, stage: Stage, model: nn.Module, epochs: float, pace: float = 1.0) -> list[LogRow]:
         if not epochs:
             self._refit(stage, model)
             return []
-        log = self.trainer.train(stage, model, self._recipe(epochs, pace), self._teacher())
+        log = self.trainer.train(stage, model, self._recipe(epochs, pace), self._teacher)
         if any((1 - (norm.momentum or 1)) ** len(log) > _STALE_SHARE for norm in batch_norms(model)):
             self._refresh_statistics(stage, model)
         return log
 
     def _recipe(self, epochs: float, pace: float) -> Recipe:
-        given = self.trainer.settings
-        rate = pace * (given.lr or default_rate(given.optimizer, self.original))
+        given, texts = self.trainer.settings, self.trainer.reads_texts
+        optimizer = given.optimizer or usual_optimizer(texts)
+        rate = pace * (given.lr or default_rate(optimizer, self.original, texts))
         return Recipe(
-            epochs, given.optimizer, rate, given.weight_decay, given.schedule, given.warmup, given.milestones
+            epochs, optimizer, rate, given.weight_decay, given.schedule, given.warmup, given.milestones
         )
 
+    @cached_property
     def _teacher(self) -> Teacher | None:
         trainer = self.trainer
         if not trainer.settings.distill:
             return None
-        balance = PHOTOS if trainer.photos else SMALL_IMAGES
+        balance = TEXTS if trainer.reads_texts else PHOTOS if trainer.photos else SMALL_IMAGES
         return Teacher(self.original, self.structure, trainer.feed.example(), trainer.task, balance)
 
     def _refresh_statistics(self, stage: Stage, model: nn.Module) -> None:
@@ -145,8 +150,9 @@ class Recovery:
 
     def _sample(self, stage: Stage, layout: torch.memory_format) -> list[Inputs]:
         feed = self.trainer.feed
-        count = max(256, _REFIT_PIXELS // math.prod(feed.preprocessing.size))
+        count = max(256, _REFIT_PIXELS // math.prod(feed.image_size or (32, 32)))
         chosen = generator(self.trainer.seed, Draw.REFIT, stage.number).permutation(len(feed))[:count]
+        chosen = chosen[feed.by_length(chosen)]
         # BatchNorm's statistics depend on the batch size, so the thread count must not set it.
         size = max(32, chunk_size(self.structure.graph, feed.device, threads=1))
         return [

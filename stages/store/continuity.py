@@ -8,12 +8,12 @@ from infoprune.saved.loading import version_hint
 from infoprune.saved.records import Run
 
 from ..config.forms import FIELDS, as_record, flag
-from ..config.settings import Config
+from ..config.settings import Config, usual_optimizer
 from ..console import warn
 from .folder import RunFolder
 
 # These name a place. What counts is the content found there, which has a fingerprint.
-_PLACES = {"data", "val", "test", "weights", "policy", "classes", "image_size", "mean", "std"}
+_PLACES = {"data", "val", "test", "weights", "policy", "classes", "image_size", "mean", "std", "task"}
 _CONTENTS = {"train": "training data", "val": "validation data", "test": "test data", "weights": "weights"}
 
 
@@ -43,6 +43,8 @@ def stored_run(folder: RunFolder, config: Config) -> Run | None:
     if not folder.exists():
         return None
     stored, now, begun = as_record(Config()) | folder.run().config, as_record(config), work_begun(folder)
+    for settings in (stored, now):
+        settings["optimizer"] = settings["optimizer"] or usual_optimizer(folder.run().noun == "texts")
     _refuse(
         folder,
         [
@@ -66,10 +68,12 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
     ]
     differences += [
         f"{flag('image_size' if name == 'size' else name) if name in ('size', 'mean', 'std') else name} "
-        f"was {_shown(value)}, now {_shown(getattr(record.preprocessing, name))}"
+        f"was {_shown(value)}, now {_shown(getattr(record.preprocessing, name, None))}"
         for name, value in vars(stored.preprocessing).items()
-        if value != getattr(record.preprocessing, name)
+        if value != getattr(record.preprocessing, name, None) and name != "tensors"  # Those follow the data.
     ]
+    if stored.matches != record.matches:
+        differences.append("--task changed")
     if stored.classes != record.classes:
         differences.append("the classes or their order changed")
     if stored.units != record.units:

@@ -13,14 +13,17 @@ from infoprune.saved.records import LogRow
 
 
 def encoded(files: dict[str, Any]) -> dict[str, bytes]:
-    """Each by its name's suffix."""
+    """Each by its name's suffix, unless it is bytes already."""
     forms: dict[str, Any] = {
         ".npy": array_bytes,
         ".npz": _arrays_bytes,
         ".csv": _log_bytes,
         ".json": json_bytes,
     }
-    return {name: forms.get(PurePath(name).suffix, bytes)(content) for name, content in files.items()}
+    return {
+        name: content if isinstance(content, bytes) else forms[PurePath(name).suffix](content)
+        for name, content in files.items()
+    }
 
 
 def json_bytes(value: object) -> bytes:

@@ -100,7 +100,7 @@ class RunFolder(RunFiles):
         return finished and self._units_intact() and report.is_file() and b"</html>" in report.read_bytes()
 
     def _summary(self, status: Status, message: str | None) -> Summary:
-        return Summary(status, message, self.result_stage(), self.results())
+        return Summary(status, message, self.result_stage(), self.results(), self.run().metric)
 
     def _units_bytes(self) -> bytes:
         return json_bytes([asdict(unit) for unit in self.run().units])

@@ -14,6 +14,7 @@ class Task(ABC):
     classes: list[str]
 
     metric_name = ""
+    learns_from_labels = True
 
     @abstractmethod
     def check(self, output_shape: tuple[int, ...], labels: np.ndarray | None = None) -> None:
@@ -23,11 +24,12 @@ class Task(ABC):
     def loss(self, output: Tensor, labels: Tensor) -> Tensor: ...
 
     @abstractmethod
-    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor: ...
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
+        """Both have a row for each sample, or for each real token."""
 
     @abstractmethod
-    def answers(self, output: Tensor) -> Tensor:
-        """What `metrics` needs of an output, as a row per sample."""
+    def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        """What `metrics` needs of an output, as a row per sample. `mask` marks the real tokens of texts."""
 
     @abstractmethod
     def metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -41,5 +43,21 @@ class Task(ABC):
     def warn_of_start(self, metric: float) -> None:
         """Say if the starting model's metric suggests a mistake in the input."""
 
+    def files(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+        """What a stage keeps of each sample's answer."""
+        return self.predictions(answers, labels)
 
-TASKS: Table[type[Task]] = Table(__name__, {"classify": "classify:Classify"})
+    @staticmethod
+    def predictions(answers: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+        return {"predictions.npy": np.stack([labels, answers[:, 0]], 1).astype(np.int32)}
+
+
+TASKS: Table[type[Task]] = Table(
+    __name__,
+    {
+        "classify": "classify:Classify",
+        "match classes": "match:MatchClasses",
+        "match tokens": "match:MatchTokens",
+        "match embedding": "match:MatchNeighbours",
+    },
+)

@@ -22,7 +22,7 @@ class Classify(Task):
             _check_class_sizes(labels, self.classes)
         if len(output_shape) != 2:
             raise InputError(
-                f"The model must return logits of shape [images, classes], not {list(output_shape)}."
+                f"The model must return logits of shape [samples, classes], not {list(output_shape)}."
             )
         if output_shape[1] != len(self.classes):
             raise InputError(
@@ -39,7 +39,7 @@ class Classify(Task):
         own, wanted = (functional.log_softmax(each / temperature, 1) for each in (output, teacher_output))
         return temperature**2 * functional.kl_div(own, wanted, reduction="batchmean", log_target=True)
 
-    def answers(self, output: Tensor) -> Tensor:
+    def answers(self, output: Tensor, mask: Tensor | None = None) -> Tensor:
         """The five likeliest classes, in order, and then their logits."""
         logits, classes = output.topk(min(5, len(self.classes)))
         return torch.cat([classes.double(), logits.double()], 1)
@@ -61,13 +61,15 @@ class Classify(Task):
         if metric < chance + 0.1 * (100 - chance):
             warn(
                 f"The model's accuracy, {metric:.1f}%, is near chance ({chance:.1f}%). Likely causes are the "
-                "class order (--classes) and the normalisation (--mean, --std, --image-size)."
+                "class order (--classes) and, for images, the normalisation (--mean, --std, --image-size)."
             )
 
 
 def _check_class_sizes(labels: np.ndarray, classes: list[str]) -> None:
     counts = np.bincount(labels, minlength=len(classes))
     if (usable := (counts >= 2).sum()) < 2:
-        raise InputError(f"Scoring needs two classes with at least two training images each; found {usable}.")
+        raise InputError(
+            f"Scoring needs two classes with at least two training samples each; found {usable}."
+        )
     if scarce := [name for name, count in zip(classes, counts, strict=True) if count < 2]:
-        warn(f"Classes with fewer than two training images are left out of scoring: {some(scarce, 5)}.")
+        warn(f"Classes with fewer than two training samples are left out of scoring: {some(scarce, 5)}.")

@@ -7,12 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from infoprune.errors import RunError
 from infoprune.forward.frozen import Frozen
-from infoprune.forward.inputs import Inputs, in_layout
+from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
 from infoprune.forward.logits import as_logits
+from infoprune.forward.tokens import mask_of
 from infoprune.runtimes import RUNTIMES
+from infoprune.saved.records import noun_for
 from infoprune.structure.graph import record_graph
 
 from ..console import progress
@@ -36,37 +39,52 @@ class Evaluation(NamedTuple):
 
 
 def evaluate(model: nn.Module, task: Task, feed: Feed, workers: Workers, description: str) -> Evaluation:
+    return _judged(answers_of(model, task, feed, workers, description), task, feed)
+
+
+def answers_of(model: nn.Module, task: Task, feed: Feed, workers: Workers, description: str) -> np.ndarray:
     frozen = Frozen(model, record_graph(model, feed.example()), feed.example())
-    return _evaluate(frozen.logits, Pace(frozen.chunk, frozen.layout), task, feed, workers, description)
+    return _answers(frozen.logits, Pace(frozen.chunk, frozen.layout), task, feed, workers, description)
 
 
 def evaluate_file(
     content: bytes, squashed: bool, task: Task, feed: Feed, workers: Workers, description: str
 ) -> Evaluation:
     pace = Pace(_FILE_CHUNK, torch.contiguous_format)
-    return _evaluate(file_logits(content, squashed), pace, task, feed, workers, description)
-
-
-def file_logits(content: bytes, squashed: bool) -> Callable[[Tensor], Tensor]:
-    """An ONNX file, given one image at a time: in int8, others in a batch can change an image's answer."""
-    runner = RUNTIMES["onnx"].open(content, torch.get_num_threads())
-    return lambda images: as_logits(torch.cat([runner(each) for each in images.split(1)]), squashed).to(
-        images.device
+    return _judged(
+        _answers(file_logits(content, squashed), pace, task, feed, workers, description), task, feed
     )
 
 
-def _evaluate(
+def file_logits(content: bytes, squashed: bool) -> Callable[[Inputs], Tensor]:
+    """An ONNX file, given one sample at a time: in int8, others in a batch can change a sample's answer."""
+    runner = RUNTIMES["onnx"].open(content, torch.get_num_threads())
+
+    def logits(inputs: Inputs) -> Tensor:
+        outputs = [as_logits(runner(each), squashed)[0] for each in chunks(inputs, 1)]
+        return pad_sequence(outputs, batch_first=True).to(first_tensor(inputs).device)
+
+    return logits
+
+
+def _judged(answers: np.ndarray, task: Task, feed: Feed) -> Evaluation:
+    metrics = task.metrics(answers, feed.labels)
+    return Evaluation(metrics[task.metric_name], metrics, answers)
+
+
+def _answers(
     logits: Callable[[Inputs], Tensor], pace: Pace, task: Task, feed: Feed, workers: Workers, description: str
-) -> Evaluation:
+) -> np.ndarray:
     def answers(inputs: Inputs) -> Tensor:
         output = logits(inputs)
-        return torch.where(output.isfinite().all(1, keepdim=True), task.answers(output), math.nan)
+        finite = output.flatten(1).isfinite().all(1, keepdim=True)
+        return torch.where(finite, task.answers(output, mask_of(inputs)).double(), math.nan)
 
     rows = over_samples(answers, pace, feed, np.arange(len(feed)), workers, description)
     if broken := np.isnan(rows[:, 0]).sum():
-        raise RunError(f"The model puts out NaN or infinite logits for {broken} of {len(feed)} images.")
-    metrics = task.metrics(rows, feed.labels)
-    return Evaluation(metrics[task.metric_name], metrics, rows)
+        whole = f"{len(feed)} {noun_for(feed.preprocessing)}"
+        raise RunError(f"The model puts out NaN or infinite logits for {broken} of {whole}.")
+    return rows
 
 
 def over_samples(
@@ -79,7 +97,8 @@ def over_samples(
 ) -> np.ndarray:
     """`function`'s row for each of these samples. Workers take turns at the chunks."""
     (chunk, layout), starts = pace, range(0, len(positions), pace.chunk)
-    own = starts[workers.rank :: workers.count]
+    own, order = starts[workers.rank :: workers.count], feed.by_length(positions)
+    positions = positions[order]
     batches = feed.batches([Order(positions[start : start + chunk]) for start in own], layout)
     turns = math.ceil(len(starts) / workers.count)
     with torch.no_grad(), progress(description, turns, "batch") as bar:
@@ -91,4 +110,4 @@ def over_samples(
             if turn < len(own):
                 rows[own[turn] : own[turn] + chunk] = function(next(batches)[0])
             bar.update()
-    return workers.total(rows.cpu().numpy())
+    return workers.total(rows.cpu().numpy())[np.argsort(order)]

@@ -1,7 +1,8 @@
-"""Which images each training step sees, and which worker takes which of them."""
+"""Which samples each training step sees, and which worker takes which of them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -31,7 +32,7 @@ class Batches:
     images: int
     size: int  # Over all workers.
     augment: str
-    image_size: tuple[int, int]
+    image_size: tuple[int, int] | None
     seed: int
     stage: int
     blended_steps: int = 0  # The first so many use mixup.
@@ -71,7 +72,33 @@ class Batches:
                     yield Order(chosen, None if self.augment == "none" else moves[chosen], key, None, blend)
 
     def _draw_epoch(self, chance: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        down, right = shift_limits(self.image_size) if "crop" in self.augment else (0, 0)
+        down, right = shift_limits(self.image_size) if self.image_size and "crop" in self.augment else (0, 0)
         order = chance.permutation(self.images)
         highest = (down, right, int("flip" in self.augment))
         return order, chance.integers((-down, -right, 0), highest, (self.images, 3), endpoint=True)
+
+
+@dataclass(frozen=True)
+class TextBatches(Batches):
+    """Texts of about one length go together. A batch keeps its texts, so the teacher sees it only once."""
+
+    lengths: np.ndarray | None = None
+
+    @property
+    def per_epoch(self) -> int:
+        return -(-self.images // self.size)
+
+    @cached_property
+    def _members(self) -> np.ndarray:
+        assert self.lengths is not None
+        # A few texts come twice, to fill the last batch.
+        order = generator(self.seed, Draw.BUCKETS).permutation(self.images)
+        order = np.resize(order, self.per_epoch * self.size)
+        return order[np.argsort(self.lengths[order], kind="stable")].reshape(-1, self.size)
+
+    def orders(self, steps: range, parts: list[np.ndarray]) -> Iterator[Order]:
+        for step in steps:
+            epoch, within = divmod(step, self.per_epoch)
+            if within == 0 or step == steps.start:
+                turns = generator(self.seed, Draw.EPOCH, self.stage, epoch).permutation(self.per_epoch)
+            yield from (Order(self._members[turns[within], part]) for part in parts)

@@ -13,6 +13,7 @@ from torch.nn import functional
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
 from infoprune.forward.modes import head_inputs
+from infoprune.forward.tokens import Padded, mask_of, real_rows
 from infoprune.structure.branches import Structure
 
 from ..tasks import Task
@@ -31,6 +32,8 @@ class Balance(NamedTuple):
 # Many small images can teach a whole feature map. A few photos cannot, and its error would drown the rest.
 SMALL_IMAGES = Balance(labels=1.0, temperature=4.0, last_map=150.0, early_maps=30.0, head_input=0.0)
 PHOTOS = Balance(labels=0.3, temperature=2.0, last_map=20.0, early_maps=20.0, head_input=6.0)
+TEXTS = Balance(labels=0.3, temperature=2.0, last_map=3.0, early_maps=3.0, head_input=3.0)
+_CACHED_BYTES = 2**31
 
 
 def feature_places(original: Structure) -> list[str]:
@@ -67,6 +70,8 @@ class Teacher(Frozen):
         self.weights |= {self.head: balance.head_input} if self.head else {}
         super().__init__(original, structure.graph, example, watched=self.places)
         self.student_maps: dict[str, Tensor] = {}
+        self.cache: dict[bytes, list[Tensor]] = {}
+        self.cached_bytes = 0
 
     @contextmanager
     def watching(self, student: nn.Module) -> Iterator[None]:
@@ -75,7 +80,20 @@ class Teacher(Frozen):
         self.student_maps |= {self.head: seen[-1]} if self.head else {}
 
     def targets(self, inputs: Inputs) -> list[Tensor]:
-        """The teacher's maps, then its output."""
+        """The teacher's maps, then its output. Texts come again as they were, so theirs are kept."""
+        if not isinstance(inputs, Padded):
+            return self._computed(inputs)
+        key = torch.stack(list(inputs.values())).int().cpu().numpy().tobytes()
+        if (targets := self.cache.get(key)) is None:
+            # Rounded whether or not they are kept, so that the cache's size changes no result.
+            *maps, output = self._computed(inputs)
+            targets = [*(each.bfloat16().cpu() for each in maps), output.cpu()]
+            self.cached_bytes += len(key) + sum(each.nbytes for each in targets)
+            if self.cached_bytes <= _CACHED_BYTES:
+                self.cache[key] = targets
+        return [each.to(first_tensor(inputs).device).float() for each in targets]
+
+    def _computed(self, inputs: Inputs) -> list[Tensor]:
         maps: dict[str, Tensor] = {}
         found = []
         with (
@@ -85,7 +103,8 @@ class Teacher(Frozen):
         ):
             for chunk in chunks(inputs, self.chunk):
                 output = self.logits(in_layout(chunk, self.layout))
-                found.append([*(maps[place] for place in self.places), *seen[-1:], output])
+                values = *(maps[place] for place in self.places), *seen[-1:], output
+                found.append([real_rows(each, mask_of(chunk)) for each in values])
         return [self._joined(parts, len(first_tensor(inputs))) for parts in zip(*found, strict=True)]
 
     def _joined(self, parts: tuple[Tensor, ...], count: int) -> Tensor:
@@ -98,11 +117,11 @@ class Teacher(Frozen):
         ]
         return torch.cat(parts, int(second)).float()
 
-    def loss(self, output: Tensor, targets: list[Tensor]) -> Tensor:
+    def loss(self, output: Tensor, targets: list[Tensor], mask: Tensor | None = None) -> Tensor:
         *maps, teacher_output = targets
-        loss = self.task.distillation_loss(output, teacher_output, self.balance.temperature)
+        loss = self.task.distillation_loss(real_rows(output, mask), teacher_output, self.balance.temperature)
         for (place, weight), wanted in zip(self.weights.items(), maps, strict=True):
-            own = self.student_maps.pop(place).float()
+            own = real_rows(self.student_maps.pop(place), mask).float()
             if own.ndim == 4 and own.shape[:2] == wanted.shape[:2] and own.shape != wanted.shape:
                 wanted = functional.interpolate(wanted, own.shape[2:], mode="bilinear", antialias=True)
             if own.shape == wanted.shape:  # Tokens of a smaller image, or fewer channels, have no match.

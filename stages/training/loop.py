@@ -1,8 +1,8 @@
 """The training loop of one stage, which can be stopped and resumed at any step."""
 
 import time
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -23,7 +23,7 @@ from ..tasks import Task
 from ..tasks.evaluation import evaluate
 from ..workers.seeds import Draw, seed_globals
 from ..workers.signals import Interrupted
-from .batches import Batches, resolve_augment
+from .batches import Batches, TextBatches, resolve_augment
 from .distill import Teacher
 from .recipe import Recipe
 from .step import Stepper
@@ -50,6 +50,10 @@ class Trainer:
     graph: Graph  # Of the starting model.
     photos: bool  # Whether the images get the recipe for photos.
 
+    @property
+    def reads_texts(self) -> bool:
+        return self.feed.lengths is not None
+
     def train(
         self,
         stage: Stage,
@@ -60,6 +64,18 @@ class Trainer:
         kind: str = "training",
     ) -> list[LogRow]:
         """Train `model` in place. `prepare` runs first, unless a checkpoint of this `kind` follows it."""
+        with _without_word_tables(model if self.reads_texts else nn.Module()):
+            return self._train(stage, model, recipe, teacher, prepare, kind)
+
+    def _train(
+        self,
+        stage: Stage,
+        model: nn.Module,
+        recipe: Recipe,
+        teacher: Teacher | None,
+        prepare: Callable[[], None] | None,
+        kind: str,
+    ) -> list[LogRow]:
         settings, workers, batches = self.settings, stage.workers, self._batches(stage.number)
         steps = max(1, round(recipe.epochs * batches.per_epoch))
         if teacher and "zoom" in batches.augment:
@@ -94,7 +110,7 @@ class Trainer:
             checkpoints.save(len(history.losses), stepper.state() | {"history": vars(history)})
             saved_at = time.monotonic()
 
-        model.train()
+        model.train(not (teacher and self.reads_texts))  # Dropout would only blur a match to the teacher.
         bar = progress(f"Stage {stage.number}: training", steps, "step", remaining.start)
         with closing(stepper.parallel), bar:
             for step in remaining:
@@ -131,9 +147,11 @@ class Trainer:
 
     def _batches(self, stage: int) -> Batches:
         feed, size = self.feed, min(self.settings.batch_size, len(self.feed))
-        ready = feed.split.images.normalised
+        if self.reads_texts:
+            return TextBatches(len(feed), size, "none", None, self.seed, stage, lengths=feed.lengths)
+        ready = feed.split.samples.normalised
         augment = resolve_augment(self.settings.augment, self.task.classes, ready, self.photos)
-        return Batches(len(feed), size, augment, feed.preprocessing.size, self.seed, stage)
+        return Batches(len(feed), size, augment, feed.image_size, self.seed, stage)
 
     def _validate(self, stage: Stage, model: nn.Module, history: _History) -> None:
         stage.workers.copy_from_first(model)
@@ -141,6 +159,19 @@ class Trainer:
         if self.keeps_best and accuracy >= max(history.accuracies.values(), default=0):
             history.best = plain_state(model)
         history.accuracies[len(history.losses)] = accuracy
+
+
+@contextmanager
+def _without_word_tables(model: nn.Module) -> Iterator[None]:
+    """Words that the training texts lack would be left behind by the others."""
+    tables = [each for each in model.modules() if isinstance(each, nn.Embedding)]
+    for table in tables:
+        table.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for table in tables:
+            table.requires_grad_(True)
 
 
 def _read_losses(stage: Stage, unread: list[Tensor], taken: int) -> list[float]:

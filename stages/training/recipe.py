@@ -33,6 +33,8 @@ _ADAM_PER_MUON = 0.25  # The rate of biases, norms, thin matrices and the head, 
 _THINNEST_MATRIX = 16
 _WITHOUT_BATCH_NORM = 0.1
 _VIEWS = 60_000  # What it takes to win back most of a deep cut.
+_TEXT_VIEWS = 150_000
+_FOR_TEXTS = 0.067
 
 
 @dataclass(frozen=True)
@@ -81,10 +83,13 @@ class Recipe:
         return optimizers
 
 
-def default_epochs(images: int) -> float:
-    return float(min(20, max(10, round(_VIEWS / images))))
+def default_epochs(samples: int, texts: bool = False) -> float:
+    views, fewest = (_TEXT_VIEWS, 2) if texts else (_VIEWS, 10)
+    return float(min(20, max(fewest, round(views / samples))))
 
 
-def default_rate(optimizer: str, model: nn.Module) -> float:
+def default_rate(optimizer: str, model: nn.Module, texts: bool = False) -> float:
     """A network without BatchNorm to absorb a step, such as a transformer, gets gentler ones."""
-    return OPTIMIZERS[optimizer].lr * (1 if batch_norms(model) else _WITHOUT_BATCH_NORM)
+    return OPTIMIZERS[optimizer].lr * (
+        _FOR_TEXTS if texts else 1 if batch_norms(model) else _WITHOUT_BATCH_NORM
+    )

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from infoprune.forward.inputs import Inputs
 from infoprune.forward.logits import Logits
+from infoprune.forward.tokens import mask_of
 
 from ..data.feed import Blended
 from ..tasks import Task
@@ -96,7 +97,7 @@ class Stepper:
             loss = self.task.loss(output, labels)
         if not self.teacher:
             return loss
-        return self.teacher.balance.labels * loss + self.teacher.loss(output, targets)
+        return self.teacher.balance.labels * loss + self.teacher.loss(output, targets, mask_of(inputs))
 
     def state(self) -> dict[str, Any]:
         return self.parallel.state(self.optimizers) | {"scaler": self.scaler.state_dict()}

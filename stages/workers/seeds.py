@@ -24,6 +24,8 @@ class Draw(IntEnum):
     REFIT = 8
     MOMENTS = 9
     CALIBRATION = 10
+    CLUSTERS = 11
+    BUCKETS = 12
 
 
 def generator(*key: int) -> np.random.Generator:

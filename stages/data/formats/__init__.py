@@ -1,4 +1,4 @@
-"""The forms that labelled data comes in."""
+"""The forms that images come in, and a user's `Dataset`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ class Source:
     input_column: str | None
     label_column: str | None
     first_format: int  # Of the run that it is read for. Format 1 knew fewer layouts.
+    wants_labels: bool = True
 
 
 # Tried in order, each under the words that an error uses for it. A reader returns None for what
@@ -24,6 +25,7 @@ FORMATS: Table[Callable[[Source], Data | None]] = Table(
     __name__,
     {
         "a data set's official files": "published:read",
+        "a flat folder of images": "flat:read",
         "a table of labels": "listed:read",
         "a folder of images": "folders:read",
         "an .npz": "npz:read",

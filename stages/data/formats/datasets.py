@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from infoprune.errors import InputError, first_line, raise_if_out_of_memory
@@ -18,8 +18,9 @@ from ...console import progress
 from ...workers.seeds import Key, globals_restored, seed_globals
 from ..images.files import pixels_of
 from ..images.preprocessing import fitted
-from ..labels import labelled
+from ..labels import labelled, unlabelled
 from ..splits import Data, Images, Reader, digests_of
+from .tensors import holds_images, parts_of, read_tensors
 
 _SAMPLED = 64
 _MOST_COMPARED = 20_000  # Looking for the same image in two splits has to read each.
@@ -29,14 +30,10 @@ def _item(dataset: Any, row: int, key: Key) -> tuple[Tensor, Any]:
     """Random transforms are seeded per image, so no image depends on who reads it, or when."""
     seed_globals(*key, row)
     try:
-        item = dataset[row]
-        image, label = (
-            (item.get("pixel_values", item.get("image")), item["label"])
-            if isinstance(item, dict)
-            else item[:2]
-        )
+        image, label = parts_of(dataset[row])
+        image = image.get("pixel_values", image.get("image")) if isinstance(image, dict) else image
         label = label.cpu() if isinstance(label, Tensor) else label
-        if np.asarray(label).size != 1:
+        if isinstance(image, tuple) or np.asarray(label).size != 1:
             raise ValueError("its label must be one class, not a vector")
         if isinstance(image, Image.Image):
             return pixels_of(image), label
@@ -95,13 +92,17 @@ class DatasetImages(Images):
         )
 
 
-def read_dataset(dataset: Any, role: str) -> Data:
+def read_dataset(dataset: Any, role: str, model: nn.Module | None = None) -> Data:
     if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__") or not len(dataset):
         raise InputError(
             f"The {role} data must be a path, a name, or a non-empty Dataset that can be indexed; "
             f"got {type(dataset).__name__}."
         )
+    if not holds_images(dataset, model):
+        return read_tensors(dataset, role)
     images = DatasetImages(dataset)
+    if all(label is None for _, label in images.sample.values()):
+        return unlabelled({role: images})
     labels = _listed_labels(dataset)
     if labels is None or any(
         labels[row] != np.asarray(label).item() for row, (_, label) in images.sample.items()

@@ -1,21 +1,23 @@
 """From decoded pixels to what the model takes."""
 
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from infoprune.saved.records import Preprocessing, Resize
+from infoprune.saved.records import Preprocessing, Resize, Signature
 from infoprune.sources.resizing import hub_resized
 
 MAX_SIDE = 4096
 _GREY = (0.299, 0.587, 0.114)
+Taken = TypeVar("Taken", Preprocessing, Preprocessing | Signature)
 
 
-def shrunk(whole: Preprocessing, size: tuple[int, int] | None) -> Preprocessing:
+def shrunk(whole: Taken, size: tuple[int, int] | None) -> Taken:
     """The same view of an image, with fewer pixels."""
-    if size is None or size == whole.size:
+    if size is None or isinstance(whole, Signature) or size == whole.size:
         return whole
     if whole.resize:
         return replace(whole, size=size, resize=scaled(whole.resize, whole.size, size, whole.crop))

@@ -188,7 +188,7 @@ def test_tiny_imagenet_and_imagenet_layouts(tmp_path):
             data = read(root)
         val = data.splits["val"]
         assert (data.classes, set(data.splits)) == (["n01", "n02"], {"train", "val"})
-        assert dict(zip((path.stem for path in val.images.paths), val.labels, strict=True)) == {
+        assert dict(zip((path.stem for path in val.samples.paths), val.labels, strict=True)) == {
             "val_0": 1,
             "val_1": 0,
         }
@@ -235,7 +235,7 @@ def test_official_files(tmp_path, name):
         scipy.io.savemat(tmp_path / f"{part}_32x32.mat", {"X": IMAGES.transpose(2, 3, 1, 0), "y": labels})
     data = read(name, data_dir=tmp_path)
     assert data.splits["test"].labels.tolist() == LABELS.tolist()
-    assert np.array_equal(data.splits["test"].images.pixels, IMAGES[:, :1] if "mnist" in name else IMAGES)
+    assert np.array_equal(data.splits["test"].samples.pixels, IMAGES[:, :1] if "mnist" in name else IMAGES)
     assert ("flip" in resolve_augment("auto", data.classes, False)) == (
         name == "fashion-mnist"
     )  # These CIFARs name letters.
@@ -275,7 +275,7 @@ def test_npz_layouts_and_scales(tmp_path, x):
     data = read(tmp_path / "d.npz")
     train = data.splits["train"]
     assert data.classes == ["cat", "dog"] and np.array_equal(train.labels, 1 - train.rows % 2)
-    assert np.array_equal(train.images.pixels, IMAGES)
+    assert np.array_equal(train.samples.pixels, IMAGES)
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,7 @@ def test_splits_on_different_scales_are_refused(tmp_path, other):
 def test_rounding_does_not_change_the_scale(tmp_path, top, stray):
     x = PIXELS / 255 * top
     x[0, 0, 0, 0] = stray
-    assert np.array_equal(npz(tmp_path, x=x, y=LABELS).splits["train"].images.pixels[1:], PIXELS[1:])
+    assert np.array_equal(npz(tmp_path, x=x, y=LABELS).splits["train"].samples.pixels[1:], PIXELS[1:])
 
 
 def test_the_class_file(tmp_path, monkeypatch):

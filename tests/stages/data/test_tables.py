@@ -28,7 +28,8 @@ def labels_of(data, **settings):
     data = read_data(make_config({"data": data, **settings}), {})
     return {
         split: {
-            path.name: data.classes[label] for path, label in zip(each.images.paths, each.labels, strict=True)
+            path.name: data.classes[label]
+            for path, label in zip(each.samples.paths, each.labels, strict=True)
         }
         for split, each in data.splits.items()
     }
@@ -167,7 +168,7 @@ def test_ids_that_repeat_between_splits_stay_in_their_own(tmp_path):
     written(tmp_path, "id,label\n0,a\n1,b\n2,a\n3,b\n", "train.csv")
     written(tmp_path, "id,label\n0,b\n1,b\n", "test.csv")
     data = read_data(make_config({"data": tmp_path}), {})
-    assert [{path.parent.name for path in each.images.paths} for each in data.splits.values()] == [
+    assert [{path.parent.name for path in each.samples.paths} for each in data.splits.values()] == [
         {"train_images"},
         {"test_images"},
     ]
@@ -247,7 +248,7 @@ def test_a_table_looks_in_the_folder_of_its_own_name_and_does_not_guess(tmp_path
         data = read_data(
             make_config({"data": written(tmp_path, "0.png,a\n1.png,b\n", "holdout.csv")}), {}, role
         )
-        assert {path.parent.name for path in data.splits[role].images.paths} == {"holdout"}
+        assert {path.parent.name for path in data.splits[role].samples.paths} == {"holdout"}
         with pytest.raises(ValueError, match="could be"):
             read_data(make_config({"data": written(tmp_path, "0.png,a\n1.png,b\n", "other.csv")}), {}, role)
 

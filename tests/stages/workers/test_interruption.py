@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
+from encoders import save_encoder, write_topics
 from harness import (
     PIPELINE,
     VICTIM,
@@ -288,7 +289,8 @@ def test_a_mix_of_moves_is_killed_in_every_phase(digits, tmp_path, workers):
         ("recover 80", "stage_01/progress/training-*", "stage_01/model.safetensors"),
         ("_features 20", "stage_02/scores.npy", "stage_02/plan.json"),
     ]:
-        code, output = wait(start(words, HARM=f"SIGKILL {place} {last}"))
+        # Only the first worker writes the plan, and it needs no other for that.
+        code, output = wait(start(words, HARM=f"SIGKILL {place} {0 if '_gain' in place else last}"))
         assert code != 0 and list(out.glob(evidence)) and not list(out.glob(ahead)), (place, output)
     finish(words)
     assert differences(out, tmp_path / "unbroken") == []
@@ -310,3 +312,18 @@ def test_killed_while_quantising(digits, tmp_path, quantize, places, workers):
         assert code != 0 and len(summary(out)["stages"]) == 1, output
     assert "resuming at step" in finish(words)
     assert differences(out, tmp_path / "unbroken") == [] and summary(out)["stages"][1][quantize]
+
+
+@pytest.mark.parametrize(("head", "task", "workers"), [("classifier", "auto", 1), ("encoder", "match", 2)])
+def test_a_run_on_texts_resumes_to_the_same_bits(tmp_path, head, task, workers):
+    settings = {"model": save_encoder(tmp_path / "hub", head=head), "data": write_topics(tmp_path / "topics")}
+    settings |= {"task": task, "nproc": workers, "shrink": "all", "cut_macs": 0.5, "epochs": 12, "rounds": 2}
+    words = ["run", *flags(**settings, batch_size=16, checkpoint_steps=20, device="cpu"), "--out"]
+    finish([*words, tmp_path / "unbroken"])
+    process = start([*words, out := tmp_path / "run"])
+    wait_until(lambda: list(out.glob("stage_01/progress/training-*.pt")))
+    process.kill()
+    wait(process)
+    wait_until(lambda: not RunFolder(out).is_being_written())
+    assert "resuming at step" in finish(["resume", out])
+    assert differences(out, tmp_path / "unbroken") == []

@@ -1,0 +1,1 @@
+"""Texts: their tables, and their tokens."""
