@@ -9,10 +9,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..structure.graph import Graph, function_name
+from .rounding import LARGEST
 
 Range = tuple[float, float]
 _LAYERS = {"conv1d", "conv2d", "conv3d", "linear"}
-_LARGEST_WEIGHT = 64
 
 
 class Faking(TorchFunctionMode):
@@ -58,6 +58,6 @@ def _rounded(values: Tensor, ends: Range) -> Tensor:
 
 
 def _rounded_weight(weight: Tensor) -> Tensor:
-    steps = weight.detach().flatten(1).abs().amax(1).clamp(min=1e-12) / _LARGEST_WEIGHT
+    steps = weight.detach().flatten(1).abs().amax(1).clamp(min=1e-12) / LARGEST
     zeros = torch.zeros_like(steps, dtype=torch.int32)
-    return torch.fake_quantize_per_channel_affine(weight, steps, zeros, 0, -_LARGEST_WEIGHT, _LARGEST_WEIGHT)
+    return torch.fake_quantize_per_channel_affine(weight, steps, zeros, 0, -LARGEST, LARGEST)

@@ -7,16 +7,19 @@ can overflow the 16 bits that x86 without VNNI holds it in.
 
 import tempfile
 from collections.abc import Collection, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx import numpy_helper
 from onnxruntime import GraphOptimizationLevel
 from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_dynamic, quantize_static
 
 from ..runtimes.onnx import session_of
 from ..runtimes.pt2 import exporting
+from .rounding import balanced
 
 Ranges = Mapping[str, tuple[float, float]]
 
@@ -80,6 +83,9 @@ class Quantiser:
         """`in_float` names layers to leave as they are. Without `ranges`, the file serves only for timing."""
         model, static = self._copy(), self._static(in_float)
         products = [name for name in self.layers if name not in self.convolutions and name not in in_float]
+        weights = {node.input[1] for node in model.graph.node if node.name in self.convolutions & set(static)}
+        for tensor in (each for each in model.graph.initializer if ranges and each.name in weights):
+            tensor.CopyFrom(self._rounded[tensor.name])
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
             onnx.save(model, path)
@@ -103,6 +109,16 @@ class Quantiser:
                 names = [*products, *(f"{name}_MatMul" for name in products)]
                 quantize_dynamic(path, path, ["MatMul"], nodes_to_quantize=names, **_WEIGHTS)
             return path.read_bytes()
+
+    @cached_property
+    def _rounded(self) -> dict[str, Any]:
+        """The convolutions' weights on the quantiser's grid, where its own rounding leaves them alone."""
+        names = {node.input[1] for node in self.model.graph.node if node.name in self.convolutions}
+        return {
+            each.name: numpy_helper.from_array(balanced(numpy_helper.to_array(each)), each.name)
+            for each in self.model.graph.initializer
+            if each.name in names
+        }
 
     def _static(self, in_float: Collection[str]) -> list[str]:
         """The convolutions, and what only joins or squashes their outputs. Other streams stay in float."""

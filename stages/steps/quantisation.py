@@ -58,6 +58,11 @@ class Quantisation:
     def squashed(self) -> bool:
         return self.recovery.structure.graph.squashed
 
+    @property
+    def tolerance(self) -> float:
+        """Among many classes there is more information, and most of it moves without changing the answer."""
+        return TOLERANCE * max(1, math.log(max(1, len(self.task.classes))) / 2)
+
     def __call__(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Int8File]:
         """The model's float file and its int8 file. `val` is at the size that those take."""
         from infoprune.quantise.int8 import integer_kernels  # ONNX is optional.
@@ -72,7 +77,7 @@ class Quantisation:
         in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
         tuned = None
-        if stage.workers.on_first(lambda: divergence(content)) > TOLERANCE and self.recovery.epochs:
+        if stage.workers.on_first(lambda: divergence(content)) > self.tolerance and self.recovery.epochs:
             tuned = copied(model)
             with Faking(tuned, record_graph(tuned, val.example()), quantiser.layer_ranges(ranges, worst)):
                 self.recovery.fine_tune_faked(stage, tuned)
@@ -113,7 +118,7 @@ class Quantisation:
 
         def attempt(spared: list[str]) -> tuple[bytes, bool]:
             content = quantiser.quantised(ranges, spared)
-            return content, divergence(content) <= TOLERANCE
+            return content, divergence(content) <= self.tolerance
 
         content, will_do = workers.on_first(partial(attempt, []))
         if will_do or most < 1:
