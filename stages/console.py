@@ -1,6 +1,7 @@
 """Messages and progress on stderr, from the first worker only; tables for stdout."""
 
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
@@ -23,7 +24,9 @@ def warn(message: str) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def progress(description: str, total: int | None, unit: str, initial: int = 0) -> Any:
+def progress(
+    description: str, total: int | None, unit: str, initial: int = 0, form: str | None = None
+) -> Any:
     from tqdm import tqdm
 
     seconds = 0.2 if sys.stderr.isatty() else 30  # A log file wants few updates.
@@ -32,6 +35,8 @@ def progress(description: str, total: int | None, unit: str, initial: int = 0) -
         total=total,
         initial=initial,
         unit=unit,
+        bar_format=form,
+        miniters=0,
         leave=False,
         delay=min(seconds, 5),
         mininterval=seconds,
@@ -50,6 +55,11 @@ def table(header: Sequence[str], rows: Sequence[Sequence[object]], left: Sequenc
         ).rstrip()
         for line in lines
     )
+
+
+def as_text(cell: str) -> str:
+    """A spreadsheet would run a CSV cell such as =1+1. An apostrophe keeps it text."""
+    return f"'{cell}" if re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"-\d+", cell) else cell
 
 
 def count(value: float) -> str:

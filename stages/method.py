@@ -35,7 +35,8 @@ class Method:
 
     def start(self, stage: Stage) -> Result:
         """Stage 0 gives the original its starting weights."""
-        result = stage.manifest().result
+        if not (result := stage.manifest().result):
+            stage.is_at("training")
         if self.kept_files and not result:
             stage.add(self.kept_files)
         result = result or self.measure(stage, self.original, [], self.recovery.train_start(stage), [])

@@ -1,8 +1,10 @@
 """A run from start to end: joining the workers, holding the folder, and recording how it ended."""
 
 import shlex
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,9 @@ from infoprune.saved.records import Run, Status
 from .config.settings import IN_MEMORY, Config
 from .console import say, warn
 from .method import Method
+from .pacing.outlook import Outlook, outlook
+from .pacing.progress import Overall
+from .pacing.schedule import decided, paced
 from .report.overview import overview
 from .setup.assembly import assemble
 from .setup.look import describe_input, warn_if_seen, warn_of_overlap
@@ -28,23 +33,61 @@ from .workers.signals import Interrupted, deferring_signals
 
 @explaining_memory()
 def execute(config: Config, objects: dict[str, Any]) -> Path:
-    with (
-        joined(config.device, config.timeout) as workers,
-        globals_restored(),
-        repeatable(workers.device.type == "cuda"),
-    ):
+    began = time.monotonic()
+    with _joined(config) as workers:
         folder, run, method = assemble(config, objects, workers)
         if workers.on_first(lambda: folder.exists() and folder.is_complete()):
             say(f"{folder.path} is already finished.")
             return folder.path
         if "selection" not in workers.on_first(lambda: work_begun(folder)):
             workers.on_first(lambda: check_reach(method.target, config))
-        with ExitStack() as stack, deferring_signals(workers.stop):
-            workers.on_first(lambda: _take(folder, config, run, stack))
-            with _noting_failure(folder, workers, IN_MEMORY not in vars(config).values()):
-                status = _work(method, run, config, Stage(0, folder, workers))
+        first = Stage(0, folder, workers)
+        with _holding(first, config, run, decided(method, config, first, began, measure=False)):
+            method, shares = paced(method, config, first, began)
+            with closing(Overall(shares)) as overall:
+                status = _work(method, run, config, replace(first, overall=overall))
             workers.on_first(lambda: _conclude(folder, status))
         return folder.path
+
+
+@explaining_memory()
+def look_ahead(config: Config) -> Outlook:
+    """Opens the run's folder and leaves its timings there, but begins none of its work."""
+    began = time.monotonic()
+    with _joined(config) as workers:
+        folder, run, method = assemble(config, {}, workers)
+        if "scoring" in workers.on_first(lambda: work_begun(folder)):
+            raise InputError(
+                f"The run in {folder.path} has begun. See it with inspect, or choose another --out."
+            )
+        spent, first = time.monotonic() - began, Stage(0, folder, workers)
+        with _holding(first, config, run, decided(method, config, first, began, measure=True)):
+            describe_input(run, config)
+            found = outlook(method, config, first, spent)
+            workers.on_first(lambda: folder.write_summary("paused"))
+        return found
+
+
+@contextmanager
+def _joined(config: Config) -> Iterator[Workers]:
+    with (
+        joined(config.device, config.timeout) as workers,
+        globals_restored(),
+        repeatable(workers.device.type == "cuda"),
+    ):
+        yield workers
+
+
+@contextmanager
+def _holding(first: Stage, config: Config, run: Run, timings: dict[str, float]) -> Iterator[None]:
+    """The folder is locked, has stage 0's `timings`, and is told how the work ends."""
+    folder, workers = first.folder, first.workers
+    with ExitStack() as stack, deferring_signals(workers.stop):
+        workers.on_first(lambda: _take(folder, config, run, stack))
+        with _noting_failure(folder, workers, IN_MEMORY not in vars(config).values()):
+            if timings != (stored := first.manifest().timings):
+                first.add({}, timings=timings | stored)
+            yield
 
 
 def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack) -> None:
@@ -72,7 +115,7 @@ def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
     task.warn_of_start(start.val_top1)
     warn_if_seen(start, run)
     results = results or [start]
-    return method.prune(Stage(len(results) - 1, first.folder, first.workers), results, config.stop_after)
+    return method.prune(replace(first, number=len(results) - 1), results, config.stop_after)
 
 
 @contextmanager

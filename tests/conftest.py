@@ -7,7 +7,9 @@ import pytest
 import torch
 from harness import QUICK, write_digits
 from hypothesis import settings
+from toys import macs_of
 
+from infoprune.runtimes.timing import Clock, Timing
 from infoprune.stages import run
 from infoprune.stages.cli import main
 from infoprune.stages.steps import measurement
@@ -79,3 +81,14 @@ def trained(finished, digits):
     """Settings that start from trained weights."""
     weights = finished / "stage_00" / "model.safetensors"
     return QUICK | {"model": "resnet20", "weights": weights, "data": digits, "train_epochs": None}
+
+
+@pytest.fixture
+def counted_clock(monkeypatch):
+    """A runtime in which a model's time is its MACs and a fixed part, which the table of layers overlooks."""
+
+    def time_served(_clock, served, _seconds):
+        return Timing([macs_of(*each) / 1e6 + 0.4 for each in served], (1, 1))
+
+    monkeypatch.setattr(Clock, "time_served", time_served)
+    monkeypatch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.macs / 5e5 for each in layers])

@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 
 from ..errors import InputError
 from .migrations import FORMAT_VERSION, migrated
-from .records import ARRAYS, Cut, LogRow, Manifest, Price, Result, Run, Summary
+from .records import ARRAYS, Changed, Cut, LogRow, Manifest, Price, Result, Run, Summary
 
 T = TypeVar("T")
 _adapter: Any = cache(TypeAdapter)
@@ -83,6 +83,13 @@ class RunFiles:
 
     def prices(self, stage: int) -> list[Price]:
         return _adapter(list[Price]).validate_json(self.read(stage, "prices.json"))
+
+    def changed(self, stage: int) -> list[Changed]:
+        return _adapter(list[Changed]).validate_json(self.read(stage, "changed.json"))
+
+    def layers(self, stage: int) -> dict[str, int]:
+        """Each module's own MACs, in forward order."""
+        return _adapter(dict[str, int]).validate_json(self.read(stage, "layers.json"))
 
     def channels(self, stage: int) -> dict[str, np.ndarray]:
         return dict(np.load(io.BytesIO(self.read(stage, "channels.npz"))))

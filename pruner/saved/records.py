@@ -7,6 +7,8 @@ Origin = Literal["trained", "new head", "scratch"]
 Output = Literal["classes", "tokens", "embedding"]  # Logits per sample or per token, or a vector.
 Status = Literal["running", "paused", "interrupted", "failed", "finished"]
 
+INT8_ALONE = "int8 alone"  # Among stage 0's timings: the speed-up of the uncut model in int8.
+
 ARRAYS = {  # The type, and the number of axes.
     "scores.npy": ("float64", 2),
     "greedy.npy": ("float64", 2),
@@ -86,6 +88,17 @@ class Price:
     share: float  # Of the model's cost, which it would save on its own.
     saved: float  # The same in what the target counts: milliseconds, MACs or parameters.
     chosen: bool
+
+
+@dataclass(frozen=True)
+class Changed:
+    """An entry of `changed.json`: a sample that a stage answers otherwise than stage 0."""
+
+    sample: str
+    label: int
+    before: int
+    after: int
+    thumbnail: str | None  # A JPEG, in base64.
 
 
 @dataclass(frozen=True)

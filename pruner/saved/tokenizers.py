@@ -7,8 +7,6 @@ from typing import Any
 from ..errors import import_extra
 from .files import RunFiles
 
-_OWN_FILES = ("plan.json", "model.safetensors", "train_log.csv", "predictions.npy", "agreement.npy")
-
 
 def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory() as folder:
@@ -17,7 +15,7 @@ def tokenizer_files(tokenizer: Any) -> dict[str, bytes]:
 
 
 def load_tokenizer(files: RunFiles) -> Any:
-    for name in files.manifest(0).files.keys() - _OWN_FILES:
+    for name in files.manifest(0).files.keys() - {"model.safetensors"}:
         files.read(0, name)  # Refuses a damaged one.
     factory = import_extra("transformers", "hf").AutoTokenizer
     return factory.from_pretrained(files.stage_path(0), trust_remote_code=False)

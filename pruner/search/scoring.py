@@ -61,7 +61,8 @@ class Scorer:
         self.segments = split_into_segments(self.model, structure, example)
         self.chunk: int | None = frozen.chunk
         repeated = any(structure.graph.calls[each.site.module] > 1 for each in structure.branches.values())
-        if repeated or max(map(len, self.segments.branches)) > _MOST_OPEN_BRANCHES:
+        is_pooled = mask_of(example) is not None  # Which leaves little to hold.
+        if repeated or (max(map(len, self.segments.branches)) > _MOST_OPEN_BRANCHES and not is_pooled):
             self.chunk = None
 
     def __call__(self, inputs: Inputs, labels: Tensor) -> np.ndarray:

@@ -101,6 +101,13 @@ class Graph:
         return sum(op.macs for op in self.ops)
 
     @property
+    def macs_by_module(self) -> dict[str, int]:
+        counts = Counter[str]()
+        for op in self.ops:
+            counts.update({op.module: op.macs} if op.macs else {})
+        return dict(counts)
+
+    @property
     def params(self) -> int:
         return sum(self.sizes.values())
 

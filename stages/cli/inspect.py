@@ -14,7 +14,8 @@ from infoprune.saved.records import Price
 from infoprune.search.rules import RULES
 
 from ..config.forms import is_protected
-from ..console import count, figure, table
+from ..console import as_text, count, figure, table
+from ..report.comparison import as_json, as_table, compared
 from ..report.moves import CHANNEL_COLUMNS, PRICE_COLUMNS, channel_cells, price_cells, priced_stages
 from ..report.overview import Overview, describe, overview
 from ..report.scores import Row, score_rows, scored_stages
@@ -26,7 +27,16 @@ _PREVIEWED = ("ckmeans", "rank")
 def main(arguments: Namespace) -> None:
     if arguments.json and arguments.csv:
         raise InputError("Give --json or --csv, not both.")
-    path = Path(arguments.folder)
+    if len(arguments.folders) == 1:
+        _show_one(Path(arguments.folders[0]), arguments)
+    elif arguments.csv or arguments.stage is not None or arguments.preview is not None:
+        raise InputError("--csv, --stage and --remove are for one run at a time.")
+    else:
+        comparison = compared([RunFolder(each) for each in arguments.folders])
+        print(json.dumps(as_json(comparison)) if arguments.json else as_table(comparison))
+
+
+def _show_one(path: Path, arguments: Namespace) -> None:
     view: Overview | None = None
     keep: list[str] = []
     stages: dict[int | None, list[Row]]
@@ -124,5 +134,4 @@ def _print_csv(stages: dict[int | None, list[Row]]) -> None:
     writer = csv.DictWriter(sys.stdout, list(rows[-1]) if rows else ["stage", "name"], lineterminator="\n")
     writer.writeheader()
     for row in rows:
-        # A spreadsheet would run a cell such as =1+1; the apostrophe keeps it text.
-        writer.writerow(row | {"name": f"'{row['name']}"} if row["name"][:1] in "=+-@\t\r" else row)
+        writer.writerow(row | {"name": as_text(row["name"])})

@@ -12,10 +12,12 @@ from ..config.settings import GROUPS, DataSettings, ModelSettings
 
 _COMMANDS = {
     "run": "prune a model stage by stage; with no flags, a demo on digits",
+    "plan": "show the speed-ups within reach and how long a run would take, with no retraining",
     "resume": "continue a run from its stored settings",
     "units": "list a model's units and their cost, and what each move can cut",
     "evaluate": "measure accuracy, size and latency",
-    "inspect": "show a run's status, stages and scores",
+    "predict": "classify files, folders, tables or texts with a run's result",
+    "inspect": "show a run's status, stages and scores, or several runs side by side",
     "report": "write a run's report.html",
     "export": "write a checked ONNX or torch.export file, or a folder for transformers",
 }
@@ -47,13 +49,17 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
         name: subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in _COMMANDS.items()
     }
-    for name in ("resume", "report", "export"):
+    for name in ("resume", "report", "export", "predict"):
         commands[name].add_argument("folder", metavar="DIR", help="the run folder")
     commands["evaluate"].add_argument(
         "folder", metavar="DIR", nargs="?", help="a run folder, or give --model"
     )
-    commands["inspect"].add_argument("folder", metavar="DIR|scores.npy")
-    for name in ("run", "resume"):
+    commands["inspect"].add_argument("folders", metavar="DIR|scores.npy", nargs="+")
+    commands["predict"].add_argument(
+        "inputs", metavar="INPUT", nargs="+", help="a file, folder, table or text"
+    )
+    _add_settings(commands["predict"], ["architecture", "input_column"])
+    for name in ("run", "plan", "resume"):
         commands[name].add_argument("--config", metavar="FILE.toml", help="settings, which flags override")
         for group in GROUPS:
             names = [each for each in group.model_fields if (name, each) != ("resume", "out")]
@@ -62,9 +68,9 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     measuring = ["seed", "device", "latency_batch", "runtime", "latency_threads", "loader_workers"]
     _add_settings(commands["evaluate"], [*ModelSettings.model_fields, *DataSettings.model_fields, *measuring])
     _add_settings(commands["export"], ["architecture", "latency_threads"])
-    for name in ("evaluate", "inspect", "export"):
+    for name in ("evaluate", "inspect", "export", "predict"):
         commands[name].add_argument("--stage", type=int, metavar="N", help="that stage only")
-    for name in ("units", "evaluate", "inspect"):
+    for name in ("plan", "units", "evaluate", "inspect", "predict"):
         commands[name].add_argument("--json", action="store_true", help="print only JSON")
     commands["inspect"].add_argument("--csv", action="store_true", help="print the unit tables as CSV")
     commands["inspect"].add_argument(

@@ -26,6 +26,12 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def shown(value: Any) -> str:
+    if value is None:
+        return "not set"
+    return " ".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
+
+
 def is_protected(unit: str, patterns: Iterable[str]) -> bool:
     """Whether `--keep` covers a unit. A block's or group's name covers all the units in it."""
     return any(fnmatchcase(unit, pattern) or fnmatchcase(unit, f"{pattern}.*") for pattern in patterns)

@@ -76,6 +76,8 @@ def _check_conflicts(config: Config) -> None:
         raise InputError(
             f"--quantize int8 makes a file for ONNX Runtime, so it cannot go with --runtime {config.runtime}."
         )
+    if config.minutes and config.epochs is not None:
+        raise InputError("Give --minutes or --epochs, not both: the budget sets the epochs.")
     if config.shift_layers and config.quantize != "shift":
         raise InputError("--shift-layers needs --quantize shift.")
 
@@ -84,6 +86,7 @@ def overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     """`base` with `changes`. A new target replaces the old one, and a preset the settings it covers."""
     replaced = set(PRESETS.get(changes.get("preset") or "", {}))
     replaced |= set(_TARGETS) if any(changes.get(name) is not None for name in _TARGETS) else set()
+    replaced |= {"epochs", "minutes"} if changes.keys() & {"epochs", "minutes"} else set()
     return {name: value for name, value in base.items() if name not in replaced} | dict(changes)
 
 

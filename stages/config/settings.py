@@ -169,6 +169,9 @@ class TrainingSettings(_Settings):
         "retraining epochs over all stages; 0 refits in closed form instead; "
         "where moves are priced, it follows the size of the data unless this is given",
     )
+    minutes: PositiveFloat | None = setting(
+        None, "scoring", "a budget for the whole run, in place of --epochs", "M"
+    )
     distill: StrictBool = setting(
         True, "retraining", "learn from the original model's logits and feature maps"
     )
@@ -257,6 +260,6 @@ def implied(given: Mapping[str, Any]) -> dict[str, Any]:
         found["optimizer"] = None  # Left to what the model reads.
     if given.get("quantize") == "int8":
         found["runtime"] = "onnx"
-    if Config.model_construct(**found | dict(given)).mixes_moves:
-        found["epochs"] = None  # Left to the size of the data.
+    if given.get("minutes") or Config.model_construct(**found | dict(given)).mixes_moves:
+        found["epochs"] = None  # Left to the budget, or the size of the data.
     return found

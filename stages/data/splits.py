@@ -56,6 +56,10 @@ class Samples(ABC, Generic[Taken]):
         """Channels, height and width, if they are images of one size."""
         return None
 
+    def describe(self, row: int) -> str:
+        """What a person would know the sample by."""
+        return f"number {row}"
+
     @abstractmethod
     def fingerprint(self) -> str:
         """Follows the content, not where it is kept."""

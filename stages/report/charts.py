@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 import warnings
 
 import matplotlib
@@ -11,10 +12,12 @@ from matplotlib.figure import Figure
 
 from infoprune.saved.records import LogRow, Result
 
+from .layers import LayerShares
 from .scores import Row
 
 KEPT = "#3d6fa8"
 _REMOVED = ("#c8452f", "#b8740a", "#8d4fa8", "#2a8577", "#b5487e", "#6b7524")
+_MOVES = {"kept": KEPT, "size": "#c9d1db", "width": "#e0a030", "rank": "#8d4fa8", "depth": "#c8452f"}
 _WIDTH = 9.6
 _MOST_LABELS = 60
 
@@ -41,6 +44,26 @@ def _svg(figure: Figure, name: str) -> str:
     return "<svg" + buffer.getvalue().partition("<svg")[2]
 
 
+def layers_chart(layers: list[LayerShares]) -> str:
+    shared = os.path.commonprefix([each.name for each in layers[:-2]]).rpartition(".")[0]  # noqa: RUF071
+    labels = [each.name.removeprefix(shared).lstrip(".") for each in layers]
+    figure, (axes,) = _panels(1, 1, 2.6 + 0.06 * max(map(len, labels)))
+    below = np.zeros(len(layers))
+    for move, colour in _MOVES.items():
+        if (heights := np.array([each.macs[move] / 1e6 for each in layers])).any():
+            axes.bar(range(len(layers)), heights, bottom=below, color=colour, label=move)
+            below += heights
+    _label_bars(axes, labels)
+    axes.set(ylabel="MACs (millions)", xlim=(-1, len(layers)))
+    figure.legend(loc="outside upper center", ncols=len(_MOVES), frameon=False)
+    return _svg(figure, "layers")
+
+
+def _label_bars(axes: Axes, labels: list[str]) -> None:
+    every = math.ceil(len(labels) / _MOST_LABELS)
+    axes.set_xticks(range(0, len(labels), every), labels[::every], rotation=90, fontsize=8, parse_math=False)
+
+
 def scores_chart(stages: dict[int, list[Row]], labels: list[str]) -> str:
     figure, panels = _panels(
         len(stages), 1, 1.7 * len(stages) + 0.4 + 0.06 * max(map(len, labels)), sharex=True
@@ -55,10 +78,7 @@ def scores_chart(stages: dict[int, list[Row]], labels: list[str]) -> str:
         )
         axes.set_ylabel(f"stage {stage}")
         axes.set_xlim(-1, len(rows))
-    every = math.ceil(len(labels) / _MOST_LABELS)
-    panels[-1].set_xticks(
-        range(0, len(labels), every), labels[::every], rotation=90, fontsize=8, parse_math=False
-    )
+    _label_bars(panels[-1], labels)
     return _svg(figure, "scores")
 
 
@@ -73,7 +93,9 @@ def trade_off_chart(results: list[Result], metric: str) -> str:
         for key, name, colour in (("val_top1", "validation", "#98a4b3"), ("test_top1", "test", KEPT)):
             if getattr(results[0], key) is not None:
                 accuracies = [getattr(result, key) for result in results]
-                axes.plot(cost, accuracies, "o-", color=colour, label=name)
+                held = [(cost[each.stage], getattr(each, key)) for each in results if each.held]
+                axes.plot(*zip(*held, strict=True), "o-", color=colour, label=name)
+                axes.plot(cost, accuracies, "o", color=colour, fillstyle="none")
         for stage, point in enumerate(zip(cost, accuracies, strict=True)):
             axes.annotate(str(stage), point, xytext=(0, 6), textcoords="offset points", ha="center")
         axes.set(xlabel=label, ylabel=f"{metric} (%)", xlim=(0, 1.08 * max(cost)))

@@ -16,9 +16,10 @@ from ..console import count, counted
 from ..store.atomic import write_atomically
 from ..store.folder import RunFolder
 from . import charts
+from .layers import layer_shares
 from .moves import PRICE_COLUMNS, price_cells, priced_stages
 from .overview import overview
-from .scores import scored_stages
+from .scores import Row, scored_stages
 
 _MOST_CLASSES = 10
 
@@ -36,6 +37,7 @@ def write_report(folder: RunFolder, status: Status | None = None) -> Path:
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
     templates.globals.update(charts=charts, count=count, counted=counted)
+    stage = view.result_stage
     page = templates.get_template("page.html").render(
         run=run,
         view=view,
@@ -46,13 +48,22 @@ def write_report(folder: RunFolder, status: Status | None = None) -> Path:
         labels=labels,
         prices={stage: price_cells(folder.prices(stage)) for stage in priced_stages(folder)},
         price_columns=PRICE_COLUMNS,
+        greedy=_greedy_steps(scores),
+        layers=layer_shares(folder, view.stages[stage]) if stage else [],
+        changed=folder.changed(stage) if stage and folder.has(stage, "changed.json") else [],
         groups=groupby(units, lambda unit: unit[1].rpartition(".")[0]),
         logs={each.stage: log for each in view.stages if (log := folder.log(each.stage))},
-        class_losses=_class_losses(folder, view.result_stage, run.classes) if view.result_stage else None,
+        class_losses=_class_losses(folder, stage, run.classes) if stage else None,
         command=_command(config),
     )
     write_atomically(folder.path / "report.html", page.encode("utf-8", "backslashreplace"))
     return folder.path / "report.html"
+
+
+def _greedy_steps(scores: dict[int, list[Row]]) -> list[tuple[object, ...]]:
+    steps = [(stage, row) for stage, rows in scores.items() for row in rows if row["greedy_step"]]
+    steps.sort(key=lambda each: (each[0], each[1]["greedy_step"]))
+    return [(row["name"], stage, count(row["macs"]), f"{row['greedy_loss']:#.3g}") for stage, row in steps]
 
 
 def _class_losses(folder: RunFolder, stage: int, classes: list[str]) -> list[tuple[object, ...]] | None:

@@ -31,7 +31,7 @@ from ..method import Method
 from ..steps.cutting import Cutter
 from ..steps.measurement import Measurement
 from ..steps.quantisation import Quantisation
-from ..steps.recovery import Recovery, Shifting
+from ..steps.recovery import Recovery, Shifting, starting_epochs
 from ..steps.scoring import Scoring
 from ..steps.search import Search
 from ..steps.selection import Selection
@@ -156,7 +156,16 @@ def _method(
     if config.quantize == "shift":
         epochs /= 2 if target.stages else 1
         shifting = Shifting(epochs, config.shift_layers)
-    recovery = Recovery(trainer, original, structure, run.origin, target, epochs, shifting)
+    recovery = Recovery(
+        trainer,
+        original,
+        structure,
+        run.origin,
+        target,
+        starting_epochs(trainer, run.origin),
+        epochs,
+        shifting,
+    )
     int8 = (
         Quantisation(config.seed, task, train, recovery, run.matches) if config.quantize == "int8" else None
     )

@@ -20,14 +20,22 @@ from ..data.feed import Feed
 from ..store.stage import Stage
 from ..workers.seeds import Draw, generator
 
-_SAMPLES = 256
+_IMAGES = 256
 _BATCH = 16
+
+
+def observed_count(feed: Feed, images: int = _IMAGES) -> tuple[int, int]:
+    """The samples that moments come from, and the rows that they give. A text gives fewer than an image."""
+    each = PLACES_PER_SAMPLE if feed.lengths is None else min(PLACES_PER_SAMPLE, feed.lengths.mean())
+    count = min(len(feed), images * math.ceil(PLACES_PER_SAMPLE / each))
+    return count, round(count * each)
 
 
 @dataclass(frozen=True)
 class Cutter:
     seed: int
     feed: Feed
+    images: int = _IMAGES
 
     def __call__(self, stage: Stage, model: nn.Module, cuts: list[Cut]) -> nn.Module:
         for cut in cuts:
@@ -49,9 +57,7 @@ class Cutter:
     ) -> None:
         """Give the moves, which share one model, their moments. Each worker sums some of the batches."""
         workers, model = stage.workers, places[0][0].model
-        # A short text gives fewer rows than an image.
-        lengths = self.feed.lengths
-        count = _SAMPLES if lengths is None else _SAMPLES * math.ceil(PLACES_PER_SAMPLE / lengths.mean())
+        count = observed_count(self.feed, self.images)[0]
         chosen = generator(self.seed, Draw.MOMENTS, stage.number).permutation(len(self.feed))[:count]
         chosen = chosen[self.feed.by_length(chosen)]
         parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]

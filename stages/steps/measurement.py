@@ -9,7 +9,7 @@ from torch import nn
 from infoprune.forward.resizing import as_taken, input_size
 from infoprune.quantise.shift import BITS
 from infoprune.runtimes.timing import Served, Timing
-from infoprune.saved.records import Cut, Int8, Result, Shift, removed_by
+from infoprune.saved.records import INT8_ALONE, Cut, Int8, Result, Shift, removed_by
 from infoprune.structure.graph import record_graph
 
 from ..console import count, say
@@ -18,6 +18,7 @@ from ..data.images.preprocessing import shrunk
 from ..store.stage import Stage
 from ..tasks import Task
 from ..tasks.evaluation import Evaluation, evaluate, evaluate_file
+from .changes import changed_samples
 from .quantisation import Quantisation
 from .recovery import Training
 from .target import Target
@@ -40,6 +41,7 @@ class Measurement:
     def __call__(
         self, stage: Stage, model: nn.Module, plan: list[Cut], training: Training, earlier: list[Result]
     ) -> Result:
+        stage.is_at("measurement")
         _flush_denormals(model)
         workers, title = stage.workers, f"Stage {stage.number}"
         feeds = {
@@ -50,7 +52,7 @@ class Measurement:
             for name, feed in feeds.items()
         }
         graph = record_graph(model, as_taken(model, feeds["val"].example()))
-        files: dict[str, Any] = {"plan.json": plan}
+        files: dict[str, Any] = {"plan.json": plan, "layers.json": graph.macs_by_module}
         int8 = None
         if self.quantise and earlier:
             files["model.onnx"], timing, measured, int8 = self._quantised(stage, model, feeds, measured)
@@ -76,6 +78,11 @@ class Measurement:
         result = replace(result, held=not earlier or self._holds(result, earlier[0]))
         reported = list(measured)[-1]
         files |= self.task.files(measured[reported].answers, feeds[reported].labels)
+        if earlier and "predictions.npy" in files:
+            before = replace(stage, number=0).array("predictions.npy")
+            files["changed.json"] = changed_samples(feeds[reported], before, files["predictions.npy"])
+        if not earlier and self.target.stopwatch.clock.runtime == "onnx":
+            stage.timing(INT8_ALONE, self.target.stopwatch.int8_alone)
         is_last = bool(result.shift) if self.ends_in_shifts else self.target.ends_with([*earlier, result])
         stage.finish(model, training.log, files, result, is_last)
         say(f"{title}: validation {self.task.metric_name} {result.val_top1:.2f}, {count(graph.macs)} MACs")

@@ -1,6 +1,7 @@
 """Giving a stage's model its weights: stage 0's training, and later stages' retraining or refit."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -52,6 +53,11 @@ class Shifting(NamedTuple):
     last: int | None  # How many layers, counted from the output; None for all.
 
 
+def starting_epochs(trainer: Trainer, origin: Origin) -> float:
+    usual = _STARTING_EPOCHS | (_STARTING_EPOCHS_FOR_PHOTOS if trainer.photos else {})
+    return usual[origin] if trainer.settings.train_epochs is None else trainer.settings.train_epochs
+
+
 @dataclass(frozen=True)
 class Recovery:
     trainer: Trainer
@@ -59,14 +65,15 @@ class Recovery:
     structure: Structure  # Of the original.
     origin: Origin
     target: Target
+    start_epochs: float
     epochs: float  # For all cuts together.
     shifting: Shifting | None = None
+    # Under a budget: a stage's epochs, from the number of later trainings and a way to time a step.
+    epochs_in_time: Callable[[Stage, int, Callable[[], tuple[float, float]]], float] | None = None
 
     def train_start(self, stage: Stage) -> Training:
         trainer, settings, model = self.trainer, self.trainer.settings, self.original
-        usual = _STARTING_EPOCHS | (_STARTING_EPOCHS_FOR_PHOTOS if trainer.photos else {})
-        epochs = usual[self.origin] if settings.train_epochs is None else settings.train_epochs
-        new_head = None
+        epochs, new_head = self.start_epochs, None
         if self.origin == "new head":
             classes = len(trainer.task.classes)
             say(f"Stage 0: the hub model knows other classes, so it gets a new head for these {classes}")
@@ -85,15 +92,25 @@ class Recovery:
         return Training(epochs, trainer.train(stage, model, recipe, prepare=new_head))
 
     def retrain(self, stage: Stage, model: nn.Module, plan: list[Cut], earlier: list[Result]) -> Training:
-        epochs = self.target.epochs(self.epochs, stage, removed_by(plan), earlier)
         say(f"Stage {stage.number}: {plan_in_words(plan, len(self.structure.branches))}")
+        if self.epochs_in_time:
+            later = self.target.stages_after(stage, removed_by(plan))
+            is_extra, later = later < 0, max(0, later) + bool(self.shifting)
+            epochs = self.epochs_in_time(stage, later, partial(self.step_seconds, stage, model))
+        else:
+            is_extra = self.target.is_extra(self.epochs, earlier)
+            epochs = self.target.epochs(self.epochs, stage, removed_by(plan), earlier)
         # An extra stage is too short to recover from the full rate.
-        pace = _EXTRA_RATE if self.target.is_extra(self.epochs, earlier) else 1.0
-        return Training(epochs, self.recover(stage, model, epochs, pace))
+        return Training(epochs, self.recover(stage, model, epochs, _EXTRA_RATE if is_extra else 1.0))
+
+    def step_seconds(self, stage: Stage, model: nn.Module, taught: bool = True) -> tuple[float, float]:
+        return self.trainer.step_seconds(stage, model, self._recipe(1, 1), self._teacher if taught else None)
 
     def train_shifts(self, stage: Stage, model: nn.Module) -> Training:
         assert self.shifting
         epochs, last = self.shifting
+        if self.epochs_in_time:
+            epochs = self.epochs_in_time(stage, 0, partial(self.step_seconds, stage, model))
         layers = shift_layers(model, record_graph(model, self.trainer.feed.example()))[-(last or 0) :]
         say(f"Stage {stage.number}: rounding {counted(len(layers), 'layer')} to powers of two")
         with trained_as_shifts(model, layers):

@@ -66,4 +66,5 @@ class Scoring:
                 rows = np.concatenate([rows, workers.share(numbers, score_round, len(scorer.names))])
                 checkpoints.save(len(rows), {"rows": torch.from_numpy(rows)})
                 bar.update(len(numbers))
+                stage.is_at("search", 0.25 * len(rows) / rounds)
         return rows

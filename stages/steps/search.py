@@ -1,7 +1,7 @@
 """Choosing a stage's mix of moves: cost and price each option, and confirm the best set as a whole."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -49,6 +49,10 @@ _FEWEST_IMAGES = 32
 _TRIALS_PER_SAVE = 8
 
 
+def trial_size(round_size: int, trials: int) -> int:
+    return min(round_size, max(_FEWEST_IMAGES, round_size * _TRIALS_AT_FULL_SIZE // max(1, trials)))
+
+
 @dataclass(frozen=True)
 class Search:
     settings: PruningSettings
@@ -65,14 +69,7 @@ class Search:
         if "plan.json" in stage.manifest().files:
             return stage.plan()[len(before) :]
         say(f"Stage {stage.number}: pricing the moves")
-        trial_model, example = copied(model).eval(), as_taken(model, self.cutter.feed.example())
-        layout = to_fastest_layout(trial_model, example)
-        moves = moves_on(trial_model, example, self.settings.shrink)
-        effects = open_effects(moves, partial(is_protected, patterns=self.settings.keep or ()))
-        costs, whole, now = self._costs(stage, model, next(iter(moves.values())), effects, earlier[0])
-        menu = Menu(moves, effects, costs)
-        losses = self._losses(stage, menu, layout) if menu.places else {}
-
+        menu, losses, whole, now = self._priced(stage, model, earlier[0], is_uncut=not before)
         aim = self.target.aim(earlier)
         assert aim
         low, high = _TIMED_WINDOW if self.target.kind == "speedup" else _COUNTED_WINDOW
@@ -92,8 +89,47 @@ class Search:
         )
         return cuts
 
+    def preview(
+        self, stage: Stage, model: nn.Module, aims: list[float]
+    ) -> list[tuple[list[Cut], float, float]]:
+        """For each speed-up that the moves come near: the cuts, as timed once, and their price."""
+        forget = partial(
+            stage.workers.on_first, partial(stage.folder.drop_progress, stage.number, "selection")
+        )
+        forget()
+        menu, losses, _, now = self._priced(stage, model, None, is_uncut=True)
+        forget()
+        found, knapsack = {}, Knapsack(menu, losses)
+        for aim in (aim for aim in aims if aim > now):
+            if (chosen := tuple(knapsack.cheapest(now / aim))) and chosen not in found:
+                cuts = menu.cuts(chosen)
+                found[chosen] = (
+                    cuts,
+                    self._gain(stage, model, None, cuts),
+                    sum(losses[each] for each in chosen),
+                )
+        return list(found.values())
+
+    def _priced(
+        self, stage: Stage, model: nn.Module, start: Result | None, is_uncut: bool
+    ) -> tuple[Menu, dict[Option, float], float, float]:
+        """The options and their losses, and then as `_costs`. A counted cost needs `start`."""
+        trial_model, example = copied(model).eval(), as_taken(model, self.cutter.feed.example())
+        layout = to_fastest_layout(trial_model, example)
+        moves = moves_on(trial_model, example, self.settings.shrink)
+        effects = open_effects(moves, partial(is_protected, patterns=self.settings.keep or ()))
+        costs, whole, now = self._costs(stage, model, next(iter(moves.values())), effects, start, is_uncut)
+        menu = Menu(moves, effects, costs)
+        return menu, self._losses(stage, menu, layout) if menu.places else {}, whole, now
+
     def _costs(
-        self, stage: Stage, model: nn.Module, move: Move, effects: dict[Option, Effect], start: Result
+        self,
+        stage: Stage,
+        model: nn.Module,
+        move: Move,
+        effects: dict[Option, Effect],
+        start: Result | None,
+        is_uncut: bool,
     ) -> tuple[Costs, float, float]:
         """Also the model's whole cost, and the factor by which that is below the starting model's."""
         kind, stopwatch, graph = self.target.kind, self.target.stopwatch, move.structure.graph
@@ -105,7 +141,16 @@ class Search:
             )
         shapes = shapes_in(move.layers, effects)
 
+        keys = [f"{stopwatch.conditions}: {each}" for each in ("ms", "speed-up", *shapes)]
+        # A plan, or an earlier try, may have timed the uncut model's layers.
+        earlier = [
+            replace(stage, number=number).manifest().timings for number in range(stage.number * is_uncut)
+        ]
+        known = next((each for each in earlier if each.keys() >= set(keys)), None)
+
         def measure() -> list[float]:
+            if known:
+                return [known[key] for key in keys]
             timings = stopwatch.timings(model)
             best = max(timings, key=lambda timing: timing.speedup)
             table = stopwatch.clock.time_layers(
@@ -113,7 +158,6 @@ class Search:
             )
             return [best.ms[-1], best.speedup, *table]
 
-        keys = [f"{stopwatch.conditions}: {each}" for each in ("ms", "speed-up", *shapes)]
         whole, now, *table = stage.timings(keys, measure)
         return timed_costs(graph, move.layers, dict(zip(shapes, table, strict=True)), whole), whole, now
 
@@ -121,8 +165,7 @@ class Search:
         feed, workers = self.cutter.feed, stage.workers
         self.cutter.observe(stage, [(menu.moves[place.move], place.name) for place in menu.places], layout)
         options, chance = trial_options(menu), generator(self.seed, Draw.GREEDY, stage.number)
-        size = self.settings.round_size
-        size = min(size, max(_FEWEST_IMAGES, size * _TRIALS_AT_FULL_SIZE // len(options)))
+        size = trial_size(self.settings.round_size, len(options))
         images, labels = feed.batch(chance.permutation(draw_round(feed.labels, size, chance)))
         images = in_layout(as_taken(next(iter(menu.moves.values())).model, images), layout)
         trials = Trials(menu.moves, (images, labels), ESTIMATORS[self.settings.score])
@@ -137,9 +180,10 @@ class Search:
                 rows = np.concatenate([rows, workers.share(some, trials, 2)])
                 checkpoints.save(len(rows), {"rows": torch.from_numpy(rows)})
                 bar.update(len(some))
+                stage.is_at("search", 0.4 + 0.4 * len(rows) / len(options))
         return prices(menu, options, rows)
 
-    def _gain(self, stage: Stage, model: nn.Module, start: Result, cuts: list[Cut]) -> float:
+    def _gain(self, stage: Stage, model: nn.Module, start: Result | None, cuts: list[Cut]) -> float:
         kind, stopwatch, example = self.target.kind, self.target.stopwatch, self.cutter.feed.example()
         if kind != "speedup":
             cut = replay(model, cuts, example)

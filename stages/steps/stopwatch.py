@@ -5,6 +5,7 @@ from functools import cached_property
 
 from torch import nn
 
+from infoprune.errors import RunError
 from infoprune.forward.inputs import Inputs
 from infoprune.runtimes.timing import Clock, Served, Timing
 
@@ -36,6 +37,13 @@ class Stopwatch:
         served = self.clock.serve(model, self.example)
         forms = [served, quantised_for_timing(served)] if self.int8 else [served]
         return [self.against_start(each, DECISION_SECONDS) for each in forms]
+
+    def int8_alone(self) -> float:
+        """The uncut model's speed-up in int8, or 1 if the quantiser cannot take it."""
+        try:
+            return self.against_start(quantised_for_timing(self.start), DECISION_SECONDS / 2).speedup
+        except RunError:
+            return 1.0
 
     def speedup(self, model: nn.Module) -> float:
         """In the faster form, since that is the one that a stage keeps."""

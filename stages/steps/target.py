@@ -27,6 +27,11 @@ class Target(ABC):
     stages: int
     stopwatch: Stopwatch
 
+    @property
+    def first_cut(self) -> int:
+        """The number of the first stage that cuts."""
+        return 1
+
     @abstractmethod
     def ends_with(self, results: list[Result]) -> bool:
         """Whether these finished stages leave nothing more to cut."""
@@ -42,6 +47,11 @@ class Target(ABC):
             say(f"Stage {stage.number} is extra: the final weights were timed short of the speed-up")
             return total * _EXTRA_STAGE_SHARE
         return left if self._is_final(stage, removed) else total / self.stages
+
+    def stages_after(self, stage: Stage, removed: list[str]) -> int:
+        """How many more cuts are foreseen. Negative for an extra stage."""
+        later = self.first_cut + self.stages - 1 - stage.number
+        return 0 if later > 0 and self.first_cut == 1 and self._is_final(stage, removed) else later
 
     def is_extra(self, total: float, earlier: list[Result]) -> bool:
         """Whether the stages so far have used up the epochs."""
@@ -90,6 +100,10 @@ class CostTarget(Target):
 
     is_guarded: bool = False  # By --max-drop. Each stage is then a try, made on the last one that held.
     starts_uncut: bool = False  # The first stage only quantises, so that there is a file to fall back on.
+
+    @property
+    def first_cut(self) -> int:
+        return 1 + self.starts_uncut
 
     def aim(self, results: list[Result]) -> float | None:
         """The factor that the next cut should reach, or None if there is no next one."""

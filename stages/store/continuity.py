@@ -7,7 +7,7 @@ from infoprune.errors import InputError
 from infoprune.saved.loading import version_hint
 from infoprune.saved.records import Run
 
-from ..config.forms import FIELDS, as_record, flag
+from ..config.forms import FIELDS, as_record, flag, shown
 from ..config.settings import Config, usual_optimizer
 from ..console import warn
 from .folder import RunFolder
@@ -48,7 +48,7 @@ def stored_run(folder: RunFolder, config: Config) -> Run | None:
     _refuse(
         folder,
         [
-            f"{flag(name)} was {_shown(stored[name])}, now {_shown(now[name])}"
+            f"{flag(name)} was {shown(stored[name])}, now {shown(now[name])}"
             for name, field in FIELDS.items()
             if field["used_by"] in begun
             and name not in _PLACES
@@ -68,7 +68,7 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
     ]
     differences += [
         f"{flag('image_size' if name == 'size' else name) if name in ('size', 'mean', 'std') else name} "
-        f"was {_shown(value)}, now {_shown(getattr(record.preprocessing, name, None))}"
+        f"was {shown(value)}, now {shown(getattr(record.preprocessing, name, None))}"
         for name, value in vars(stored.preprocessing).items()
         if value != getattr(record.preprocessing, name, None) and name != "tensors"  # Those follow the data.
     ]
@@ -98,16 +98,6 @@ def _comparable(name: str, value: Any) -> Any:
     if name == "model" and value and os.path.isabs(value.removeprefix("hf:")):  # noqa: PTH117
         return value.rpartition(".py:")[2] if ".py:" in value else "a folder"  # Files may move.
     return value or "resnet20" if name == "model" else value
-
-
-def _shown(value: Any) -> str:
-    return (
-        "not set"
-        if value is None
-        else " ".join(map(str, value))
-        if isinstance(value, (list, tuple))
-        else str(value)
-    )
 
 
 def _refuse(folder: RunFolder, differences: list[str], hint: str = "") -> None:

@@ -83,8 +83,12 @@ class RunFolder(RunFiles):
     def progress_path(self, stage: int) -> Path:
         return self.stage_path(stage) / "progress"
 
-    def drop_progress(self, stage: int) -> None:
-        shutil.rmtree(self.progress_path(stage), ignore_errors=True)
+    def drop_progress(self, stage: int, kind: str | None = None) -> None:
+        """The checkpoints of one kind, or all."""
+        if kind is None:
+            shutil.rmtree(self.progress_path(stage), ignore_errors=True)
+        for path in self.progress_path(stage).glob(f"{kind}-*"):
+            path.unlink()
 
     def write_summary(self, status: Status, message: str | None = None) -> None:
         self._write_sealed(self.path / "summary.json", self._summary(status, message))

@@ -1,7 +1,7 @@
 """One stage's files, as every worker sees them. Only the first worker touches the disk."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import nn
 from infoprune.saved.records import Cut, LogRow, Manifest, Result
 from infoprune.sources.weights import plain_state
 
+from ..pacing.progress import Overall, Phase
 from ..workers.group import Workers
 from .checkpoints import Checkpoints
 from .encoding import encoded
@@ -22,9 +23,13 @@ class Stage:
     number: int
     folder: RunFolder
     workers: Workers
+    overall: Overall = field(default_factory=Overall)
 
     def next(self) -> "Stage":
-        return Stage(self.number + 1, self.folder, self.workers)
+        return replace(self, number=self.number + 1)
+
+    def is_at(self, phase: Phase, fraction: float = 0) -> None:
+        self.overall.at(self.number, phase, fraction)
 
     def manifest(self) -> Manifest:
         return self.workers.on_first(lambda: self.folder.manifest(self.number))

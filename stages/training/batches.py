@@ -41,6 +41,10 @@ class Batches:
     def per_epoch(self) -> int:
         return self.images // self.size
 
+    def usual_steps(self) -> list[int]:
+        """Those of the first epoch, with the most typical in their cost first."""
+        return list(range(self.per_epoch))
+
     def parts(self, rank: int, workers: int, accumulate: int) -> list[tuple[np.ndarray, float]]:
         """This worker's passes: positions within the step's batch, and their share of its loss.
 
@@ -87,6 +91,12 @@ class TextBatches(Batches):
     @property
     def per_epoch(self) -> int:
         return -(-self.images // self.size)
+
+    def usual_steps(self) -> list[int]:
+        assert self.lengths is not None
+        orders = self.orders(range(self.per_epoch), [np.arange(self.size)])
+        longest = np.array([self.lengths[each.positions].max() for each in orders])
+        return np.argsort(abs(longest - longest.mean()), kind="stable").tolist()
 
     @cached_property
     def _members(self) -> np.ndarray:

@@ -16,10 +16,12 @@ from ..tasks.evaluation import Pace, over_samples
 from ..workers.group import Workers
 from ..workers.seeds import Draw, generator
 
-_IMAGES_PER_CLASS = 50
+_PER_CLASS = 50
 
 
-def fit_head(model: nn.Module, graph: Graph, feed: Feed, seed: int, workers: Workers) -> None:
+def fit_head(
+    model: nn.Module, graph: Graph, feed: Feed, seed: int, workers: Workers, per_class: int = _PER_CLASS
+) -> None:
     """Logistic regression on the last linear layer's input. Other heads are left to fine-tuning."""
     from sklearn.exceptions import ConvergenceWarning
     from sklearn.linear_model import LogisticRegression
@@ -28,7 +30,7 @@ def fit_head(model: nn.Module, graph: Graph, feed: Feed, seed: int, workers: Wor
         return
     order = generator(seed, Draw.REFIT, 0).permutation(len(feed))
     chosen = np.concatenate(
-        [order[feed.labels[order] == label][:_IMAGES_PER_CLASS] for label in range(head.out_features)]
+        [order[feed.labels[order] == label][:per_class] for label in range(head.out_features)]
     )
     body = Frozen(model, graph, feed.example(), fold=False)
 

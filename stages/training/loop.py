@@ -1,27 +1,31 @@
 """The training loop of one stage, which can be stopped and resumed at any step."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import cycle
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from infoprune.errors import RunError
+from infoprune.forward.copying import copied
 from infoprune.forward.frozen import to_default_layout, to_fastest_layout
+from infoprune.forward.inputs import Inputs
 from infoprune.saved.records import LogRow
 from infoprune.sources.weights import State, plain_state
 from infoprune.structure.graph import Graph
 
 from ..config.settings import TrainingSettings
 from ..console import progress, say
-from ..data.feed import Feed
+from ..data.feed import Blended, Feed
 from ..store.stage import Stage
 from ..tasks import Task
 from ..tasks.evaluation import evaluate
-from ..workers.seeds import Draw, seed_globals
+from ..workers.group import Workers
+from ..workers.seeds import Draw, globals_restored, seed_globals
 from ..workers.signals import Interrupted
 from .batches import Batches, TextBatches, resolve_augment
 from .distill import Teacher
@@ -29,6 +33,7 @@ from .recipe import Recipe
 from .step import Stepper
 
 _BLENDED_SHARE = 0.8  # Of the steps. The last ones see images like those that will be served.
+_MOST_TIMED_STEPS, _STEP_TIMING_SECONDS = 12, 5.0
 _STEPS_PER_LOSS_READ = 20  # Reading a loss makes a GPU wait.
 
 
@@ -53,6 +58,41 @@ class Trainer:
     @property
     def reads_texts(self) -> bool:
         return self.feed.lengths is not None
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self._batches(0).per_epoch
+
+    def step_seconds(
+        self, stage: Stage, model: nn.Module, recipe: Recipe, teacher: Teacher | None
+    ) -> tuple[float, float]:
+        """In the first epoch and in later ones, as timed on a copy by this worker alone."""
+        model, batches, workers = copied(model), self._batches(stage.number), stage.workers
+        parts, shares = zip(
+            *batches.parts(workers.rank, workers.count, self.settings.accumulate), strict=True
+        )
+        batches = replace(
+            batches, blended_steps=batches.per_epoch if teacher and "zoom" in batches.augment else 0
+        )
+        with _without_word_tables(model if self.reads_texts else nn.Module()), globals_restored():
+            stepper, layout = self._stepper(model, recipe, teacher, Workers(workers.device))
+
+            def timed(step: int) -> float:
+                stream, began = (
+                    self._stream(batches, range(step, step + 1), parts, layout),
+                    time.perf_counter(),
+                )
+                float(stepper(stream, list(shares), 0))
+                return time.perf_counter() - began
+
+            steps = cycle(batches.usual_steps())
+            timed(next(steps))
+            pairs: list[tuple[float, float]] = []
+            while not pairs or (len(pairs) < _MOST_TIMED_STEPS and np.sum(pairs) < _STEP_TIMING_SECONDS):
+                first = timed(step := next(steps))
+                pairs.append((first, timed(step) if teacher and self.reads_texts else first))
+        first, later = np.median(pairs, 0).tolist()
+        return first, later
 
     def train(
         self,
@@ -84,11 +124,7 @@ class Trainer:
         saved = checkpoints.latest()
         if prepare and not saved:
             prepare()
-        layout = to_fastest_layout(model, self.feed.example())
-        optimizers = recipe.optimizers(model, self.graph.head)
-        stepper = Stepper(
-            model, optimizers, self.task, teacher, workers, settings.precision, self.graph.squashed
-        )
+        stepper, layout = self._stepper(model, recipe, teacher, workers)
         history = _History(**saved["history"]) if saved else _History()
         if saved:
             stepper.restore(saved)
@@ -96,8 +132,7 @@ class Trainer:
 
         parts, shares = zip(*batches.parts(workers.rank, workers.count, settings.accumulate), strict=True)
         remaining = range(len(history.losses), steps)
-        reader = self.feed.roomy if "zoom" in batches.augment else None
-        stream = self.feed.batches(batches.orders(remaining, list(parts)), layout, reader)
+        stream = self._stream(batches, remaining, parts, layout)
         unread: list[Tensor] = []
         saved_at = time.monotonic()
 
@@ -110,7 +145,6 @@ class Trainer:
             checkpoints.save(len(history.losses), stepper.state() | {"history": vars(history)})
             saved_at = time.monotonic()
 
-        model.train(not (teacher and self.reads_texts))  # Dropout would only blur a match to the teacher.
         bar = progress(f"Stage {stage.number}: training", steps, "step", remaining.start)
         with closing(stepper.parallel), bar:
             for step in remaining:
@@ -123,6 +157,7 @@ class Trainer:
                 seed_globals(self.seed, Draw.STEP, stage.number, step, workers.rank)
                 unread.append(stepper(stream, list(shares), recipe.rate_factor(step, steps)))
                 bar.update()
+                stage.is_at("training", (step + 1) / steps)
                 stop, due = workers.agree(time.monotonic() - saved_at >= settings.checkpoint_seconds)
                 due |= (
                     bool(stop) or step + 1 == steps or (step + 1) % (settings.checkpoint_steps or steps) == 0
@@ -144,6 +179,20 @@ class Trainer:
             LogRow(step, step / batches.per_epoch, rates[step - 1], loss, history.accuracies.get(step))
             for step, loss in enumerate(history.losses, 1)
         ]
+
+    def _stepper(
+        self, model: nn.Module, recipe: Recipe, teacher: Teacher | None, workers: Workers
+    ) -> tuple[Stepper, torch.memory_format]:
+        layout = to_fastest_layout(model, self.feed.example())
+        optimizers, precision = recipe.optimizers(model, self.graph.head), self.settings.precision
+        model.train(not (teacher and self.reads_texts))  # Dropout would only blur a match to the teacher.
+        return Stepper(model, optimizers, self.task, teacher, workers, precision, self.graph.squashed), layout
+
+    def _stream(
+        self, batches: Batches, steps: range, parts: Sequence[np.ndarray], layout: torch.memory_format
+    ) -> Iterator[tuple[Inputs, Tensor | Blended]]:
+        reader = self.feed.roomy if "zoom" in batches.augment else None
+        return self.feed.batches(batches.orders(steps, list(parts)), layout, reader)
 
     def _batches(self, stage: int) -> Batches:
         feed, size = self.feed, min(self.settings.batch_size, len(self.feed))

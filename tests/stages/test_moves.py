@@ -10,19 +10,12 @@ import pytest
 import torch
 from harness import QUICK, flags, summary, write_stripes
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
+from toys import macs_of
 
 import infoprune
-from infoprune.runtimes.timing import Clock, Timing
 from infoprune.saved.records import Result
 from infoprune.stages import run
 from infoprune.stages.steps.target import CostTarget
-
-
-def macs_of(model, images):
-    with FlopCounterMode(display=False) as counter:
-        model(images)
-    return counter.get_total_flops() // 2
 
 
 def read(path):
@@ -49,17 +42,6 @@ def mixed(photos, tmp_path_factory):
         cut_macs=0.88,
         **settings,
     )
-
-
-@pytest.fixture
-def counted_clock(monkeypatch):
-    """A runtime in which a model's time is its MACs and a fixed part, which the table of layers overlooks."""
-
-    def time_served(_clock, served, _seconds):
-        return Timing([macs_of(*each) / 1e6 + 0.4 for each in served], (1, 1))
-
-    monkeypatch.setattr(Clock, "time_served", time_served)
-    monkeypatch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.macs / 5e5 for each in layers])
 
 
 def test_the_result_is_what_the_run_reports(mixed, cli):

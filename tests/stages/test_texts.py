@@ -128,7 +128,7 @@ def test_agreement_is_the_share_of_answers_that_stay(tmp_path, topics, cli, head
         result["test_top1"]
     )
     shown = cli("inspect", folder).out + (folder / "report.html").read_text()
-    assert summary(folder)["metric"] == "agreement" and "Agreement on 60 test texts" in shown
+    assert summary(folder)["metric"] == "agreement" and "Agreement: 100.00 to" in shown
     assert "accuracy" not in shown.lower() and "top-1" not in shown.lower()
 
 

@@ -5,6 +5,7 @@ import torch
 from harness import QUICK
 from torch import nn
 from torch.utils.data import TensorDataset
+from torch.utils.flop_counter import FlopCounterMode
 
 from infoprune.stages import run
 
@@ -70,3 +71,9 @@ def dataset(count, classes=3, seed=0):
 def prune(model, out, classes=3, **settings):
     data = {"data": dataset(192, classes), "val": dataset(60, classes, 1)}
     return run(model, out=out, **data | QUICK | {"train_epochs": 8, "epochs": 1, "remove": 1} | settings)
+
+
+def macs_of(model, images):
+    with FlopCounterMode(display=False) as counter:
+        model(images)
+    return counter.get_total_flops() // 2

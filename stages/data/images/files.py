@@ -94,7 +94,7 @@ def _reduced(image: Image.Image, factor: int) -> Tensor:
     return pixels_of(small)
 
 
-def _read_files(paths: list[Path], preprocessing: Preprocessing, rows: np.ndarray, _key: Key) -> Tensor:
+def read_files(paths: list[Path], preprocessing: Preprocessing, rows: np.ndarray, _key: Key) -> Tensor:
     with _own_pixel_limit():
         return torch.stack([_decode(paths[row], preprocessing) for row in rows])
 
@@ -113,6 +113,9 @@ class FileImages(Images):
                 with _opened(path) as image:
                     sizes.add((3, image.height, image.width))
         return sizes.pop() if len(sizes) == 1 else None
+
+    def describe(self, row: int) -> str:
+        return "/".join(self.paths[row].parts[-2:])
 
     def fingerprint(self) -> str:
         return self._digest
@@ -136,7 +139,7 @@ class FileImages(Images):
         if len(self.paths) * np.prod(preprocessing.shape) > CACHED_BYTES:
             digests = cached(cache, f"digests {key}", lambda: self._decode_all(preprocessing, keep=False))
             return Reader(
-                partial(_read_files, self.paths, preprocessing), True, lambda rows: digests[rows].tolist()
+                partial(read_files, self.paths, preprocessing), True, lambda rows: digests[rows].tolist()
             )
         pixels = torch.from_numpy(cached(cache, key, lambda: self._decode_all(preprocessing, keep=True)))
         return Reader.resident(pixels, device)

@@ -36,7 +36,7 @@ class ListReader:
 
     def read(self, path: Path, role: str, label_title: str | None = None) -> ImageList:
         """`label_title` is that of the training table, for this one to follow."""
-        table, inputs = self._with_inputs(read_table(path))
+        table, inputs = self.with_inputs(read_table(path))
         given = (
             table.chosen(self.label_column, "--label-column")
             if self.label_column and not (role == "test" and label_title)
@@ -70,7 +70,7 @@ class ListReader:
             return titled_label_column(table)
         return label_column(table, taken)
 
-    def _with_inputs(self, table: Table) -> tuple[Table, int]:
+    def with_inputs(self, table: Table) -> tuple[Table, int]:
         """The column of images, and the table with any rows put back that name one but looked like titles."""
         column = (
             table.chosen(self.input_column, "--input-column") if self.input_column else self._inputs(table)

@@ -13,7 +13,12 @@ _PAIR_TITLES = (
     ("query", "passage"),
 )
 _TEXT_TITLES = ("text", "sentence", "content", "review", "utterance", "query", "question", "message", "tweet")
-TITLES = {*_TEXT_TITLES, *(each for titles in (*_PAIR_TITLES, *LABEL_TITLES) for each in titles)}
+
+
+def titles_with(*given: str | None) -> set[str]:
+    """Those that mark a header: the usual ones, and those that the user's flags name."""
+    named = {name for each in given if each for name in (each, *each.split(",")) if not name.isdecimal()}
+    return {*named, *_TEXT_TITLES, *(each for titles in (*_PAIR_TITLES, *LABEL_TITLES) for each in titles)}
 
 
 def text_columns(table: Table, given: str | None) -> list[int]:

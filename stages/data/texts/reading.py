@@ -16,7 +16,7 @@ from ..labels import labelled, unlabelled
 from ..names import SPLIT_NAMES, split_mentioned, split_named
 from ..splits import Data, Samples
 from ..tables import Table
-from .columns import TITLES, text_columns
+from .columns import text_columns, titles_with
 from .tables import SUFFIXES, read_table
 from .tokens import Texts
 
@@ -33,8 +33,7 @@ def read_texts(source: Source) -> Data:
     rows: list[_Row] = []
     order = title = None
     for role, path in _files(source):
-        given = [*(source.input_column or "").split(","), source.label_column or ""]
-        table = read_table(path, TITLES | {name for name in given if name and not name.isdecimal()})
+        table = read_table(path, titles_with(source.input_column, source.label_column))
         inputs = text_columns(table, source.input_column)
         split, splits = splits_in(table, inputs)
         column = _label_column(table, source, [*inputs, split], role, title) if source.wants_labels else None

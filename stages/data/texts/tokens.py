@@ -44,6 +44,7 @@ class Tokens(Samples[Signature]):
 
     def __init__(self, texts: list[tuple[str, ...]], tokenizer: Any, taken: Signature) -> None:
         assert taken.max_length
+        self.texts, self.max_length = texts, taken.max_length
         names = [each.name for each in taken.tensors if each.name != MASK]
         parts, lengths, self.truncated = {name: list[np.ndarray]() for name in names}, [], 0
         for start in range(0, len(texts), _CHUNK):
@@ -64,6 +65,14 @@ class Tokens(Samples[Signature]):
 
     def __len__(self) -> int:
         return len(self.starts)
+
+    def describe(self, row: int) -> str:
+        return " | ".join(self.texts[row])
+
+    def warn_if_truncated(self, kind: str) -> None:
+        if self.truncated:
+            share = f"{self.truncated:,} of the {len(self):,} {kind} texts"
+            warn(f"{share} are cut off at {self.max_length} tokens.")
 
     def fingerprint(self) -> str:
         arrays = (np.diff(self.starts), *self.values.values())
@@ -111,9 +120,7 @@ def tokenised(data: Data, tokenizer: Any, taken: Signature) -> tuple[Data, Signa
     for name, split in data.splits.items():
         assert isinstance(split.samples, Texts)
         tokens = Tokens(split.samples.texts, tokenizer, taken)
-        if tokens.truncated:
-            share = f"{tokens.truncated:,} of the {len(tokens):,} {name} texts"
-            warn(f"{share} are cut off at {taken.max_length} tokens.")
+        tokens.warn_if_truncated(name)
         splits[name] = replace(split, samples=tokens)
         means[name] = len(tokens.values["input_ids"]) / len(tokens)
         widths.add(len(split.samples.texts[0]))

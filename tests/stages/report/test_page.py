@@ -14,8 +14,9 @@ from infoprune.stages import run
 
 def test_the_report_is_self_contained_and_its_command_reproduces_the_run(finished, tmp_path, cli):
     page = (finished / "report.html").read_text()
-    assert page.index("as fast") < page.index("<table") and page.count("<svg") == 3
-    assert not re.search(r"""<script|<link|(src|href)=["'][^#]""", page)
+    assert page.index("The target is met") < page.index("as fast") < page.index("<table")
+    assert page.count("<svg") == 4
+    assert not re.search(r"""<script|<link|(src|href)=["'](?!#|data:)""", page)
     assert (page.count("<small>stage 1"), page.count("<small>stage 2"), page.count("<small>kept")) == (
         2,
         2,

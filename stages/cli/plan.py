@@ -1,0 +1,51 @@
+"""`infoprune plan`."""
+
+import json
+import shlex
+import sys
+from argparse import Namespace
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+
+from ..config.parsing import make_config, overridden, read_toml
+from ..console import is_first_worker, table
+from ..pacing.outlook import Outlook
+from ..pacing.progress import in_words
+from ..report.verdict import clock_of
+from ..session import look_ahead
+from ..store.folder import RunFolder
+
+
+def main(arguments: Namespace) -> None:
+    settings = overridden(read_toml(Path(arguments.config)) if arguments.config else {}, arguments.settings)
+    with redirect_stdout(sys.stderr):  # The user's model may print.
+        found = look_ahead(make_config(settings))
+    if is_first_worker():
+        print(json.dumps(asdict(found)) if arguments.json else _in_words(found))
+
+
+def _in_words(found: Outlook) -> str:
+    run = RunFolder(found.folder).run()
+    rows = [(f"{each.speedup:.2f}×", f"{each.loss:#.3g}", each.moves) for each in found.options]
+    form = ", in int8" if run.config["quantize"] == "int8" else ""
+    lines = [
+        f"Timed in {clock_of(run)}, at a batch of {run.config['latency_batch']}{form}:",
+        table(("speed-up", "price", "moves"), rows, left=(2,))
+        if rows
+        else "No move makes this model faster.",
+        "",
+        "The price is the information lost before retraining; only a run shows what comes back.",
+    ]
+    if found.is_provisional:
+        lines.append(
+            "Stage 0 will train the model first, so the run may choose other moves for the same speed."
+        )
+    if found.int8_alone:
+        lines.append(f"int8 alone gives {found.int8_alone:.2f}× in ONNX Runtime: --remove 0 --quantize int8")
+    bound = "up to" if found.is_upper_bound else "about"
+    lines.append(f"With these settings, the run would take {bound} {in_words(60 * found.minutes)} here.")
+    lines.append(
+        f"Start it, also with another target or --minutes: infoprune resume {shlex.quote(found.folder)}"
+    )
+    return "\n".join(lines)

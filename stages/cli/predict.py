@@ -1,0 +1,53 @@
+"""`infoprune predict`."""
+
+import csv
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+from infoprune.errors import InputError
+from infoprune.saved.files import RunFiles
+
+from ..config.parsing import make_config
+from ..console import as_text, say
+from ..serving.predictor import Predictor
+from ..setup.model import own_architecture
+
+
+def main(arguments: Namespace) -> int:
+    given, files, out = make_config(arguments.settings), RunFiles(arguments.folder), sys.stdout
+    faults: list[InputError] = []
+    with redirect_stdout(sys.stderr):  # The user's model may print.
+        own = own_architecture(given.architecture, files.run().architecture) if given.architecture else None
+        predictor = Predictor(files, arguments.stage, own)
+        rows = _rows(predictor, arguments.inputs, given.input_column, faults)
+        if arguments.json:
+            print(json.dumps([dict(zip(predictor.columns, row, strict=True)) for row in rows]), file=out)
+        else:
+            writer = csv.writer(out, lineterminator="\n")
+            writer.writerow(predictor.columns)
+            writer.writerows(
+                [as_text(each) if isinstance(each, str) else each for each in row] for row in rows
+            )
+    return 2 if faults else 0
+
+
+def _rows(
+    predictor: Predictor, inputs: list[str], column: str | None, faults: list[InputError]
+) -> Iterator[list[Any]]:
+    @contextmanager
+    def going_on() -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            faults.append(error)
+            say(f"error: {error}")
+
+    for given in inputs:
+        with going_on():
+            for sample in predictor.samples_in(given, column):
+                with going_on():
+                    yield from predictor.rows(sample.name, sample.read())

@@ -1,0 +1,1 @@
+"""How long a run takes: forecasts, a budget, and the overall progress."""

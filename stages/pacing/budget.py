@@ -1,0 +1,117 @@
+"""`--minutes`: fitting a run into a time. Each decision is stored, so a resumed run makes the same."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from infoprune.errors import InputError
+
+from ..console import counted, say
+from ..method import Method
+from ..steps.search import Search
+from ..store.stage import Stage
+from .forecast import Forecast, searched_with
+
+_FEWEST_STEPS = 20  # For a training to be worth its set-up.
+_EFFORTS = (1.0, 0.5, 0.25)
+_SEARCH_SHARE = 0.3  # Of the time. A longer search is made on fewer samples, or in fewer tries.
+_START_SHARE = 0.3  # Of the time for training.
+_REPORT_SECONDS = 2.0
+_ENDS_AT = "budget: ends at"
+
+
+class Allotment(NamedTuple):
+    start_epochs: float
+    epochs: float  # As forecast. Each stage settles its own.
+    stages: float
+    effort: float
+
+
+def keys_for(minutes: float) -> list[str]:
+    return [f"budget of {minutes:g}: {name}" for name in Allotment._fields]
+
+
+def allot(forecast: Forecast, minutes: float, spent: float) -> Allotment:
+    config, recovery, target = forecast.config, forecast.method.recovery, forecast.method.target
+    seconds, fewest = 60 * minutes, _FEWEST_STEPS / recovery.trainer.steps_per_epoch
+    is_free = config.max_drop is not None and config.stages is None and config.mixes_moves
+    choices = [
+        (stages, effort)
+        for stages in range(target.stages, 0 if is_free else target.stages - 1, -1)
+        for effort in _EFFORTS
+    ]
+    stages, effort = next(
+        (each for each in choices if each[0] * forecast.per_cut(each[1]) <= _SEARCH_SHARE * seconds),
+        choices[-1],
+    )
+    trainings = stages + bool(recovery.shifting)
+    fixed = spent + forecast.before_cuts() + stages * forecast.per_cut(effort) + _REPORT_SECONDS
+    fixed += bool(recovery.shifting) * forecast.measurement(forecast.share, False)
+    full_epoch = forecast.epoch(1, False)
+    least_start = min(fewest, recovery.start_epochs) if config.train_epochs is None else config.train_epochs
+    if (least := fixed + least_start * full_epoch + trainings * forecast.retraining(fewest)) > seconds:
+        enough = math.ceil(1.2 * least / 6) / 10  # With room for the next measurement to differ.
+        raise InputError(
+            f"--minutes {minutes:g} is too short for this run here. Give it at least {enough:g}."
+        )
+    allowed = (_START_SHARE if trainings else 1) * (seconds - fixed) / full_epoch
+    start = min(recovery.start_epochs, max(least_start, round(allowed, 2)))
+    epochs = (seconds - fixed - start * full_epoch) / forecast.retraining(1)
+    return Allotment(start, round(epochs, 2), stages, effort)
+
+
+def within_budget(forecast: Forecast, allotment: Allotment, began: float, first: Stage) -> Method:
+    """The method with its schedules and search fitted. `began` is when this process took up the run."""
+    method, stages, minutes = forecast.method, int(allotment.stages), forecast.config.minutes
+    assert minutes
+    finished = first.workers.on_first(first.folder.results)
+    before = replace(first, number=len(finished) - 1).manifest().timings.get(_ENDS_AT, 0) if finished else 0
+    budget = Budget(forecast, 60 * minutes, began - before, allotment.effort)
+    target = replace(method.target, stages=stages)
+    rounds, size = searched_with(forecast.config, allotment.effort)
+    settings = method.score.settings.model_copy(update={"rounds": rounds, "round_size": size})
+    recovery = replace(method.recovery, target=target, epochs=allotment.epochs, epochs_in_time=budget.epochs)
+    if recovery.start_epochs:  # Once stage 0 has begun, another --minutes must not change it.
+        start = first.timing("budget: epochs", lambda: allotment.start_epochs)
+        recovery = replace(recovery, start_epochs=start)
+    own = method.select.settings.model_copy(update={"round_size": size})
+    select = replace(method.select, settings=own)
+    quantise = method.measure.quantise and replace(method.measure.quantise, recovery=recovery)
+    return replace(
+        method,
+        target=target,
+        score=replace(method.score, settings=settings),
+        select=replace(select, target=target) if isinstance(select, Search) else select,  # type: ignore[arg-type]
+        recovery=recovery,
+        measure=replace(method.measure, target=target, quantise=quantise),
+    )
+
+
+@dataclass(frozen=True)
+class Budget:
+    forecast: Forecast
+    seconds: float
+    began: float  # On `time.monotonic`, as if the run had never stopped.
+    effort: float
+
+    def epochs(self, stage: Stage, later: int, step_seconds: Callable[[], tuple[float, float]]) -> float:
+        """This stage's part of the time left, where `later` more will train. The step is timed now."""
+        forecast, trainer = self.forecast, self.forecast.method.recovery.trainer
+
+        def settle() -> list[float]:
+            first, again = (
+                each * trainer.steps_per_epoch + forecast.validation(forecast.share)
+                for each in step_seconds()
+            )
+            ending = forecast.measurement(forecast.share, forecast.method.target.stopwatch.int8)
+            spent = time.monotonic() - self.began
+            left = self.seconds - spent - ending - later * forecast.per_cut(self.effort) - _REPORT_SECONDS
+            own = max(0, left) / (1 + later)
+            epochs = own / first if own <= first else 1 + (own - first) / again
+            return [round(max(epochs, _FEWEST_STEPS / trainer.steps_per_epoch), 3), spent + own + ending]
+
+        epochs, _ = stage.timings(["budget: epochs", _ENDS_AT], settle)
+        say(f"Stage {stage.number}: --minutes leaves {counted(epochs, 'epoch')}")
+        return epochs

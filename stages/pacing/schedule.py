@@ -1,0 +1,62 @@
+"""Before a run's work: its rates, its budget, and the shares of its progress bar."""
+
+import time
+from dataclasses import replace
+
+from infoprune.saved.records import INT8_ALONE
+
+from ..config.settings import Config
+from ..method import Method
+from ..store.stage import Stage
+from .budget import Allotment, allot, keys_for, within_budget
+from .forecast import Forecast
+from .progress import Shares
+from .rates import KEYS, Rates, measured_rates, usual_rates
+
+
+def decided(method: Method, config: Config, first: Stage, began: float, measure: bool) -> dict[str, float]:
+    """Stage 0's timings, with the rates and the budget's allotment. Nothing is written yet."""
+    timings = dict(first.manifest().timings)
+    if (measure or config.minutes) and not timings.keys() >= set(KEYS):
+        rates = first.workers.on_first(
+            lambda: measured_rates(method.recovery, method.target.stopwatch, first)
+        )
+        timings |= zip(KEYS, rates, strict=True)
+    if (minutes := config.minutes) and not timings.keys() >= set(keys_for(minutes)):
+        forecast = forecast_for(method, config, timings, first.workers.count)
+        allotment = first.workers.on_first(lambda: allot(forecast, minutes, time.monotonic() - began))
+        timings |= zip(keys_for(minutes), allotment, strict=True)
+    return timings
+
+
+def forecast_for(method: Method, config: Config, timings: dict[str, float], workers: int) -> Forecast:
+    is_measured = timings.keys() >= set(KEYS)
+    usual = usual_rates(method.recovery, method.target.stopwatch, workers)
+    forecast = Forecast(
+        method, config, Rates(*(timings[key] for key in KEYS)) if is_measured else usual, workers
+    )
+    return replace(forecast, int8_gain=timings[INT8_ALONE]) if INT8_ALONE in timings else forecast
+
+
+def paced(method: Method, config: Config, first: Stage, began: float) -> tuple[Method, Shares]:
+    timings, effort = first.manifest().timings, 1.0
+    forecast = forecast_for(method, config, timings, first.workers.count)
+    if config.minutes:
+        allotment = Allotment(*(timings[key] for key in keys_for(config.minutes)))
+        method, effort = within_budget(forecast, allotment, began, first), allotment.effort
+    return method, _shares(replace(forecast, method=method), effort)
+
+
+def _shares(forecast: Forecast, effort: float) -> Shares:
+    recovery, target = forecast.method.recovery, forecast.method.target
+    shares: Shares = {(0, "training"): forecast.start(recovery.start_epochs)}
+    shares[0, "measurement"] = forecast.measurement(1, False)
+    if target.first_cut > 1:
+        shares[1, "measurement"] = forecast.measurement(1, True)
+    for stage in range(target.first_cut, target.first_cut + target.stages):
+        shares[stage, "search"] = forecast.search(effort)
+        shares[stage, "training"] = forecast.retraining(recovery.epochs) / target.stages
+        shares[stage, "measurement"] = forecast.measurement(forecast.share, target.stopwatch.int8)
+    if recovery.shifting:
+        shares[1 + target.stages, "training"] = forecast.retraining(recovery.shifting.epochs)
+    return shares

@@ -1,0 +1,69 @@
+"""Runs side by side."""
+
+from dataclasses import asdict
+from typing import Any
+
+from infoprune.saved.records import last_held
+
+from ..config.forms import FIELDS, as_record, flag, shown
+from ..config.settings import Config
+from ..console import count, figure, table
+from ..store.folder import RunFolder
+from .overview import Overview, overview
+
+
+def compared(folders: list[RunFolder]) -> dict[str, Any]:
+    """Each run's overview, the settings that differ, and what makes their figures hard to compare."""
+    runs = [folder.run() for folder in folders]
+    configs = [as_record(Config()) | run.config for run in runs]
+    settings = {name: [each[name] for each in configs] for name in FIELDS if FIELDS[name]["used_by"]}
+    cautions = {
+        "They were measured on different data.": [
+            run.fingerprints.get("test", run.fingerprints["val"]) for run in runs
+        ],
+        "They were timed in different ways.": [
+            (each["runtime"], each["latency_batch"], each["latency_threads"], run.environment["device"])
+            for each, run in zip(configs, runs, strict=True)
+        ],
+        "Some give agreement and others top-1.": [run.metric for run in runs],
+    }
+    return {
+        "runs": [overview(folder) for folder in folders],
+        "differing_settings": {name: values for name, values in settings.items() if _differ(values)},
+        "cautions": [text for text, values in cautions.items() if _differ(values)],
+    }
+
+
+def _differ(values: list[Any]) -> bool:
+    return any(each != values[0] for each in values)
+
+
+def as_json(comparison: dict[str, Any]) -> dict[str, Any]:
+    return comparison | {"runs": [asdict(view) for view in comparison["runs"]]}
+
+
+def as_table(comparison: dict[str, Any]) -> str:
+    views = comparison["runs"]
+    columns = [_figures(view) for view in views]
+    names = dict.fromkeys(name for column in columns for name in column)
+    rows = [(name, *(column.get(name) for column in columns)) for name in names]
+    rows += [(flag(name), *map(shown, values)) for name, values in comparison["differing_settings"].items()]
+    return "\n".join([table(("", *(view.folder for view in views)), rows), *comparison["cautions"]])
+
+
+def _figures(view: Overview) -> dict[str, str | None]:
+    if not view.stages:
+        return {"status": view.status}
+    end, change = last_held(view.stages), view.change
+    return {
+        "status": view.status,
+        "target met": view.verdict and ("yes" if view.verdict.target_met else "no"),
+        "speed-up": f"{end.speedup:.2f}×",
+        "latency ms": f"{end.latency_ms:.2f}",
+        f"val {view.metric}": f"{end.val_top1:.2f}",
+        f"test {view.metric}": figure(end.test_top1, ".2f"),
+        "change": change and f"{change.top1:+.2f} ({change.interval[0]:+.2f} to {change.interval[1]:+.2f})",
+        "MACs": count(end.macs),
+        "parameters": count(end.params),
+        "MB": change and f"{change.bytes_after / 1e6:.3g}",
+    }

@@ -1,0 +1,99 @@
+"""`plan`, `--minutes` and the overall bar. Clocks are simulated, so that no test rests on a speed."""
+
+import json
+import re
+from types import SimpleNamespace
+
+import pytest
+from harness import differences, flags, summary
+
+from infoprune.runtimes.timing import Clock
+from infoprune.stages import run
+from infoprune.stages.pacing import budget, progress, schedule
+from infoprune.stages.pacing.rates import Rates
+from infoprune.stages.training.loop import Trainer
+from infoprune.stages.training.step import Stepper
+
+pytestmark = pytest.mark.filterwarnings("ignore:The validation images", "ignore:.*ccuracy")
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A machine on which a training step takes two seconds, and all else next to nothing."""
+    now, step = SimpleNamespace(seconds=0.0, stops_at=None), Stepper.__call__
+
+    def stepping(*arguments):
+        now.seconds += 2
+        if now.seconds == now.stops_at:
+            raise KeyboardInterrupt
+        return step(*arguments)
+
+    simulated = SimpleNamespace(monotonic=lambda: now.seconds)
+    for module in (budget, schedule, "infoprune.stages.session"):
+        monkeypatch.setattr(f"{getattr(module, '__name__', module)}.time", simulated)
+    monkeypatch.setattr(Stepper, "__call__", stepping)
+    monkeypatch.setattr(Trainer, "step_seconds", lambda *_: (2, 2))
+    monkeypatch.setattr(schedule, "measured_rates", lambda *_: Rates(1e-6, 2, 0, 0))
+    return now
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{"remove": 2}, {"remove": 2, "stages": 2, "weights": None}, {"remove": 1, "quantize": "shift"}],
+)
+def test_a_budget_is_used_and_kept(trained, tmp_path, clock, changes):
+    folder = run(out=tmp_path / "run", **trained | {"epochs": None, "minutes": 4} | changes)
+    assert 0.9 * 240 < clock.seconds <= 240
+    assert all(stage["epochs"] for stage in summary(folder)["stages"][0 if "weights" in changes else 1 :])
+
+
+def test_a_resumed_run_keeps_its_decisions_and_counts_its_finished_stages(trained, tmp_path, clock):
+    settings = trained | {"epochs": None, "minutes": 4, "remove": 2, "stages": 2, "checkpoint_steps": 5}
+    unbroken = run(out=tmp_path / "unbroken", **settings)
+    clock.seconds, clock.stops_at = 0, 180
+    with pytest.raises(KeyboardInterrupt):
+        run(out=tmp_path / "run", **settings)
+    clock.seconds = 1e6
+    assert differences(run(out=tmp_path / "run", **settings), unbroken) == []
+
+
+def test_too_small_a_budget_is_refused_with_one_that_does(trained, tmp_path, clock, refused, cli):
+    words = ["run", *flags(**trained | {"epochs": None, "remove": 2, "out": tmp_path / "run"})]
+    assert "not both" in refused(*words, "--minutes", 9, "--epochs", 1)
+    least = re.search(r"at least ([\d.]+)\.", refused(*words, "--minutes", 0.1))[1]
+    assert not (tmp_path / "run").exists() and not clock.seconds
+    assert cli(*words, "--minutes", least).code == 0 and clock.seconds <= 60 * float(least)
+
+
+def test_a_plan_trains_nothing_and_its_run_is_the_same_and_reuses_its_timings(
+    trained, tmp_path, cli, refused, counted_clock, monkeypatch
+):
+    settings = trained | {"shrink": "all", "speedup": 2, "out": tmp_path / "run"}
+    monkeypatch.setattr("infoprune.stages.steps.stopwatch.Stopwatch.int8_alone", lambda _: 1.7)
+    found = json.loads(cli("plan", *flags(**settings), "--json").out)
+    speedups = [each["speedup"] for each in found["options"]]
+    assert speedups == sorted(speedups) and len(speedups) >= 3 and any(1.6 < each < 2.3 for each in speedups)
+    assert found["int8_alone"] == 1.7 and found["minutes"] > 0
+    assert not list((tmp_path / "run").rglob("*.safetensors")) and not list((tmp_path / "run").rglob("*.pt"))
+    shown = cli("plan", *flags(**settings)).out
+    assert f"{speedups[0]:.2f}×" in shown and shown.endswith(f"infoprune resume {tmp_path / 'run'}\n")
+
+    unplanned = run(**settings | {"out": tmp_path / "unplanned"})
+    monkeypatch.delattr(Clock, "time_layers")
+    assert cli("resume", tmp_path / "run").code == 0
+    assert differences(tmp_path / "run", unplanned) == []
+    assert "has begun" in refused("plan", *flags(**settings))
+
+
+def test_the_overall_bar_only_advances_and_tells_the_time_left(trained, tmp_path, monkeypatch):
+    seen, at = [], progress.Overall.at
+
+    def watching(self, *place):
+        at(self, *place)
+        seen.append((self.bar.n, self.bar.postfix))
+
+    monkeypatch.setattr(progress.Overall, "at", watching)
+    run(out=tmp_path / "run", **trained | {"remove": 2, "stages": 2, "epochs": 2})
+    shares = [share for share, _ in seen]
+    assert shares == sorted(shares) and shares[0] == 0 and len(set(shares)) > 20 and 0.6 < shares[-1] < 1
+    assert re.fullmatch(r"about \d+ s left", seen[-1][1])
