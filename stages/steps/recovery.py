@@ -87,7 +87,8 @@ class Recovery:
         work = "training from scratch" if self.origin == "scratch" else "fine-tuning"
         say(f"Stage 0: {work} for {counted(epochs, 'epoch')} (--train-epochs)")
         optimizer = usual_optimizer(trainer.reads_texts)
-        rate = _STARTING_RATE[self.origin] * default_rate(optimizer, model, trainer.reads_texts)
+        rate = default_rate(optimizer, model, trainer.reads_texts)
+        rate *= 1 if trainer.reads_texts else _STARTING_RATE[self.origin]
         recipe = Recipe(epochs, optimizer, settings.train_lr or rate)
         return Training(epochs, trainer.train(stage, model, recipe, prepare=new_head))
 

@@ -32,7 +32,7 @@ class Balance(NamedTuple):
 # Many small images can teach a whole feature map. A few photos cannot, and its error would drown the rest.
 SMALL_IMAGES = Balance(labels=1.0, temperature=4.0, last_map=150.0, early_maps=30.0, head_input=0.0)
 PHOTOS = Balance(labels=0.3, temperature=2.0, last_map=20.0, early_maps=20.0, head_input=6.0)
-TEXTS = Balance(labels=0.3, temperature=2.0, last_map=3.0, early_maps=3.0, head_input=3.0)
+TEXTS = Balance(labels=0.3, temperature=2.0, last_map=10.0, early_maps=10.0, head_input=3.0)
 _CACHED_BYTES = 2**31
 
 

@@ -34,7 +34,7 @@ _THINNEST_MATRIX = 16
 _WITHOUT_BATCH_NORM = 0.1
 _VIEWS = 60_000  # What it takes to win back most of a deep cut.
 _TEXT_VIEWS = 150_000
-_FOR_TEXTS = 0.067
+_FOR_TEXTS = 1 / 30
 
 
 @dataclass(frozen=True)
