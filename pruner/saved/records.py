@@ -234,3 +234,4 @@ class LogRow:
     lr: float
     loss: float
     val_top1: float | None = None
+    gain: float | None = None  # AdaScale's. Without that, there is no such column.

@@ -78,6 +78,10 @@ def _check_conflicts(config: Config) -> None:
         )
     if config.minutes and config.epochs is not None:
         raise InputError("Give --minutes or --epochs, not both: the budget sets the epochs.")
+    if config.adascale and config.optimizer != "sgd":
+        raise InputError("--adascale needs --optimizer sgd: the others size their steps by themselves.")
+    if config.adascale and config.minutes:
+        raise InputError("--adascale finds its number of steps as it goes, so it cannot keep to --minutes.")
     if config.shift_layers and config.quantize != "shift":
         raise InputError("--shift-layers needs --quantize shift.")
 

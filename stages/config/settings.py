@@ -198,6 +198,12 @@ class TrainingSettings(_Settings):
     train_lr: PositiveFloat | None = setting(None, "stage 0 training", "peak rate of stage 0")
     batch_size: Annotated[int, Field(ge=2)] = setting(64, "training", "samples per step, over all workers")
     accumulate: PositiveInt = setting(1, "training", "passes that each step is split into, to save memory")
+    parallel: Literal["ddp", "fsdp"] = setting(
+        "ddp", "training", "whether each worker holds the whole model in training, or a slice of it"
+    )
+    adascale: StrictBool = setting(
+        False, "retraining", "scale SGD's rate and schedule from a batch of one pass to the whole batch"
+    )
     augment: Literal["auto", "none", "crop", "flip", "crop-flip", "zoom", "zoom-flip"] = setting(
         "auto",
         "training",

@@ -40,9 +40,9 @@ from ..store.continuity import check_contents, stored_run
 from ..store.folder import RunFolder
 from ..tasks import Task
 from ..tasks.match import output_of
-from ..training.loop import Trainer
 from ..training.recipe import default_epochs
 from ..training.step import cpu_has_bf16
+from ..training.trainer import Trainer
 from ..workers.group import Workers
 from .model import Start, kept_start, source_is_gone, starting_model, takes_texts
 from .target import make_target, read_policy
@@ -142,8 +142,9 @@ def _method(
     if (photos or texts) and config.precision == "auto" and train.device.type == "cpu" and cpu_has_bf16():
         config = config.model_copy(update={"precision": "bf16"})  # On small images it gains little.
     trainer = Trainer(
-        config, config.seed, task, train, held_out["val"], not run.val_flatters, structure.graph, photos
+        config, config.seed, task, train, held_out["val"], not run.val_flatters, structure, photos
     )
+    _check_spreading(trainer, original, workers.count)
     cutter = Cutter(config.seed, scored)
     if isinstance(target, UnitTarget):
         # A given policy only has to be spread over the stages.
@@ -179,6 +180,17 @@ def _method(
         recovery,
         Measurement(task, held_out, target, config.max_drop, config.mixes_moves, int8, shifting is not None),
     )
+
+
+def _check_spreading(trainer: Trainer, model: nn.Module, workers: int) -> None:
+    settings = trainer.settings
+    if settings.adascale and trainer.batches(0).passes(workers, settings.accumulate) < 2:
+        raise InputError(
+            "--adascale compares the gradients of several passes. Raise --nproc or --accumulate."
+        )
+    scalars = [name for name, each in model.named_parameters() if each.ndim == 0]
+    if trainer.shards and scalars:
+        raise InputError(f"--parallel fsdp cannot shard a parameter with no axis: {some(scalars)}. Use ddp.")
 
 
 def _policy(path: str, stored: Run | None, count: int) -> list[int] | None:

@@ -28,8 +28,9 @@ from ..store.stage import Stage
 from ..tasks.evaluation import evaluate
 from ..training.distill import PHOTOS, SMALL_IMAGES, TEXTS, Teacher
 from ..training.head import fit_head
-from ..training.loop import Trainer
+from ..training.pace import step_seconds
 from ..training.recipe import Recipe, default_rate
+from ..training.trainer import Trainer
 from ..workers.seeds import Draw, generator
 from .target import Target
 
@@ -105,7 +106,9 @@ class Recovery:
         return Training(epochs, self.recover(stage, model, epochs, _EXTRA_RATE if is_extra else 1.0))
 
     def step_seconds(self, stage: Stage, model: nn.Module, taught: bool = True) -> tuple[float, float]:
-        return self.trainer.step_seconds(stage, model, self._recipe(1, 1), self._teacher if taught else None)
+        return step_seconds(
+            self.trainer, stage, model, self._recipe(1, 1), self._teacher() if taught else None
+        )
 
     def train_shifts(self, stage: Stage, model: nn.Module) -> Training:
         assert self.shifting
@@ -115,7 +118,7 @@ class Recovery:
         layers = shift_layers(model, record_graph(model, self.trainer.feed.example()))[-(last or 0) :]
         say(f"Stage {stage.number}: rounding {counted(len(layers), 'layer')} to powers of two")
         with trained_as_shifts(model, layers):
-            log = self.recover(stage, model, epochs) if epochs else []
+            log = self._unsharded().recover(stage, model, epochs) if epochs else []
             if not epochs:
                 reestimate_batch_norm(model, self._sample(stage, torch.contiguous_format))
                 stage.workers.copy_from_first(model)
@@ -125,14 +128,14 @@ class Recovery:
         """Validation would judge the model without its fake quantisation, so the last weights count."""
         recipe = self._recipe(_FAKED_SHARE * self.epochs, _FAKED_RATE)
         say(f"Stage {stage.number}: fine-tuning with fake quantisation for {counted(recipe.epochs, 'epoch')}")
-        trainer = replace(self.trainer, keeps_best=False)
-        trainer.train(stage, model, recipe, self._teacher, kind="faking")
+        trainer = replace(self._unsharded().trainer, keeps_best=False)
+        trainer.train(stage, model, recipe, self._teacher(), kind="faking")
 
     def recover(self, stage: Stage, model: nn.Module, epochs: float, pace: float = 1.0) -> list[LogRow]:
         if not epochs:
             self._refit(stage, model)
             return []
-        log = self.trainer.train(stage, model, self._recipe(epochs, pace), self._teacher)
+        log = self.trainer.train(stage, model, self._recipe(epochs, pace), self._teacher())
         if any((1 - (norm.momentum or 1)) ** len(log) > _STALE_SHARE for norm in batch_norms(model)):
             self._refresh_statistics(stage, model)
         return log
@@ -141,12 +144,27 @@ class Recovery:
         given, texts = self.trainer.settings, self.trainer.reads_texts
         optimizer = given.optimizer or usual_optimizer(texts)
         rate = pace * (given.lr or default_rate(optimizer, self.original, texts))
-        return Recipe(
-            epochs, optimizer, rate, given.weight_decay, given.schedule, given.warmup, given.milestones
+        shape = given.schedule, given.warmup, given.milestones
+        return Recipe(epochs, optimizer, rate, given.weight_decay, *shape, given.adascale)
+
+    def _unsharded(self) -> "Recovery":
+        """Rounding hooks into the model's own weights, which a sharded copy does not have."""
+        settings = self.trainer.settings.model_copy(update={"parallel": "ddp"})
+        return replace(self, trainer=replace(self.trainer, settings=settings))
+
+    def _teacher(self) -> Teacher | None:
+        """One that has seen texts is worth keeping, unless it is sharded for a training."""
+        return (
+            self._kept_teacher
+            if self.trainer.reads_texts and not self.trainer.shards
+            else self._new_teacher()
         )
 
     @cached_property
-    def _teacher(self) -> Teacher | None:
+    def _kept_teacher(self) -> Teacher | None:
+        return self._new_teacher()
+
+    def _new_teacher(self) -> Teacher | None:
         trainer = self.trainer
         if not trainer.settings.distill:
             return None

@@ -49,6 +49,8 @@ def _arrays_bytes(arrays: dict[str, np.ndarray]) -> bytes:
 def _log_bytes(log: list[LogRow]) -> bytes:
     rows = (
         f"{row.step},{row.epoch:.4f},{row.lr:.6g},{row.loss!r},{'' if row.val_top1 is None else row.val_top1}"
+        + (f",{row.gain:.6g}" if row.gain else "")
         for row in log
     )
-    return "\n".join(["step,epoch,lr,loss,val_top1", *rows, ""]).encode()
+    header = "step,epoch,lr,loss,val_top1" + (",gain" if log and log[0].gain else "")
+    return "\n".join([header, *rows, ""]).encode()

@@ -45,14 +45,22 @@ class Batches:
         """Those of the first epoch, with the most typical in their cost first."""
         return list(range(self.per_epoch))
 
-    def parts(self, rank: int, workers: int, accumulate: int) -> list[tuple[np.ndarray, float]]:
+    def passes(self, workers: int, accumulate: int) -> int:
+        """Of one step, over all workers."""
+        return max(1, min(workers * accumulate, self.size // 2))
+
+    def parts(
+        self, rank: int, workers: int, accumulate: int, even: bool = False
+    ) -> list[tuple[np.ndarray, float]]:
         """This worker's passes: positions within the step's batch, and their share of its loss.
 
         BatchNorm needs two images a pass. A worker left without any repeats the first pass with a
-        share of zero, so that it still takes part in the gradient exchange.
+        share of zero, so that it still takes part in the gradient exchange. With `even`, so does one
+        that has fewer than the others.
         """
-        parts = np.array_split(np.arange(self.size), max(1, min(workers * accumulate, self.size // 2)))
-        return [(part, len(part) / self.size) for part in parts[rank::workers]] or [(parts[0], 0.0)]
+        parts = np.array_split(np.arange(self.size), self.passes(workers, accumulate))
+        own = [(part, len(part) / self.size) for part in parts[rank::workers]]
+        return own + [(parts[0], 0.0)] * ((len(parts[::workers]) if even else 1) - len(own))
 
     def orders(self, steps: range, parts: list[np.ndarray]) -> Iterator[Order]:
         for step in steps:

@@ -1,5 +1,6 @@
 """Learning from the original model: its logits, what its head reads, and its map after each group."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
+from infoprune.forward.logits import Logits
 from infoprune.forward.modes import head_inputs
 from infoprune.forward.tokens import Padded, mask_of, real_rows
 from infoprune.structure.branches import Structure
@@ -71,7 +73,12 @@ class Teacher(Frozen):
         super().__init__(original, structure.graph, example, watched=self.places)
         self.student_maps: dict[str, Tensor] = {}
         self.cache: dict[bytes, list[Tensor]] = {}
-        self.cached_bytes = 0
+        self.room, self.original = _CACHED_BYTES, original
+
+    def in_lockstep(self) -> Logits:
+        """For sharding: from now on it makes one pass for every batch, as on each other worker."""
+        self.chunk, self.layout, self.room = sys.maxsize, torch.contiguous_format, 0
+        return self.logits
 
     @contextmanager
     def watching(self, student: nn.Module) -> Iterator[None]:
@@ -88,8 +95,8 @@ class Teacher(Frozen):
             # Rounded whether or not they are kept, so that the cache's size changes no result.
             *maps, output = self._computed(inputs)
             targets = [*(each.bfloat16().cpu() for each in maps), output.cpu()]
-            self.cached_bytes += len(key) + sum(each.nbytes for each in targets)
-            if self.cached_bytes <= _CACHED_BYTES:
+            self.room -= len(key) + sum(each.nbytes for each in targets)
+            if self.room >= 0:
                 self.cache[key] = targets
         return [each.to(first_tensor(inputs).device).float() for each in targets]
 

@@ -1,40 +1,35 @@
 """The training loop of one stage, which can be stopped and resumed at any step."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
-from itertools import cycle
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from infoprune.errors import RunError
-from infoprune.forward.copying import copied
-from infoprune.forward.frozen import to_default_layout, to_fastest_layout
 from infoprune.forward.inputs import Inputs
 from infoprune.saved.records import LogRow
 from infoprune.sources.weights import State, plain_state
-from infoprune.structure.graph import Graph
 
 from ..config.settings import TrainingSettings
 from ..console import progress, say
-from ..data.feed import Blended, Feed
+from ..data.feed import Blended
+from ..store.checkpoints import Checkpoints
 from ..store.stage import Stage
-from ..tasks import Task
-from ..tasks.evaluation import evaluate
-from ..workers.group import Workers
-from ..workers.seeds import Draw, globals_restored, seed_globals
+from ..workers.seeds import Draw, seed_globals
 from ..workers.signals import Interrupted
-from .batches import Batches, TextBatches, resolve_augment
-from .distill import Teacher
 from .recipe import Recipe
 from .step import Stepper
 
-_BLENDED_SHARE = 0.8  # Of the steps. The last ones see images like those that will be served.
-_MOST_TIMED_STEPS, _STEP_TIMING_SECONDS = 12, 5.0
 _STEPS_PER_LOSS_READ = 20  # Reading a loss makes a GPU wait.
+
+
+class Stream(NamedTuple):
+    of: Callable[[range], Iterator[tuple[Inputs, Tensor | Blended]]]  # This worker's passes for these steps.
+    shares: list[float]  # Of a step's loss, for each of its passes.
 
 
 @dataclass
@@ -42,199 +37,122 @@ class _History:
     losses: list[float] = field(default_factory=list)  # One per step taken.
     accuracies: dict[int, float] = field(default_factory=dict)  # By the number of steps taken.
     best: State | None = None
+    # Under AdaScale, for each step: its gain, its share of the peak rate, and how far the schedule then is.
+    scaled: list[tuple[float, float, float]] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class Trainer:
+@dataclass
+class Loop:
     settings: TrainingSettings
     seed: int
-    task: Task
-    feed: Feed
-    val: Feed
-    keeps_best: bool  # The best epoch on `val`, rather than the last.
-    graph: Graph  # Of the starting model.
-    photos: bool  # Whether the images get the recipe for photos.
+    stage: Stage
+    checkpoints: Checkpoints
+    stepper: Stepper
+    validate: Callable[[], float]  # The whole model.
+    keeps_best: bool
+    history: _History = field(default_factory=_History)
+    saved_at: float = field(default_factory=time.monotonic)
 
-    @property
-    def reads_texts(self) -> bool:
-        return self.feed.lengths is not None
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self._batches(0).per_epoch
-
-    def step_seconds(
-        self, stage: Stage, model: nn.Module, recipe: Recipe, teacher: Teacher | None
-    ) -> tuple[float, float]:
-        """In the first epoch and in later ones, as timed on a copy by this worker alone."""
-        model, batches, workers = copied(model), self._batches(stage.number), stage.workers
-        parts, shares = zip(
-            *batches.parts(workers.rank, workers.count, self.settings.accumulate), strict=True
-        )
-        batches = replace(
-            batches, blended_steps=batches.per_epoch if teacher and "zoom" in batches.augment else 0
-        )
-        with _without_word_tables(model if self.reads_texts else nn.Module()), globals_restored():
-            stepper, layout = self._stepper(model, recipe, teacher, Workers(workers.device))
-
-            def timed(step: int) -> float:
-                stream, began = (
-                    self._stream(batches, range(step, step + 1), parts, layout),
-                    time.perf_counter(),
-                )
-                float(stepper(stream, list(shares), 0))
-                return time.perf_counter() - began
-
-            steps = cycle(batches.usual_steps())
-            timed(next(steps))
-            pairs: list[tuple[float, float]] = []
-            while not pairs or (len(pairs) < _MOST_TIMED_STEPS and np.sum(pairs) < _STEP_TIMING_SECONDS):
-                first = timed(step := next(steps))
-                pairs.append((first, timed(step) if teacher and self.reads_texts else first))
-        first, later = np.median(pairs, 0).tolist()
-        return first, later
-
-    def train(
+    def run(
         self,
-        stage: Stage,
         model: nn.Module,
         recipe: Recipe,
-        teacher: Teacher | None = None,
-        prepare: Callable[[], None] | None = None,
-        kind: str = "training",
+        steps: int,
+        per_epoch: int,
+        stream: Stream,
+        saved: dict[str, Any] | None,
     ) -> list[LogRow]:
-        """Train `model` in place. `prepare` runs first, unless a checkpoint of this `kind` follows it."""
-        with _without_word_tables(model if self.reads_texts else nn.Module()):
-            return self._train(stage, model, recipe, teacher, prepare, kind)
-
-    def _train(
-        self,
-        stage: Stage,
-        model: nn.Module,
-        recipe: Recipe,
-        teacher: Teacher | None,
-        prepare: Callable[[], None] | None,
-        kind: str,
-    ) -> list[LogRow]:
-        settings, workers, batches = self.settings, stage.workers, self._batches(stage.number)
-        steps = max(1, round(recipe.epochs * batches.per_epoch))
-        if teacher and "zoom" in batches.augment:
-            batches = replace(batches, blended_steps=round(_BLENDED_SHARE * steps))
-        checkpoints = stage.checkpoints(kind)
-        saved = checkpoints.latest()
-        if prepare and not saved:
-            prepare()
-        stepper, layout = self._stepper(model, recipe, teacher, workers)
-        history = _History(**saved["history"]) if saved else _History()
+        """Under AdaScale, `steps` is the fewest that it can take."""
+        stage, settings, gain = self.stage, self.settings, self.stepper.gain
         if saved:
-            stepper.restore(saved)
-            say(f"Stage {stage.number}: resuming at step {len(history.losses)} of {steps}")
-
-        parts, shares = zip(*batches.parts(workers.rank, workers.count, settings.accumulate), strict=True)
-        remaining = range(len(history.losses), steps)
-        stream = self._stream(batches, remaining, parts, layout)
-        unread: list[Tensor] = []
-        saved_at = time.monotonic()
-
-        def save() -> None:
-            nonlocal saved_at
-            # A buffer may hold infinities on purpose, as an attention mask does.
-            finite = all(weight.isfinite().all() for weight in model.parameters())
-            if not finite or any(buffer.isnan().any() for buffer in model.buffers()):
-                raise _diverged(stage.number, len(history.losses), "weights became")
-            checkpoints.save(len(history.losses), stepper.state() | {"history": vars(history)})
-            saved_at = time.monotonic()
-
-        bar = progress(f"Stage {stage.number}: training", steps, "step", remaining.start)
-        with closing(stepper.parallel), bar:
-            for step in remaining:
-                if step and step % batches.per_epoch == 0 and step not in history.accuracies:
-                    try:
-                        self._validate(stage, model, history)
-                    except Interrupted:
-                        save()
-                        raise
-                seed_globals(self.seed, Draw.STEP, stage.number, step, workers.rank)
-                unread.append(stepper(stream, list(shares), recipe.rate_factor(step, steps)))
+            self.history = _History(**saved["history"])
+            self.stepper.restore(saved)
+            say(f"Stage {stage.number}: resuming at step {len(self.history.losses)} of {steps}")
+        history, unread = self.history, list[Tensor]()
+        step, length = len(history.losses), steps * (gain.passes if gain else 1)
+        done = history.scaled[-1][2] if history.scaled else step / length  # The share of the schedule.
+        batches = stream.of(range(step, step + length if gain else steps))
+        with progress(f"Stage {stage.number}: training", None if gain else steps, "step", step) as bar:
+            while done < 1:
+                if step and step % per_epoch == 0 and step not in history.accuracies:
+                    self._validate_or_save(model)
+                seed_globals(self.seed, Draw.STEP, stage.number, step, stage.workers.rank)
+                factor = recipe.rate_factor(int(done * length + 1e-6), length)
+                unread.append(self.stepper(batches, stream.shares, factor))
+                step += 1
+                done = done + gain.value / length + 1e-12 if gain else step / length
+                history.scaled += [(gain.value, factor * gain.value, done)] if gain else []
                 bar.update()
-                stage.is_at("training", (step + 1) / steps)
-                stop, due = workers.agree(time.monotonic() - saved_at >= settings.checkpoint_seconds)
-                due |= (
-                    bool(stop) or step + 1 == steps or (step + 1) % (settings.checkpoint_steps or steps) == 0
+                stage.is_at("training", min(1, done))
+                stop, due = stage.workers.agree(
+                    time.monotonic() - self.saved_at >= settings.checkpoint_seconds
                 )
-                if due or len(unread) == _STEPS_PER_LOSS_READ or (step + 1) % batches.per_epoch == 0:
-                    history.losses += _read_losses(stage, unread, len(history.losses))
+                due |= bool(stop) or done >= 1 or step % (settings.checkpoint_steps or length) == 0
+                if due or len(unread) == _STEPS_PER_LOSS_READ or step % per_epoch == 0:
+                    self._read_losses(unread)
                     bar.set_postfix(loss=f"{history.losses[-1]:.3f}", refresh=False)
                 if due:
-                    save()
+                    self._save()
                 if stop:
                     raise Interrupted(stop)
-        workers.copy_from_first(model)
-        if history.best is not None:
-            self._validate(stage, model, history)
-            model.load_state_dict(history.best)
-        to_default_layout(model.eval())
-        rates = [recipe.lr * recipe.rate_factor(step, steps) for step in range(steps)]
-        return [
-            LogRow(step, step / batches.per_epoch, rates[step - 1], loss, history.accuracies.get(step))
-            for step, loss in enumerate(history.losses, 1)
-        ]
+        self._end(model)
+        return self._log(recipe, steps, per_epoch)
 
-    def _stepper(
-        self, model: nn.Module, recipe: Recipe, teacher: Teacher | None, workers: Workers
-    ) -> tuple[Stepper, torch.memory_format]:
-        layout = to_fastest_layout(model, self.feed.example())
-        optimizers, precision = recipe.optimizers(model, self.graph.head), self.settings.precision
-        model.train(not (teacher and self.reads_texts))  # Dropout would only blur a match to the teacher.
-        return Stepper(model, optimizers, self.task, teacher, workers, precision, self.graph.squashed), layout
+    def _end(self, model: nn.Module) -> None:
+        self.stepper.parallel.gather()
+        self.stage.workers.copy_from_first(model)
+        if self.history.best is not None:
+            self._validate(model)
+            model.load_state_dict(self.history.best)
 
-    def _stream(
-        self, batches: Batches, steps: range, parts: Sequence[np.ndarray], layout: torch.memory_format
-    ) -> Iterator[tuple[Inputs, Tensor | Blended]]:
-        reader = self.feed.roomy if "zoom" in batches.augment else None
-        return self.feed.batches(batches.orders(steps, list(parts)), layout, reader)
+    def _log(self, recipe: Recipe, steps: int, per_epoch: int) -> list[LogRow]:
+        history, rows = self.history, []
+        for index, loss in enumerate(history.losses):
+            gain, factor = (
+                history.scaled[index][:2] if history.scaled else (None, recipe.rate_factor(index, steps))
+            )
+            step = index + 1
+            rows.append(
+                LogRow(step, step / per_epoch, recipe.lr * factor, loss, history.accuracies.get(step), gain)
+            )
+        return rows
 
-    def _batches(self, stage: int) -> Batches:
-        feed, size = self.feed, min(self.settings.batch_size, len(self.feed))
-        if self.reads_texts:
-            return TextBatches(len(feed), size, "none", None, self.seed, stage, lengths=feed.lengths)
-        ready = feed.split.samples.normalised
-        augment = resolve_augment(self.settings.augment, self.task.classes, ready, self.photos)
-        return Batches(len(feed), size, augment, feed.image_size, self.seed, stage)
+    def _save(self) -> None:
+        state, taken = self.stepper.state(), len(self.history.losses)
+        trained = {name for name, _ in self.stepper.parallel.model.named_parameters()}
+        for name, tensor in state["model"].items():
+            # A buffer may hold infinities on purpose, as an attention mask does.
+            if not tensor.isfinite().all() if name in trained else tensor.isnan().any():
+                raise self._diverged(taken, "weights became")
+        self.checkpoints.save(taken, state | {"history": vars(self.history)})
+        self.saved_at = time.monotonic()
 
-    def _validate(self, stage: Stage, model: nn.Module, history: _History) -> None:
-        stage.workers.copy_from_first(model)
-        accuracy = evaluate(model, self.task, self.val, stage.workers, "Validating").metric
+    def _validate_or_save(self, model: nn.Module) -> None:
+        try:
+            with self.stepper.parallel.gathered():
+                self._validate(model)
+        except Interrupted:
+            self._save()
+            raise
+
+    def _validate(self, model: nn.Module) -> None:
+        accuracy, history = self.validate(), self.history
         if self.keeps_best and accuracy >= max(history.accuracies.values(), default=0):
             history.best = plain_state(model)
         history.accuracies[len(history.losses)] = accuracy
 
+    def _read_losses(self, unread: list[Tensor]) -> None:
+        """Summed over workers in a fixed order, so that it does not matter when they are read."""
+        losses = sum(self.stage.workers.gathered(torch.stack(unread).cpu().numpy()))
+        unread.clear()
+        if not (finite := np.isfinite(losses)).all():
+            raise self._diverged(len(self.history.losses) + 1 + int(finite.argmin()), "loss was")
+        self.history.losses += np.asarray(losses).tolist()
 
-@contextmanager
-def _without_word_tables(model: nn.Module) -> Iterator[None]:
-    """Words that the training texts lack would be left behind by the others."""
-    tables = [each for each in model.modules() if isinstance(each, nn.Embedding)]
-    for table in tables:
-        table.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for table in tables:
-            table.requires_grad_(True)
-
-
-def _read_losses(stage: Stage, unread: list[Tensor], taken: int) -> list[float]:
-    """Summed over workers in a fixed order, so that it does not matter when they are read."""
-    losses = sum(stage.workers.gathered(torch.stack(unread).cpu().numpy()))
-    unread.clear()
-    if not (finite := np.isfinite(losses)).all():
-        raise _diverged(stage.number, taken + 1 + int(finite.argmin()), "loss was")
-    return np.asarray(losses).tolist()
-
-
-def _diverged(stage: int, step: int, what: str) -> RunError:
-    return RunError(
-        f"Stage {stage}: the {what} NaN or infinite at step {step}, and nothing after that was saved. "
-        f"Try a lower {'--lr' if stage else '--train-lr'}; "
-        f"if stage_{stage:02d}/progress exists, delete it first."
-    )
+    def _diverged(self, step: int, what: str) -> RunError:
+        stage = self.stage.number
+        return RunError(
+            f"Stage {stage}: the {what} NaN or infinite at step {step}, and nothing after that was saved. "
+            f"Try a lower {'--lr' if stage else '--train-lr'}; "
+            f"if stage_{stage:02d}/progress exists, delete it first."
+        )

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..workers.parallel import is_shard, sharded_like, whole
+
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
 _MOMENTUM = 0.7
@@ -26,26 +28,29 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+            by_shape: dict[object, list[Tensor]] = defaultdict(list)
             for weight in group["params"]:
                 if weight.grad is not None:
-                    by_shape[weight.shape].append(weight)
+                    # Sharded weights go one by one, since each is needed whole.
+                    by_shape[id(weight) if is_shard(weight) else weight.shape].append(weight)
             for weights in by_shape.values():
                 directions = _orthogonalised(torch.stack([self._direction(weight) for weight in weights]))
                 for weight, direction in zip(weights, directions, strict=True):
                     weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    weight.addcmul_(
-                        direction.view(weight.shape), self.state[weight]["norm"], value=-group["lr"]
+                    change, norm = (
+                        sharded_like(direction.view(weight.shape), weight),
+                        self.state[weight]["norm"],
                     )
+                    weight.addcmul_(change, norm, value=-group["lr"])
 
     def _direction(self, weight: Tensor) -> Tensor:
         assert weight.grad is not None
         state = self.state[weight]
         if not state:
             state["momentum"] = torch.zeros_like(weight)
-            state["norm"] = weight.norm().clamp(min=_SMALLEST_RMS * weight.numel() ** 0.5)
+            state["norm"] = whole(weight).norm().clamp(min=_SMALLEST_RMS * weight.numel() ** 0.5)
         state["momentum"].mul_(_MOMENTUM).add_(weight.grad)
-        return weight.grad.add(state["momentum"], alpha=_MOMENTUM).flatten(1)
+        return whole(weight.grad.add(state["momentum"], alpha=_MOMENTUM)).flatten(1)
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch import nn, optim
 
 from infoprune.forward.modes import batch_norms
 
+from ..workers.parallel import is_shard
 from .muon import Muon
 
 
@@ -46,6 +47,7 @@ class Recipe:
     schedule: str = "linear"
     warmup: float = 0.05
     milestones: tuple[float, ...] = ()
+    adascale: bool = False  # The epochs and the rate are then those for a batch of one pass.
 
     def rate_factor(self, step: int, steps: int) -> float:
         """The share of the peak rate at `step`, counted from 0."""
@@ -68,12 +70,14 @@ class Recipe:
             matrices = [each for each in trained.values() if each.ndim > 1]
             vectors = [each for each in trained.values() if each.ndim <= 1]
             groups = [{"params": matrices, "weight_decay": decay}, {"params": vectors, "weight_decay": 0.0}]
-            return [choice.make(groups, lr=self.lr)]
+            # The fused SGD kernel takes no shards.
+            unfused = self.optimizer == "sgd" and any(map(is_shard, trained.values()))
+            return [choice.make(groups, lr=self.lr, **({"fused": False} if unfused else {}))]
         hidden = [
             name
             for name, each in trained.items()
             if each.ndim > 1
-            and min(len(each), each[0].numel()) >= _THINNEST_MATRIX
+            and min(len(each), each.numel() // len(each)) >= _THINNEST_MATRIX
             and name != f"{head}.weight"
         ]
         weights = [trained.pop(name) for name in hidden]

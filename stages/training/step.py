@@ -8,13 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from infoprune.forward.inputs import Inputs
-from infoprune.forward.logits import Logits
 from infoprune.forward.tokens import mask_of
 
 from ..data.feed import Blended
 from ..tasks import Task
 from ..workers.group import Workers
-from ..workers.parallel import spread
+from ..workers.parallel import Parallel
+from .adascale import Gain
 from .distill import Teacher
 
 _CLIPPED_NORM = 5.0
@@ -46,17 +46,16 @@ class _Together:
 class Stepper:
     def __init__(
         self,
-        model: nn.Module,
+        parallel: Parallel,
         optimizers: list[torch.optim.Optimizer],
         task: Task,
         teacher: Teacher | None,
         workers: Workers,
         precision: str,
-        squashed: bool = False,
     ) -> None:
         self.optimizers, self.task, self.teacher, self.workers = optimizers, task, teacher, workers
-        self.parallel = spread(Logits(model, squashed), workers)
-        self.parameters = list(model.parameters())
+        self.parallel, self.parameters = parallel, list(parallel.model.parameters())
+        self.gain: Gain | None = None
         self.peaks = [group["lr"] for group in _Together(optimizers).param_groups]
         self.autocast = autocast_type(precision, workers.device)
         self.scaler = torch.amp.GradScaler(workers.device.type, enabled=self.autocast is torch.float16)
@@ -69,14 +68,17 @@ class Stepper:
         for index, share in enumerate(shares):
             with self.parallel.accumulating() if index < len(shares) - 1 else nullcontext():
                 loss = self._loss(*next(batches)) * share
+                if self.gain:
+                    self.gain.expect(share, self.workers.count * self.scaler.get_scale())
                 self.scaler.scale(loss * self.workers.count).backward()  # Workers' gradients are averaged.
             total += loss.detach()
         together: Any = _Together(self.optimizers)
+        self.scaler.unscale_(together)
+        rate_factor *= self.gain.update() if self.gain else 1
         for group, peak in zip(together.param_groups, self.peaks, strict=True):
             group["lr"] = peak * rate_factor
         if self.teacher:
             # Just after a removal the feature losses are huge, and would swamp the momentum.
-            self.scaler.unscale_(together)
             nn.utils.clip_grad_norm_(self.parameters, _CLIPPED_NORM, foreach=True)
         self.scaler.step(together)
         for optimizer in self.optimizers:
@@ -100,9 +102,12 @@ class Stepper:
         return self.teacher.balance.labels * loss + self.teacher.loss(output, targets, mask_of(inputs))
 
     def state(self) -> dict[str, Any]:
-        return self.parallel.state(self.optimizers) | {"scaler": self.scaler.state_dict()}
+        own = {"scaler": self.scaler.state_dict(), "gain": self.gain.averages if self.gain else None}
+        return self.parallel.state(self.optimizers) | own
 
     def restore(self, state: dict[str, Any]) -> None:
         self.parallel.restore(self.optimizers, state)
+        if self.gain:
+            self.gain.averages = state["gain"]
         if state["scaler"]:
             self.scaler.load_state_dict(state["scaler"])

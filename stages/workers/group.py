@@ -1,6 +1,5 @@
 """The processes that share a run. Everything here also works for one process with no group."""
 
-import itertools
 import json
 import os
 import re
@@ -19,10 +18,10 @@ from torch import nn
 
 from infoprune.errors import InputError, RunError, first_line
 
+from .meeting import start_group
 from .signals import Interrupted, StopRequest, exit_if_orphaned
 
 T = TypeVar("T")
-_JOINS = itertools.count()  # A script may call `run` several times under one torchrun.
 # Gloo raises plain RuntimeErrors. They name its source file, except from an operation that was
 # still pending when another one timed out.
 _GLOO_ERROR = re.compile(r"[/\\]gloo[/\\]|timeout caused pair closure")
@@ -147,7 +146,7 @@ def _in_group(workers: Workers, timeout: timedelta) -> Iterator[Workers]:
         return
     try:
         if not callers_group:
-            workers.store = _start_group("nccl" if workers.device.type == "cuda" else "gloo", timeout)
+            workers.store = start_group("nccl" if workers.device.type == "cuda" else "gloo", timeout)
         workers.rank, workers.count = dist.get_rank(), dist.get_world_size()
         # Not the default group, which cannot be freed: torch's lazy imports keep it as a default argument.
         workers.control = dist.new_group(None, timeout, "gloo")
@@ -158,20 +157,10 @@ def _in_group(workers: Workers, timeout: timedelta) -> Iterator[Workers]:
         raise cause from error
     finally:
         _free_control_group(workers)
-        if dist.is_initialized() and not callers_group:
+        # After an error, NCCL would wait for ranks that are stuck in a collective. torchrun ends those.
+        would_wait = workers.device.type == "cuda" and isinstance(sys.exception(), Exception)
+        if dist.is_initialized() and not callers_group and not would_wait:
             dist.destroy_process_group()
-
-
-def _start_group(backend: str, timeout: timedelta) -> dist.Store:
-    # Workers may start far apart, so joining has time to spare whatever the time-out.
-    store, rank, count = next(dist.rendezvous("env://", timeout=max(timeout, timedelta(minutes=2))))
-    # torchrun's store outlives a restart, and still holds the dead workers' addresses.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = dist.PrefixStore(f"infoprune/{attempt}/{next(_JOINS)}", store)
-    store.set(f"here/{rank}", "")
-    store.wait([f"here/{other}" for other in range(count)])
-    dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
-    return store
 
 
 def _free_control_group(workers: Workers) -> None:

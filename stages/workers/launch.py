@@ -29,7 +29,8 @@ def launch(arguments: list[str], count: int) -> int:
         "TORCH_CPP_LOG_LEVEL": "ERROR",
         LAUNCHER_PID: str(os.getpid()),
     }
-    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+    names = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
+    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]  # Windows has two.
     with process_restored(), handlers_restored(*numbers), tempfile.TemporaryDirectory() as logs:
         os.environ.update(defaults | dict(os.environ))
         logging.disable(logging.ERROR)  # Silences torchrun: workers word their own errors.

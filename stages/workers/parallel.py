@@ -3,7 +3,7 @@
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -21,6 +21,13 @@ class Parallel:
 
     def accumulating(self) -> AbstractContextManager[None]:
         """For a pass whose gradients need not be exchanged yet."""
+        return nullcontext()
+
+    def gather(self) -> None:
+        """Leave the trained weights in the model that was given."""
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """As `gather`, for a while."""
         return nullcontext()
 
     def state(self, optimizers: list[Optimizer]) -> dict[str, Any]:
@@ -54,3 +61,21 @@ class Replicated(Parallel):
 
 def spread(entry: Logits, workers: Workers) -> Parallel:
     return Replicated(entry, workers) if workers.count > 1 else Parallel(entry)
+
+
+def is_shard(tensor: Any) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def whole(tensor: Any) -> Tensor:
+    """All workers must ask together for a tensor that is sharded."""
+    return tensor.full_tensor() if is_shard(tensor) else tensor
+
+
+def sharded_like(values: Any, other: Any) -> Tensor:
+    """This worker's slice of `values`, if `other` has their shape and is sharded."""
+    if not is_shard(other) or getattr(values, "shape", None) != other.shape:
+        return values
+    from torch.distributed.tensor import distribute_tensor  # Slow to import.
+
+    return distribute_tensor(values.to(other.device), other.device_mesh, other.placements, src_data_rank=None)

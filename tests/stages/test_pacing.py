@@ -11,7 +11,7 @@ from infoprune.runtimes.timing import Clock
 from infoprune.stages import run
 from infoprune.stages.pacing import budget, progress, schedule
 from infoprune.stages.pacing.rates import Rates
-from infoprune.stages.training.loop import Trainer
+from infoprune.stages.steps.recovery import Recovery
 from infoprune.stages.training.step import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:The validation images", "ignore:.*ccuracy")
@@ -32,7 +32,7 @@ def clock(monkeypatch):
     for module in (budget, schedule, "infoprune.stages.session"):
         monkeypatch.setattr(f"{getattr(module, '__name__', module)}.time", simulated)
     monkeypatch.setattr(Stepper, "__call__", stepping)
-    monkeypatch.setattr(Trainer, "step_seconds", lambda *_: (2, 2))
+    monkeypatch.setattr(Recovery, "step_seconds", lambda *_: (2, 2))
     monkeypatch.setattr(schedule, "measured_rates", lambda *_: Rates(1e-6, 2, 0, 0))
     return now
 

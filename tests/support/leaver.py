@@ -10,9 +10,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from infoprune.forward.logits import Logits
 from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers.group import joined
+from infoprune.stages.workers.parallel import spread
 
 
 def starve_gloo_threads():
@@ -28,7 +30,14 @@ def starve_gloo_threads():
 
 def work(workers, ending):
     model = torch.nn.Linear(2, 2)
-    step = Stepper(model, [torch.optim.SGD(model.parameters())], Classify(["a", "b"]), None, workers, "fp32")
+    step = Stepper(
+        spread(Logits(model, False), workers),
+        [torch.optim.SGD(model.parameters())],
+        Classify(["a", "b"]),
+        None,
+        workers,
+        "fp32",
+    )
 
     def batches():
         yield torch.ones(1, 2), torch.tensor([0])

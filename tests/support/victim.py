@@ -2,7 +2,7 @@
 
 HARM="ACTION FUNCTION N RANK" acts on worker RANK the N-th time that the model runs a block, or a file
 is synced, somewhere below a function of that name. With HARM_ONCE=FILE it acts only if FILE is missing,
-and writes its process id there.
+and writes its process id there. RANK may be "any", and FILE may hold {} for the rank.
 """
 
 import os
@@ -40,12 +40,13 @@ def act(action):
 def maybe_harm():
     global calls
     action, function, count, rank = os.environ.get("HARM", "- - 0 -").split()
-    frame = sys._getframe() if rank == os.environ.get("RANK", "0") else None
+    own = os.environ.get("RANK", "0")
+    frame = sys._getframe() if rank in (own, "any") else None
     while frame and frame.f_code.co_name != function:
         frame = frame.f_back
     calls += frame is not None
     if frame and calls == int(count):
-        if once := os.environ.get("HARM_ONCE"):
+        if once := os.environ.get("HARM_ONCE", "").format(own):
             if Path(once).exists():
                 return
             Path(once).write_text(str(os.getpid()))

@@ -7,6 +7,7 @@ import torch
 from zoo import randomise
 
 from infoprune import find_units, remove_units
+from infoprune.forward.logits import Logits
 from infoprune.forward.modes import batch_norms
 from infoprune.forward.outputs import agree
 from infoprune.moves.plans import replay
@@ -19,6 +20,7 @@ from infoprune.stages.training.distill import Teacher
 from infoprune.stages.training.recipe import Recipe
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers.group import Workers
+from infoprune.stages.workers.parallel import Parallel
 from infoprune.structure.discovery import analyse
 
 # Each is defined in another of timm's modules.
@@ -69,7 +71,14 @@ def test_family(name, tmp_path):
     assert losses[0] < 1e-4 < losses[1]
 
     before, optimizers = plain_state(pruned), Recipe(1, "muon", 1e-3).optimizers(pruned, structure.graph.head)
-    step = Stepper(pruned.train(), optimizers, task, teacher, Workers(torch.device("cpu")), "fp32")
+    step = Stepper(
+        Parallel(Logits(pruned.train(), False)),
+        optimizers,
+        task,
+        teacher,
+        Workers(torch.device("cpu")),
+        "fp32",
+    )
     assert step(iter([(images, torch.arange(4))]), [1.0], 1.0).isfinite()
     assert any(not torch.equal(value, before[key]) for key, value in pruned.named_parameters())
 

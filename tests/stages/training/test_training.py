@@ -11,6 +11,7 @@ from zoo import ZOO, randomise
 
 import infoprune
 from infoprune import remove_units
+from infoprune.forward.logits import Logits
 from infoprune.forward.outputs import main_output
 from infoprune.moves.refit import refit
 from infoprune.sources.cifar import DenseLayer
@@ -22,6 +23,7 @@ from infoprune.stages.training.muon import Muon
 from infoprune.stages.training.recipe import OPTIMIZERS, Recipe
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers.group import Workers
+from infoprune.stages.workers.parallel import Parallel
 from infoprune.structure.discovery import analyse
 
 TASK = Classify(list("abcdefg"))
@@ -44,7 +46,9 @@ def test_every_optimizer_lowers_the_loss(optimizer):
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2))
     images = torch.randn(64, 16)
     optimizers = Recipe(1, optimizer, OPTIMIZERS[optimizer].lr).optimizers(model, "2")
-    step = Stepper(model, optimizers, TASK, None, Workers(torch.device("cpu")), "fp32")
+    step = Stepper(
+        Parallel(Logits(model, False)), optimizers, TASK, None, Workers(torch.device("cpu")), "fp32"
+    )
     losses = [float(step(iter([(images, (images[:, 0] > 0).long())]), [1.0], 1.0)) for _ in range(150)]
     assert losses[-1] < 0.9 * losses[0]
 
@@ -86,7 +90,12 @@ def test_accumulation_equals_one_large_batch():
     for model, accumulate in zip(models, (1, 3), strict=True):
         parts, shares = zip(*Batches(10, 10, "none", (8, 8), 0, 0).parts(0, 1, accumulate), strict=True)
         step = Stepper(
-            model, [torch.optim.SGD(model.parameters(), 1)], TASK, None, Workers(torch.device("cpu")), "fp32"
+            Parallel(Logits(model, False)),
+            [torch.optim.SGD(model.parameters(), 1)],
+            TASK,
+            None,
+            Workers(torch.device("cpu")),
+            "fp32",
         )
         step(((images[part], labels[part]) for part in parts), list(shares), 1.0)
     torch.testing.assert_close(models[0].weight, models[1].weight)
@@ -180,7 +189,9 @@ def test_an_overflow_in_one_optimizers_gradients_skips_the_step_for_all():
         *Recipe(1, "muon", 0.1).optimizers(model[0], None),
         *Recipe(1, "sgd", 0.1).optimizers(model[1], None),
     ]
-    step = Stepper(model, optimizers, TASK, None, Workers(torch.device("cpu")), "fp16")
+    step = Stepper(
+        Parallel(Logits(model, False)), optimizers, TASK, None, Workers(torch.device("cpu")), "fp16"
+    )
     before, batch = copy.deepcopy(model.state_dict()), (torch.randn(8, 16) / 100, torch.arange(8) % 2)
     with model[0].bias.register_hook(lambda gradient: gradient * torch.inf):
         step(iter([batch]), [1.0], 1.0)

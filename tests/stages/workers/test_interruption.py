@@ -6,12 +6,10 @@ import shutil
 import signal
 from pathlib import Path
 
-import filelock
 import numpy as np
 import pytest
 from encoders import save_encoder, write_topics
 from harness import (
-    PIPELINE,
     VICTIM,
     differences,
     fill,
@@ -40,22 +38,6 @@ PHASES = [
     ("recover 120", "stage_01/progress/training-*"),
     ("write_atomically 5", "stage_01/**/.*.partial"),
 ]
-
-
-@pytest.fixture(scope="session")
-def unbroken(digits, tmp_path_factory):
-    """The reference run for a number of workers. Test processes share it."""
-    base = tmp_path_factory.getbasetemp()
-    base = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
-
-    def reference(workers):
-        out = base / f"unbroken-{workers}"
-        with filelock.FileLock(f"{out}.lock"):
-            if not out.exists():
-                finish(victim_run(digits, out, nproc=workers), PIPELINE if workers == 2 else None)
-        return out
-
-    return reference
 
 
 @pytest.fixture(scope="session")
