@@ -7,6 +7,7 @@ Origin = Literal["trained", "new head", "scratch"]
 Output = Literal["classes", "tokens", "embedding"]  # Logits per sample or per token, or a vector.
 Status = Literal["running", "paused", "interrupted", "failed", "finished"]
 
+NEIGHBOURS = 10  # That an embedding's agreement counts.
 INT8_ALONE = "int8 alone"  # Among stage 0's timings: the speed-up of the uncut model in int8.
 
 ARRAYS = {  # The type, and the number of axes.

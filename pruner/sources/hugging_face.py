@@ -47,6 +47,10 @@ def reads_text(name: str) -> bool:
     with fetching(f"hf:{name}"), quiet(transformers):
         config = transformers.PretrainedConfig.get_config_dict(name)[0]
     kind, known = config.get("model_type"), transformers.models.auto.modeling_auto
+    if "pruning" in config:
+        raise InputError(
+            f"hf:{name} is an export with its own code. Give its run's folder as --model instead."
+        )
     if kind in known.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return False
     is_encoder = kind in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder")
@@ -101,6 +105,10 @@ def _form(transformers: Any, name: str, config: Any, is_text: bool, has_labels: 
     head = (config.architectures or [""])[0].partition("For")[2]
     if not is_text:
         return Form() if has_labels or "Classification" in head else Form("AutoModel", "own")
+    if not has_labels and config.problem_type in ("multi_label_classification", "regression"):
+        raise InputError(
+            f"hf:{name} is for {config.problem_type}; only one class for each text is supported."
+        )
     if has_labels or head == "SequenceClassification":
         return Form("AutoModelForSequenceClassification")
     if head == "TokenClassification":

@@ -54,7 +54,9 @@ def read_data(
     data = read(datasets.get("data", config.data or "digits"), role, config.task != "match")
     if not data.classes and (config.task == "classify" or config.classes or config.label_column):
         raise InputError(
-            "The data gives no labels, so --task classify, --classes and --label-column do not apply. "
+            "--task match uses no labels. Leave out --classes and --label-column."
+            if config.task == "match"
+            else "The data gives no labels, so --task classify, --classes and --label-column do not apply. "
             "Leave them out, or give class folders or a table of labels."
         )
     for name in ("val", "test"):

@@ -7,7 +7,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from infoprune.errors import InputError
+from infoprune.saved.files import seal_of
 
+from ..config.forms import FIELDS, as_record
+from ..config.settings import Config
 from ..console import counted, say
 from ..method import Method
 from ..steps.search import Search
@@ -19,6 +22,7 @@ _EFFORTS = (1.0, 0.5, 0.25)
 _SEARCH_SHARE = 0.3  # Of the time. A longer search is made on fewer samples, or in fewer tries.
 _START_SHARE = 0.3  # Of the time for training.
 _REPORT_SECONDS = 2.0
+_SHAPING = ("stage 0 training", "scoring", "selection")
 _ENDS_AT = "budget: ends at"
 
 
@@ -29,8 +33,12 @@ class Allotment(NamedTuple):
     effort: float
 
 
-def keys_for(minutes: float) -> list[str]:
-    return [f"budget of {minutes:g}: {name}" for name in Allotment._fields]
+def keys_for(config: Config) -> list[str]:
+    """An allotment holds for one target and search."""
+    shaping = {
+        name: value for name, value in as_record(config).items() if FIELDS[name]["used_by"] in _SHAPING
+    }
+    return [f"budget {seal_of(shaping)[:8]}: {name}" for name in Allotment._fields]
 
 
 def allot(forecast: Forecast, minutes: float, spent: float) -> Allotment:
@@ -67,7 +75,10 @@ def within_budget(forecast: Forecast, allotment: Allotment, began: float, first:
     method, stages, minutes = forecast.method, int(allotment.stages), forecast.config.minutes
     assert minutes
     finished = first.workers.on_first(first.folder.results)
-    before = replace(first, number=len(finished) - 1).manifest().timings.get(_ENDS_AT, 0) if finished else 0
+    before = 0.0
+    if finished:  # Only a stage that retrains has noted when it would end.
+        forecast_end = forecast.before_cuts() + finished[0].epochs * forecast.epoch(1, False)
+        before = replace(first, number=len(finished) - 1).manifest().timings.get(_ENDS_AT, forecast_end)
     budget = Budget(forecast, 60 * minutes, began - before, allotment.effort)
     target = replace(method.target, stages=stages)
     rounds, size = searched_with(forecast.config, allotment.effort)

@@ -22,10 +22,10 @@ def decided(method: Method, config: Config, first: Stage, began: float, measure:
             lambda: measured_rates(method.recovery, method.target.stopwatch, first)
         )
         timings |= zip(KEYS, rates, strict=True)
-    if (minutes := config.minutes) and not timings.keys() >= set(keys_for(minutes)):
+    if (minutes := config.minutes) and not timings.keys() >= set(keys_for(config)):
         forecast = forecast_for(method, config, timings, first.workers.count)
         allotment = first.workers.on_first(lambda: allot(forecast, minutes, time.monotonic() - began))
-        timings |= zip(keys_for(minutes), allotment, strict=True)
+        timings |= zip(keys_for(config), allotment, strict=True)
     return timings
 
 
@@ -42,7 +42,7 @@ def paced(method: Method, config: Config, first: Stage, began: float) -> tuple[M
     timings, effort = first.manifest().timings, 1.0
     forecast = forecast_for(method, config, timings, first.workers.count)
     if config.minutes:
-        allotment = Allotment(*(timings[key] for key in keys_for(config.minutes)))
+        allotment = Allotment(*(timings[key] for key in keys_for(config)))
         method, effort = within_budget(forecast, allotment, began, first), allotment.effort
     return method, _shares(replace(forecast, method=method), effort)
 

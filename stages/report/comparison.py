@@ -57,7 +57,8 @@ def _figures(view: Overview) -> dict[str, str | None]:
     end, change = last_held(view.stages), view.change
     return {
         "status": view.status,
-        "target met": view.verdict and ("yes" if view.verdict.target_met else "no"),
+        "target": view.verdict
+        and ("met" if view.verdict.target_met else "collapsed" if view.collapse else "missed"),
         "speed-up": f"{end.speedup:.2f}×",
         "latency ms": f"{end.latency_ms:.2f}",
         f"val {view.metric}": f"{end.val_top1:.2f}",

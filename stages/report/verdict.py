@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from infoprune.saved.files import RunFiles
-from infoprune.saved.records import INT8_ALONE, Result, Run, last_held
+from infoprune.saved.records import INT8_ALONE, NEIGHBOURS, Result, Run, last_held
 
 from ..config.forms import flag
 from ..console import counted
@@ -16,7 +16,7 @@ _Z = 1.96
 _NOTICEABLE = 1.0  # Points, where no --max-drop says what matters.
 _SAME_SPEED = 1.05
 _COLLAPSED_SHARE = 0.25  # Of the starting model's lead over chance.
-_MOST_NEIGHBOURS_LOST = 50  # In percent. Neighbours are close calls, so many change with little harm.
+_COLLAPSED_SHARE_OF_NEIGHBOURS = 0.5  # They are close calls, so many change with little harm.
 
 
 @dataclass(frozen=True)
@@ -87,11 +87,13 @@ def clock_of(run: Run) -> str:
     return f"{runtime} on {counted(threads, 'thread') if threads else 'its default threads'}"
 
 
+def _chance(run: Run) -> float:
+    return 100 / len(run.classes) if run.classes else 100 * NEIGHBOURS / (run.images["val"] - 1)
+
+
 def collapse_of(run: Run, start: Result, end: Result) -> str | None:
-    lead = start.val_top1 - 100 / max(1, len(run.classes))
-    if start.val_top1 - end.val_top1 <= (
-        max(5, _COLLAPSED_SHARE * lead) if run.classes else _MOST_NEIGHBOURS_LOST
-    ):
+    share = _COLLAPSED_SHARE if run.classes else _COLLAPSED_SHARE_OF_NEIGHBOURS
+    if start.val_top1 - end.val_top1 <= max(5, share * (start.val_top1 - _chance(run))):
         return None
     if not end.epochs:
         cause = "A refit alone cannot repair this cut: raise --epochs, or cut less"
@@ -116,14 +118,18 @@ def verdict_of(folder: RunFiles, results: list[Result], change: Change | None) -
         headline = "No stage kept within --max-drop, so the result is the starting model."
         return Verdict(headline, False, {}, ["More --epochs or a higher --max-drop may find one."], look)
     shortfalls, collapse = _shortfalls(run, start, end), collapse_of(run, start, end)
-    cautions = [collapse, _doubt(run, change), _int8_alone(folder, results)]
+    guesses = start.val_top1 < _chance(run) + 0.1 * (100 - _chance(run))
+    at_chance = "The starting model is hardly better than chance. Check its classes and its input."
+    cautions = [collapse, at_chance if guesses else None, _doubt(run, change), _int8_alone(folder, results)]
     headline = (
         "Do not ship this." if collapse else "The target is not met." if shortfalls else "The target is met."
     )
     target = " ".join(shortfalls) or _met(run, start, end)
     facts = _facts(run, start, end, change) | {"Target": target}
     command = look if collapse else _next_command(folder, run)
-    return Verdict(headline, not shortfalls, facts, [each for each in cautions if each], command)
+    return Verdict(
+        headline, not shortfalls and not collapse, facts, [each for each in cautions if each], command
+    )
 
 
 def _facts(run: Run, start: Result, end: Result, change: Change) -> dict[str, str]:

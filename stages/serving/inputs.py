@@ -1,5 +1,6 @@
 """What `predict` is given, as samples in the order given. A fault costs only the input that has it."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +12,7 @@ from infoprune.errors import InputError
 from infoprune.forward.inputs import Inputs
 from infoprune.saved.records import Preprocessing, Signature
 
+from ..console import warn
 from ..data import tables
 from ..data.images.files import read_files
 from ..data.images.listed import ListReader
@@ -58,8 +60,9 @@ def texts_in(given: str, taken: Signature, column: str | None, tokenizer: Any) -
         if (paths := _tables(given))
         else [(given,)]
     )
-    if taken.pairs and any(len(each) != 2 for each in texts):
-        raise InputError(f"The model takes pairs of texts. Give a table with two columns, not {given!r}.")
+    if any(len(each) != 1 + taken.pairs for each in texts):
+        wanted = "pairs of texts, from two columns of a table" if taken.pairs else "single texts"
+        raise InputError(f"{given}: the model takes {wanted}. See --input-column.")
     tokens = Tokens(texts, tokenizer, taken)
     tokens.warn_if_truncated("given")
     return (
@@ -77,11 +80,14 @@ def _tables(given: str) -> list[Path]:
         if found := [each for each in entries(path, False) if each.suffix.lower() in text_tables.SUFFIXES]:
             return found
         raise InputError(f"The folder {given} holds no tables of texts.")
-    if not is_file and path.suffix.lower() in text_tables.SUFFIXES and (" " not in given or path.parent.name):
+    if not is_file and path.suffix.lower() in (*text_tables.SUFFIXES, ".xlsx"):
         raise InputError(f"{given} does not exist.")
+    if not is_file and re.fullmatch(r"\S+[/\\]\S*", given):
+        warn(f"There is no file {given}, so that is taken as a text.")
     return [path] if is_file else []
 
 
 def _texts_of(path: Path, column: str | None) -> list[tuple[str, ...]]:
     table = text_tables.read_table(path, titles_with(column))
-    return list(zip(*(table.columns[index] for index in text_columns(table, column)), strict=True))
+    found = text_columns(table, column if len(table.columns) > 1 else None)
+    return list(zip(*(table.columns[index] for index in found), strict=True))

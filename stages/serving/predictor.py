@@ -43,6 +43,8 @@ class Predictor:
         return ["input", *own.get(self.run.matches or "", ["label", "probability"])]
 
     def samples_in(self, given: str, column: str | None) -> Iterator[Sample]:
+        """`column` is the run's own unless it is given."""
+        column = column or self.run.config.get("input_column")
         if isinstance(self.taken, Preprocessing):
             return images_in(given, self.taken, column)
         return texts_in(given, self.taken, column, self.tokenizer)

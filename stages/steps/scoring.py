@@ -42,7 +42,7 @@ class Scoring:
         feed, rounds, workers = self.feed, self.settings.rounds, stage.workers
         checkpoints = stage.checkpoints("scoring")
         saved = checkpoints.latest()
-        rows = saved["rows"].numpy() if saved else np.zeros((0, len(scorer.names)))
+        rows = saved["rows"].numpy()[:rounds] if saved else np.zeros((0, len(scorer.names)))
 
         def draw(number: int) -> np.ndarray:
             chance = generator(self.seed, Draw.ROUND, stage.number, number)

@@ -10,13 +10,12 @@ from torch.nn import functional
 
 from infoprune.errors import InputError
 from infoprune.forward.tokens import real_rows
-from infoprune.saved.records import Output
+from infoprune.saved.records import NEIGHBOURS, Output
 from infoprune.structure.graph import Graph, ancestors
 
 from . import Task
 from .classify import Classify
 
-NEIGHBOURS = 10
 _ROWS_AT_ONCE = 1024
 _NO_TOKEN = -1
 

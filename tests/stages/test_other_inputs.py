@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 import transformers
-from harness import QUICK, summary, write_stripes
+from harness import QUICK, fill, summary, write_stripes
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -16,6 +16,9 @@ import infoprune
 from infoprune.forward.inputs import call, named
 from infoprune.saved.files import RunFiles
 from infoprune.stages import run
+from infoprune.stages.config.parsing import make_config
+from infoprune.stages.data.formats.datasets import read_dataset
+from infoprune.stages.data.reading import read_data
 from infoprune.stages.export.files import export
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
@@ -62,6 +65,37 @@ def test_a_users_own_inputs(tmp_path, form):
     arrays = {name: each.numpy() for name, each in named(inputs).items()}
     served = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, arrays)[0]
     np.testing.assert_allclose(served, output, atol=1e-4)
+
+
+def test_what_an_item_holds():
+    class Two(nn.Module):
+        def forward(self, image, age):
+            return image
+
+    def read(item, model):
+        data = read_dataset([item(n) for n in range(6)], "train", model)
+        return type(data.any_samples).__name__, data.classes
+
+    signal, image, plain = torch.zeros(2, 20), torch.zeros(3, 8, 8), nn.Conv2d(3, 3, 1)
+    tensors, images = ("DatasetTensors", ["0", "1"]), ("DatasetImages", ["0", "1"])
+    assert read(lambda n: (signal, 10 + n, n % 2), Net(nn.Conv1d)) == tensors
+    assert read(lambda n: (image, torch.ones(1), n % 2), Two()) == tensors
+    assert read(lambda n: {"image": image, "age": n, "label": n % 2}, Two()) == tensors
+    assert read(lambda n: (image, n % 2, f"{n}.png"), plain) == images
+    assert read(lambda n: (image.tolist(), n % 2), plain) == images
+    assert read(lambda n: {"image": image, "id": n, "target": n % 2}, plain) == images
+    assert read(lambda n: image, plain) == ("DatasetImages", [])
+
+
+def test_folders_that_only_look_flat(tmp_path):
+    vehicles = fill(tmp_path / "vehicles", ["car", "train"])
+    assert read_data(make_config({"data": vehicles}), {}).classes == ["car", "train"]
+    assert len(read_data(make_config({"data": vehicles, "task": "match"}), {}).splits["train"]) == 8
+    for name, numbers in {"train": (0, 1, 2), "test": (3,)}.items():
+        rows = (f"{each}/{n}.png,{each}\n" for each in ("car", "train") for n in numbers)
+        (fill(tmp_path / "listed/all", ["car", "train"]).parent / f"{name}.csv").write_text("".join(rows))
+    splits = read_data(make_config({"data": tmp_path / "listed", "task": "match"}), {}).splits
+    assert {name: len(each) for name, each in splits.items()} == {"train": 6, "test": 2}
 
 
 def test_a_sample_of_another_shape_is_named(tmp_path):

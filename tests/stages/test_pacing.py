@@ -57,6 +57,14 @@ def test_a_resumed_run_keeps_its_decisions_and_counts_its_finished_stages(traine
     assert differences(run(out=tmp_path / "run", **settings), unbroken) == []
 
 
+def test_a_budget_follows_a_new_target_and_remembers_stage_0(trained, tmp_path, clock, cli):
+    settings = trained | {"epochs": None, "minutes": 6, "weights": None, "remove": 1, "stop_after": "score"}
+    folder = run(out=tmp_path / "run", **settings)
+    assert cli("resume", folder, "--remove", 3, "--stages", 3).code == 0
+    epochs = [stage["epochs"] for stage in summary(folder)["stages"][1:]]
+    assert 0.9 * 360 < clock.seconds <= 360 and len(epochs) == 3 and max(epochs) < 1.2 * min(epochs)
+
+
 def test_too_small_a_budget_is_refused_with_one_that_does(trained, tmp_path, clock, refused, cli):
     words = ["run", *flags(**trained | {"epochs": None, "remove": 2, "out": tmp_path / "run"})]
     assert "not both" in refused(*words, "--minutes", 9, "--epochs", 1)

@@ -20,7 +20,7 @@ from ..images.files import pixels_of
 from ..images.preprocessing import fitted
 from ..labels import labelled, unlabelled
 from ..splits import Data, Images, Reader, digests_of
-from .tensors import holds_images, parts_of, read_tensors
+from .tensors import IMAGE_KEYS, holds_images, parts_of, read_tensors
 
 _SAMPLED = 64
 _MOST_COMPARED = 20_000  # Looking for the same image in two splits has to read each.
@@ -30,10 +30,11 @@ def _item(dataset: Any, row: int, key: Key) -> tuple[Tensor, Any]:
     """Random transforms are seeded per image, so no image depends on who reads it, or when."""
     seed_globals(*key, row)
     try:
-        image, label = parts_of(dataset[row])
-        image = image.get("pixel_values", image.get("image")) if isinstance(image, dict) else image
+        item = dataset[row]
+        image, label = item[:2] if isinstance(item, (tuple, list)) and len(item) > 1 else parts_of(item)
+        image = next(image[key] for key in IMAGE_KEYS if key in image) if isinstance(image, dict) else image
         label = label.cpu() if isinstance(label, Tensor) else label
-        if isinstance(image, tuple) or np.asarray(label).size != 1:
+        if np.asarray(label).size != 1:
             raise ValueError("its label must be one class, not a vector")
         if isinstance(image, Image.Image):
             return pixels_of(image), label

@@ -26,7 +26,7 @@ def read(source: Source) -> Data | None:
         return None
     root, kaggle = source.path, source.path / "ILSVRC" / "Data" / "CLS-LOC"
     root = kaggle if kaggle.is_dir() else root
-    while not (folders := _split_folders(root, source.first_format)) and (inner := _only_child(root)):
+    while not (folders := split_folders(root, source.first_format)) and (inner := _only_child(root)):
         root = inner  # An archive that unpacked into a folder of its own.
     folders = folders or {source.role: root}
     listings = {
@@ -44,7 +44,7 @@ def _only_child(folder: Path) -> Path | None:
     return children[0] if len(children) == 1 and entries(children[0], folders=True) else None
 
 
-def _split_folders(root: Path, first_format: int) -> dict[str, Path]:
+def split_folders(root: Path, first_format: int) -> dict[str, Path]:
     children = entries(root, folders=True)
     found: dict[str, list[Path]] = {}
     for name, words in SPLIT_NAMES.items():
@@ -86,7 +86,8 @@ def _list_split(folder: Path, optional: bool, root: Path) -> Listing:
             hint = f"such as {some(dict.fromkeys(tables))}" if tables else "of files and labels"
             raise InputError(
                 f"{folder} has no class folders with images. Expected {folder}/CLASS/image.jpg. "
-                f"For images in one folder, pass a table {hint}, as --data, --val or --test."
+                f"For images in one folder, pass a table {hint}, as --data, --val or --test. With no "
+                "labels, pass --task match."
             )
         warn(f"{folder} has no class folders, so it has no labels and is not used.")
         return {}

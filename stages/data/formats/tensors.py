@@ -23,55 +23,54 @@ from ...workers.seeds import Key, globals_restored, seed_globals
 from ..labels import labelled, unlabelled
 from ..splits import Data, Reader, Samples
 
-_LABEL_KEYS = ("label", "labels")
+_LABEL_KEYS = ("label", "labels", "target")
+IMAGE_KEYS = ("pixel_values", "image")
 
 
 def parts_of(item: Any) -> tuple[Any, Any]:
-    """An item's inputs, and its label or None."""
+    """An item's inputs, and its label or None. In a tuple, a single value that comes last is the label."""
     if isinstance(item, Mapping):
         label = next((item[key] for key in _LABEL_KEYS if key in item), None)
         return {key: value for key, value in item.items() if key not in _LABEL_KEYS}, label
     if not isinstance(item, (tuple, list)):
         return item, None
-    count = next((index for index, each in enumerate(item) if index and _is_label(each)), len(item))
-    inputs = item[0] if count == 1 else item[:count]
-    return tuple(inputs) if isinstance(inputs, list) else inputs, item[count] if count < len(item) else None
+    has_label = len(item) > 1 and _is_label(item[-1])
+    inputs = item[: len(item) - has_label]
+    inputs = inputs[0] if len(inputs) == 1 else inputs
+    return tuple(inputs) if isinstance(inputs, list) else inputs, item[-1] if has_label else None
 
 
 def _is_label(value: Any) -> bool:
-    return isinstance(value, str) or (not isinstance(value, Image.Image) and np.prod(np.shape(value)) == 1)
+    return not isinstance(value, (Image.Image, Mapping, tuple)) and np.prod(np.shape(value)) == 1
 
 
 def holds_images(dataset: Any, model: nn.Module | None) -> bool:
-    """Two axes are a grey image, unless the model cannot take one."""
+    """Whether the model takes one image from each item. What follows an image's label is ignored."""
     try:
         with globals_restored():
-            inputs = parts_of(dataset[0])[0]
+            item = dataset[0]
     except Exception as error:  # The user's own code ran here, and may raise anything.
         raise_if_out_of_memory(error)
         raise InputError(f"Item 0 of the Dataset cannot be read ({first_line(error)}).") from error
-    if isinstance(inputs, Mapping):
-        return "image" in inputs or "pixel_values" in inputs
-    if isinstance(inputs, tuple):  # Or else it is an image with a vector for its label, to be refused.
-        return np.ndim(inputs[0]) == 3 if model is None else not _takes(model, inputs)
-    if np.ndim(inputs) not in (2, 3) and not isinstance(inputs, Image.Image):
-        return False
-    if model is None or isinstance(inputs, Image.Image) or np.ndim(inputs) == 3:
-        return True
-    if any(isinstance(each, nn.Conv2d) for each in model.modules()):
-        return True
+    taken = inspect.signature(model.forward).parameters if model else {}
+    if isinstance(item, Mapping):
+        return any(key in item for key in IMAGE_KEYS) and len({*item} & {*taken} - {*_LABEL_KEYS}) < 2
+    first, *rest = item if isinstance(item, (tuple, list)) else [item]
+    named = [each for each in taken.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
+    needs_more = any(each.default is each.empty for each in named[1:])
+    return _is_image(first, model) and not (rest and (needs_more or (named[1:] and not _is_label(rest[0]))))
+
+
+def _is_image(value: Any, model: nn.Module | None) -> bool:
+    """Two axes are a grey image, unless the model cannot take one."""
+    if isinstance(value, (Image.Image, Mapping, tuple)):
+        return isinstance(value, Image.Image)
+    if np.ndim(value) != 2 or model is None or any(isinstance(each, nn.Conv2d) for each in model.modules()):
+        return np.ndim(value) in (2, 3)
     try:
-        return len(record_graph(model, torch.zeros(1, 1, *np.shape(inputs))).output.shape) <= 2
+        return len(record_graph(model, torch.zeros(1, 1, *np.shape(value))).output.shape) <= 2
     except InputError:
         return False
-
-
-def _takes(model: nn.Module, inputs: tuple[Any, ...]) -> bool:
-    try:
-        inspect.signature(model.forward).bind(*inputs)
-    except TypeError:
-        return False
-    return True
 
 
 def _item(dataset: Any, row: int, key: Key) -> tuple[Inputs, Any]:

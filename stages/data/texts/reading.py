@@ -9,7 +9,7 @@ import numpy as np
 from infoprune.errors import InputError, some
 
 from ...console import say, warn
-from ..columns import check_labels, class_order, label_column, labels_from, splits_in, titled_label_column
+from ..columns import check_labels, class_order, labels_from, splits_in, titled_label_column
 from ..formats import Source
 from ..images.listing import entries
 from ..labels import labelled, unlabelled
@@ -17,9 +17,10 @@ from ..names import SPLIT_NAMES, split_mentioned, split_named
 from ..splits import Data, Samples
 from ..tables import Table
 from .columns import text_columns, titles_with
-from .tables import SUFFIXES, read_table
+from .tables import NESTED, SUFFIXES, read_table
 from .tokens import Texts
 
+_TEXT_LABEL_TITLES = ("intent", "sentiment", "topic", "emotion", "polarity")
 _SHARD = re.compile(r"-\d+-of-\d+.*")
 
 
@@ -35,7 +36,10 @@ def read_texts(source: Source) -> Data:
     for role, path in _files(source):
         table = read_table(path, titles_with(source.input_column, source.label_column))
         inputs = text_columns(table, source.input_column)
-        split, splits = splits_in(table, inputs)
+        named = (
+            table.titled(source.label_column or "") if source.label_column else [titled_label_column(table)]
+        )
+        split, splits = splits_in(table, [*inputs, *named])
         column = _label_column(table, source, [*inputs, split], role, title) if source.wants_labels else None
         rows += _rows(table, inputs, column, splits or [role] * len(table.lines))
         if column is not None:
@@ -51,8 +55,6 @@ def read_texts(source: Source) -> Data:
 def _files(source: Source) -> list[tuple[str, Path]]:
     kinds = ", ".join(SUFFIXES)
     if source.path.is_file():
-        if source.path.suffix.lower() not in SUFFIXES:
-            raise InputError(f"The model reads text, so {source.path} must end in one of {kinds}.")
         return [(source.role, source.path)]
     tables = [path for path in entries(source.path, folders=False) if path.suffix.lower() in SUFFIXES]
     stems = {path: _SHARD.sub("", path.stem) for path in tables}
@@ -81,10 +83,18 @@ def _label_column(
         return table.titled(title)[0] if table.titled(title) else titled_label_column(table)
     if source.label_column:
         return table.chosen(source.label_column, "--label-column")
-    column = label_column(table, taken)
-    if column is None or column == titled_label_column(table):
-        return column
-    return None if len(set(table.columns[column])) == len(table.lines) else column  # Ids are no labels.
+    titled = [titled_label_column(table), *table.titled(*_TEXT_LABEL_TITLES)]
+    if found := [each for each in titled if each not in (None, *taken)]:
+        return found[0]
+    # Ids, dates and the like are no labels, and only a title could tell a label from a language.
+    repeating = [
+        index
+        for index, cells in enumerate(table.columns)
+        if index not in taken and NESTED not in cells and 1 < len(set(cells)) <= 0.9 * len(cells)
+    ]
+    if repeating and (table.header or len(repeating) > 1):
+        raise table.unclear("it is not clear if a column holds labels. Give --label-column, or --task match.")
+    return repeating[0] if repeating else None
 
 
 def _rows(table: Table, inputs: list[int], column: int | None, splits: list[str]) -> list[_Row]:
@@ -95,6 +105,8 @@ def _rows(table: Table, inputs: list[int], column: int | None, splits: list[str]
     if len(table.columns) > 1:
         found = "no labels are used" if column is None else f"the labels are in column {name(column)}"
         say(f"{table.path.name}: the texts are in column {' and '.join(map(name, inputs))}; {found}")
+    if NESTED in labels:
+        raise table.fault(labels.index(NESTED), "a text takes one label. For a tagger, give --task match.")
     if column is not None:
         check_labels(table, column)
     texts = zip(*(table.columns[index] for index in inputs), strict=True)

@@ -11,12 +11,14 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from infoprune.errors import InputError, first_line, import_extra
+from infoprune.errors import InputError, first_line, import_extra, some
 
+from ...console import warn
 from ...text import read_text
 from ..tables import MAX_TABLE_BYTES, SEPARATORS, Row, Table, plain_title
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".txt", ".jsonl", ".ndjson", ".json", ".parquet")
+NESTED = "[…]"  # Stands for a list or an object, which is neither a text nor a label.
 _SAMPLED_ROWS = 500
 _MOST_TITLE_ROWS = 10
 _LONGEST_TITLE = 40
@@ -25,7 +27,8 @@ _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
 
 def read_table(path: Path, titles: Collection[str]) -> Table:
     """`titles` are those that mark a row as the header."""
-    suffix = path.suffix.lower()
+    if (suffix := path.suffix.lower()) not in SUFFIXES:
+        raise InputError(f"The model reads text, so {path} must end in one of {', '.join(SUFFIXES)}.")
     if suffix == ".parquet":
         return _of_records(path, list(enumerate(_parquet_records(path), 1)))
     text = read_text(path, MAX_TABLE_BYTES)
@@ -36,14 +39,20 @@ def read_table(path: Path, titles: Collection[str]) -> Table:
         raise InputError(f"{path} is empty.")
     if suffix == ".txt" and not all("\t" in line for _, line in lines[len(lines) // 2 :]):
         return Table(path, None, [number for number, _ in lines], [[line.strip() for _, line in lines]], [])
+    known, usual = {plain_title(each) for each in titles}, "," if suffix == ".csv" else "\t"
     with _long_cells():
-        separator = _separator(text, "," if suffix == ".csv" else "\t")
+        separator = usual if _is_title(lines[0][1], known) else _separator(text, usual)
         rows = _unquoted_rows(lines) if separator == "\t" else None
         rows = rows or list(_quoted_rows(path, text, separator))
-    rows = [(line, cells) for line, cells in rows if any(cells) and not re.fullmatch("sep=.?", cells[0])]
+    is_single = all(len(cells) <= 1 for _, cells in rows)  # Then "" is an empty text, and no empty row.
+    rows = [
+        row
+        for row in rows
+        if (row[1] if is_single else any(row[1])) and not re.fullmatch("sep=.?", row[1][0])
+    ]
     if not rows:
         raise InputError(f"{path} is empty.")
-    return _of_rows(path, rows, {plain_title(each) for each in titles})
+    return _of_rows(path, rows, known)
 
 
 @contextmanager
@@ -71,9 +80,8 @@ def _separator(text: str, usual: str) -> str:
 
 def _unquoted_rows(lines: list[tuple[int, str]]) -> list[Row] | None:
     """Where each line is a whole row, as in GLUE's files, a quotation mark may be part of the text."""
-    tabs = [line.count("\t") for _, line in lines]
-    start = tabs.index(tabs[-1])
-    if not tabs[-1] or set(tabs[start:]) != {tabs[-1]} or any('"' in line for _, line in lines[:start]):
+    tabs = Counter(line.count("\t") for _, line in lines).most_common(1)[0][0]
+    if not tabs or any('"' in line and line.count("\t") != tabs for _, line in lines):
         return None
 
     def bare(cell: str) -> str:
@@ -95,37 +103,52 @@ def _quoted_rows(path: Path, text: str, separator: str) -> Iterator[Row]:
 
 
 def _of_rows(path: Path, rows: list[Row], titles: set[str]) -> Table:
-    widths = [max(index for index, cell in enumerate(cells, 1) if cell) for _, cells in rows]
+    """Only what stands above a header is skipped, and a header that is a guess is announced."""
+    widths = [max((index for index, cell in enumerate(cells, 1) if cell), default=1) for _, cells in rows]
     usual = Counter(widths).most_common(1)[0][0]
-    full = [index for index, width in enumerate(widths[:_MOST_TITLE_ROWS]) if width >= usual] or [0]
-    titled = (index for index in full if titles.intersection(map(plain_title, rows[index][1])))
-    start = next(titled, full[0])
-    header = rows[start][1][: widths[start]] if _is_header(rows, start, titles) else None
-    start = start + 1 if header else full[0]
+    first = range(min(len(rows), _MOST_TITLE_ROWS))
+    sure = (n for n in first if sum(_is_title(cell, titles) for cell in rows[n][1]) > 1)
+    place = next(sure, next((n for n in first if widths[n] >= usual), 0))
+    header = rows[place][1][: widths[place]] if _is_header(path, rows[place:], titles) else None
     width = len(header) if header else usual
-    kept = [index for index in range(start, len(rows)) if rows[index][1][:width] != header]
+    kept = range(place + 1 if header else 0, len(rows))
+    body = [rows[n] for n in kept if width == 1 or rows[n][1][:width] != header]
     for index in (index for index in kept if widths[index] > width):
         raise InputError(
             f"{path}, line {rows[index][0]}: {widths[index]} cells where the table has {width}. Put a text "
             "that holds the separator in quotation marks, or give a .txt file with one text a line."
         )
-    if not kept:
+    if not body:
         raise InputError(f"{path} has a header but no texts.")
-    padded = ([*rows[index][1], *[""] * width][:width] for index in kept)
+    padded = ([*cells, *[""] * width][:width] for _, cells in body)
     columns = [list(column) for column in zip(*padded, strict=True)]
-    return Table(path, header, [rows[index][0] for index in kept], columns, rows[:start])
+    return Table(path, header, [line for line, _ in body], columns, rows[: kept.start])
 
 
-def _is_header(rows: list[Row], index: int, titles: set[str]) -> bool:
-    """A title is short, and does not come again below as a label does."""
-    cells = rows[index][1]
-    others = [each for _, each in rows[index + 1 :] if each != cells]
+def _is_title(cell: str, titles: set[str]) -> bool:
+    return plain_title(cell) in titles and not re.search(r"[?!,;|\t]", cell)
+
+
+def _is_header(path: Path, rows: list[Row], titles: set[str]) -> bool:
+    """Of the first row. A title is short, and does not come again below as a label does."""
+    line, cells = rows[0]
+    numbered = cells[not cells[0] :]  # As pandas titles columns that have no names.
+    if (numbered and numbered == list(map(str, range(len(numbered))))) or all(
+        _is_title(each, titles) for each in cells
+    ):
+        return True
+    others = [each for _, each in rows[1:] if each != cells]
     below = [{each[column] for each in others if column < len(each)} for column in range(len(cells))]
-    if any(len(cell) > _LONGEST_TITLE or (cell and cell in below[n]) for n, cell in enumerate(cells)):
+    repeating = [n for n, values in enumerate(below) if any(values) and 2 * len(values) <= len(others)]
+    if any(_is_title(cell, titles) for n, cell in enumerate(cells) if n not in repeating):
+        return True
+    is_terse = all(len(each) <= _LONGEST_TITLE and len(each.split()) <= 3 for each in cells)
+    if len(cells) < 2 or not repeating or not is_terse or any(cells[n] in below[n] for n in repeating):
         return False
-    has_labels = any(2 * len(values) <= len(others) for values in below if any(values))
-    is_terse = all(len(cell.split()) <= 3 and not cell.isdecimal() for cell in cells)
-    return bool(titles.intersection(map(plain_title, cells))) or (has_labels and is_terse)
+    if not any(_is_title(cell, titles) for cell in cells):
+        cure = "If it is a sample, put titles above it."
+        warn(f"{path}: line {line} is taken as the header ({some(cells)}). {cure}")
+    return True
 
 
 def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -153,13 +176,10 @@ def _parquet_records(path: Path) -> list[dict[str, Any]]:
 
 
 def _of_records(path: Path, records: list[tuple[int, dict[str, Any]]]) -> Table:
-    """Lists and objects are neither texts nor labels, so their columns are left out."""
-    fields = [(name, value) for _, record in records for name, value in record.items()]
-    nested = {name for name, value in fields if isinstance(value, (list, dict))}
-    header = [name for name in dict(fields) if name not in nested]
-    if not header:
+    def cell(value: Any) -> str:
+        return "" if value is None else NESTED if isinstance(value, (list, dict)) else str(value).strip()
+
+    if not (header := list(dict.fromkeys(name for _, record in records for name in record))):
         raise InputError(f"{path} holds no texts.")
-    columns = [
-        ["" if each.get(name) is None else str(each[name]).strip() for _, each in records] for name in header
-    ]
+    columns = [[cell(each.get(name)) for _, each in records] for name in header]
     return Table(path, header, [number for number, _ in records], columns, [])

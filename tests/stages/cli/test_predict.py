@@ -76,6 +76,14 @@ def test_texts_stay_text_and_the_served_file_answers(tmp_path, cli, monkeypatch)
     assert result.code == 2 and "typo.csv does not exist" in result.err and "cut off" in result.err
 
 
+def test_a_table_is_read_as_the_runs_was(tmp_path, cli):
+    rows = [("a subject", text, label) for text, label in samples(30)]
+    table = write_csv(tmp_path / "a.csv", rows, ("text", "body", "label"))
+    folder = run(save_encoder(tmp_path / "hub"), table, out=tmp_path / "run", input_column="body", **TEXT)
+    assert [row["input"] for row in rows_of(cli("predict", folder, table))] == [row[1] for row in rows]
+    assert "takes single texts" in cli("predict", folder, table, "--input-column", "1,2").err
+
+
 def test_tags_and_embeddings(tmp_path, cli):
     topics = write_topics(tmp_path / "topics", 30)
     tagger, encoder = (

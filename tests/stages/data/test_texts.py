@@ -66,6 +66,39 @@ def test_a_first_row_is_no_header_just_because_its_label_is_like_a_title(tmp_pat
     assert rows_of(read(write_csv(tmp_path / "a.csv", rows, None))) == rows
 
 
+@pytest.mark.parametrize(
+    ("name", "content", "texts"),
+    [
+        ("a.csv", "my card\nwhy pay\nQuestion?\ntext\n", ["my card", "why pay", "Question?", "text"]),
+        ("a.csv", "hello\nbye now\n" * 3, ["hello", "bye now"] * 3),
+        ("a.csv", 'text\nwhy\n""\n\ntext\n', ["why", "", "text"]),
+        ("a.csv", "text\nnews | BBC\nmore | CNN\nand | BBC\n", ["news | BBC", "more | CNN", "and | BBC"]),
+        ("a.csv", "description\nmy card\n", ["my card"]),
+        ("a.csv", ",0\n0,my card\n1,why pay\n", ["my card", "why pay"]),
+        ("a.csv", "text,label\ntext,pos\nb,neg\nc,pos\nd,neg\n", ["text", "b", "c", "d"]),
+        ("a.csv", "text,spam\na,spam\nb,ham\nc,ham\nd,spam\n", list("abcd")),
+        ("a.csv", "a 1,x\na 2,y\na 3,question\na 4,x\n", ["a 1", "a 2", "a 3", "a 4"]),
+        ("a.tsv", 'text\tlabel\n"open\tx\nshort\na 6"\ty\nb\tx\n', ['"open', "short", 'a 6"', "b"]),
+        ("a.csv", "text,label\na,dev\nb,test\nc,ops\nd,training\n", list("abcd")),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*empty texts")
+def test_no_row_is_lost_or_invented(tmp_path, name, content, texts):
+    (tmp_path / name).write_text(content)
+    assert rows_of(read(tmp_path / name, task="match")) == [(text, None) for text in texts]
+
+
+def test_a_guess_is_announced_or_refused(tmp_path):
+    with pytest.warns(UserWarning, match="line 1 is taken as the header"):
+        read(write_csv(tmp_path / "a.csv", samples(9), ("hello there", "greeting")), label_column=2)
+    with pytest.raises(InputError, match="Give --label-column, or --task match"):
+        read(write_csv(tmp_path / "a.csv", samples(9), ("text", "created")))
+    with pytest.warns(UserWarning, match="--input-column 1,2"):
+        read(write_csv(tmp_path / "a.csv", [(a, f"so {a}") for a, _ in samples(9)], ("question", "answer")))
+    with pytest.raises(InputError, match="line 1: this text has no label"):
+        read(write_csv(tmp_path / "a.csv", [("my pin",), *samples(9)], None))
+
+
 def test_json_lines_and_parquet_shards(tmp_path):
     records = [{"id": n, "text": text, "label": label, "tags": ["x"]} for n, (text, label) in enumerate(ROWS)]
     (tmp_path / "dev.jsonl").write_text("\n".join(map(json.dumps, records)) + "\n\n")
@@ -130,6 +163,8 @@ def test_test_texts_with_no_labels_are_not_used(tmp_path, blank):
         ("val.csv", "text,label\n", "a header but no texts"),
         ("val.csv", " \n", "is empty"),
         ("val.jsonl", '{"text": "a", "label": "cards"}\n[1]\n', "line 2: JSON Lines"),
+        ("val.jsonl", '{"text": "a", "label": ["cards"]}\n', "line 1: a text takes one label"),
+        ("val.jsonl", '{"id": "1", "tokens": ["a"]}\n', "line 1: the text is a list"),
         ("val.parquet", "text,label\n", "no readable Parquet"),
         ("val.txt", "my pin\n", "no labels for its val texts"),
         ("train.tsv", "text\tlabel\n", "for one split"),
