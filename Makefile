@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test sweep lint
 
 demo: .venv/.installed
-	$(BIN)/infoprune run
+	$(BIN)/infoprune run --image-size 24 --train-epochs 6 --preset deploy --speedup 4 --epochs 6 --latency-threads 1
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2
@@ -24,7 +24,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install -e .
+	$(BIN)/pip install -e ".[onnx]"
 	touch $@
 
 .venv/.installed-dev: pyproject.toml | $(BIN)/pip

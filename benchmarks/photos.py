@@ -73,7 +73,8 @@ def own_row(name: str, options: argparse.Namespace) -> None:
     changes = []
     for seed in range(options.seeds):
         began, out = time.monotonic(), options.out / f"{options.model}-{name}-{seed}"
-        results = RunFiles(run(out=out, seed=seed, **settings_of(options), **ROWS[name])).results()
+        settings = settings_of(options) | ROWS[name] | {"minutes": options.minutes}
+        results = RunFiles(run(out=out, seed=seed, **settings)).results()
         start, result = results[0], last_held(results)
         changes.append(result.test_top1 - start.test_top1)
         print(
@@ -176,6 +177,7 @@ if __name__ == "__main__":
     parser.add_argument("--weights", type=Path, help="the fine-tuned model, if you have it already")
     parser.add_argument("--train-epochs", type=float, help="0 fits only a new head")
     parser.add_argument("--peer-epochs", type=float, default=22, help="two more than ours, for the search")
+    parser.add_argument("--minutes", type=float, help="a budget for each of our rows")
     parser.add_argument("--seeds", type=int, default=1)
     parser.add_argument("--out", type=Path, default=Path("output/photos"))
     options = parser.parse_args()

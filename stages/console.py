@@ -36,6 +36,7 @@ def progress(
         initial=initial,
         unit=unit,
         bar_format=form,
+        position=None if sys.stderr.isatty() else 0,  # Stacked bars would put cursor codes in a log file.
         miniters=0,
         leave=False,
         delay=min(seconds, 5),

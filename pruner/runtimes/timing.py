@@ -89,6 +89,10 @@ class Clock:
     @contextmanager
     def running(self) -> Iterator[None]:
         with ExitStack() as stack, torch.no_grad():
+            if torch.are_deterministic_algorithms_enabled():  # Nobody serves with those kernels.
+                lenient = torch.is_deterministic_algorithms_warn_only_enabled()
+                stack.callback(torch.use_deterministic_algorithms, True, warn_only=lenient)
+                torch.use_deterministic_algorithms(False)
             if self.threads:
                 stack.callback(torch.set_num_threads, torch.get_num_threads())
                 torch.set_num_threads(self.threads)

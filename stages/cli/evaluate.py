@@ -15,15 +15,17 @@ from infoprune.saved.records import noun_for
 from infoprune.structure.graph import record_graph
 
 from ..config.parsing import make_config
-from ..config.settings import IN_MEMORY, DataSettings
+from ..config.settings import IN_MEMORY, Config, DataSettings
 from ..console import count, is_first_worker, table, warn
 from ..data.classes import matched_to_model
-from ..data.feed import open_feeds
+from ..data.feed import Feed, open_feeds
 from ..data.reading import data_home, read_data, with_validation
-from ..setup.model import from_run, starting_model, takes_texts
+from ..data.splits import Data
+from ..setup.model import Start, from_run, starting_model, takes_texts
 from ..setup.task import make_task, with_reference
+from ..tasks import Task
 from ..tasks.evaluation import evaluate, evaluate_file
-from ..workers.group import joined
+from ..workers.group import Workers, joined
 
 
 def main(arguments: Namespace) -> None:
@@ -72,59 +74,63 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
     return given
 
 
+def _model_and_data(arguments: Namespace, config: Config, files: RunFiles | None) -> tuple[Start, Data]:
+    is_runs_own = files is not None and "data" not in arguments.settings
+    texts = takes_texts(arguments.folder or config.model)
+    if files and is_runs_own:
+        data = read_data(config, {}, first_format=files.run().first_format, texts=texts)
+    else:
+        data = read_data(config, {}, "train" if config.val or config.test else "test", texts=texts)
+    if files:
+        start = from_run(files, arguments.stage, config, None if is_runs_own else data, None)
+    elif data.classes:
+        start = starting_model(config, data)
+    else:
+        raise InputError("The data has no labels. Only a run can be measured without, against its stage 0.")
+    if start.origin == "new head":
+        raise InputError(
+            f"{config.model} was trained for other classes than the data's {len(data.classes)}. "
+            "`infoprune run` fits a new head; then evaluate that run."
+        )
+    if start.origin == "scratch":
+        warn("No --weights are given, so the model is measured as its source builds it.")
+    start, data = start.with_tokens(data.without_labels() if start.output == "embedding" else data)
+    if data.classes and not config.classes:
+        outputs = record_graph(start.model, start.example()).logits_shape[-1]
+        data = matched_to_model(data, outputs, start.classes)
+    return start, with_validation(data, config.val_share, config.seed) if is_runs_own else data
+
+
+def _as_stage_0_answers(feed: Feed, files: RunFiles, config: Config, task: Task, workers: Workers) -> Feed:
+    first = from_run(files, 0, config, None, None)
+    whole = feed.at(first.preprocessing) if feed.image_size else feed
+    return replace(feed, split=with_reference(whole, first.model.to(workers.device), task, workers).split)
+
+
 def _measure(arguments: Namespace) -> dict[str, Any]:
-    config = make_config(_settings(arguments))
+    config, files = (
+        make_config(_settings(arguments)),
+        RunFiles(arguments.folder) if arguments.folder else None,
+    )
     with joined(config.device, config.timeout) as workers:
-        files = RunFiles(arguments.folder) if arguments.folder else None
-        is_runs_own = files is not None and "data" not in arguments.settings
-        texts = takes_texts(arguments.folder or config.model)
-        if files and is_runs_own:
-            data = read_data(config, {}, first_format=files.run().first_format, texts=texts)
-        else:
-            data = read_data(config, {}, "train" if config.val or config.test else "test", texts=texts)
-        if files:
-            start = from_run(files, arguments.stage, config, None if is_runs_own else data, None)
-        elif data.classes:
-            start = starting_model(config, data)
-        else:
-            raise InputError(
-                "The data has no labels. Only a run can be measured without, against its stage 0."
-            )
-        start, data = start.with_tokens(data)
-        data = data.without_labels() if start.output == "embedding" else data
-        matches = None if data.classes else start.output
-        if start.origin == "new head":
-            raise InputError(
-                f"{config.model} was trained for other classes than the data's {len(data.classes)}. "
-                "`infoprune run` fits a new head; then evaluate that run."
-            )
-        if start.origin == "scratch":
-            warn("No --weights are given, so the model is measured as its source builds it.")
+        start, data = _model_and_data(arguments, config, files)
         model, example = start.model.to(workers.device), start.example(workers.device)
         graph = record_graph(model, example)
-        if not config.classes and not matches:
-            data = matched_to_model(data, graph.logits_shape[-1], start.classes)
-        data = with_validation(data, config.val_share, config.seed) if is_runs_own else data
-        task = make_task(matches, data.classes, start.preprocessing)
+        task = make_task(None if data.classes else start.output, data.classes, start.preprocessing)
         task.check(graph.logits_shape)
         split: str = next(name for name in ("test", "val", "train") if name in data.splits)
-        chosen = {split: data.splits[split]}
-        feeds = open_feeds(
-            chosen, start.preprocessing, data_home(config), workers.device, config.loader_workers
-        )
-        if files and matches:
-            first = from_run(files, 0, config, None, None)
-            whole = feeds[split] if texts else feeds[split].at(first.preprocessing)
-            labelled = with_reference(whole, first.model.to(workers.device), task, workers)
-            feeds[split] = replace(feeds[split], split=labelled.split)
-        measured = in_float = evaluate(model, task, feeds[split], workers, "Evaluating")
+        place = data_home(config), workers.device, config.loader_workers
+        feed = open_feeds({split: data.splits[split]}, start.preprocessing, *place)[split]
+        if files and not data.classes:
+            feed = _as_stage_0_answers(feed, files, config, task, workers)
+        measured = in_float = evaluate(model, task, feed, workers, "Evaluating")
         task.warn_of_start(measured.metric)
         clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
         served, extra = None, dict[str, Any]()
         # Only ONNX Runtime runs the int8 file, so another runtime is a wish for the float model.
         if files and (result := chosen_result(files, arguments.stage)).int8 and config.runtime == "onnx":
             served = Served(files.read(result.stage, "model.onnx"), clock.batch_like(example))
-            measured = evaluate_file(served.content, graph.squashed, task, feeds[split], workers, "In int8")
+            measured = evaluate_file(served.content, graph.squashed, task, feed, workers, "In int8")
             float_ms = workers.on_first(lambda: clock.time([model], example).ms[0])
             extra = {
                 f"float_{task.metric_name.replace('-', '')}": in_float.metric,
@@ -133,7 +139,7 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
         timing = workers.on_first(lambda: clock.time_served([served or clock.serve(model, example)], 0.5))
         return {name.replace("-", ""): value for name, value in measured.metrics.items()} | {
             "split": "validation" if split == "val" else split,
-            "samples": len(feeds[split]),
+            "samples": len(feed),
             "inputs": noun_for(start.preprocessing),
             "macs": graph.macs,
             "params": graph.params,

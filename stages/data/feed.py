@@ -71,7 +71,8 @@ class Feed:
     @property
     def lengths(self) -> np.ndarray | None:
         """Of texts, in tokens."""
-        return None if (all := self.split.samples.lengths) is None else all[self.split.rows]
+        lengths = self.split.samples.lengths
+        return None if lengths is None else lengths[self.split.rows]
 
     @property
     def image_size(self) -> tuple[int, int] | None:

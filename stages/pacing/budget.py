@@ -87,14 +87,15 @@ def within_budget(forecast: Forecast, allotment: Allotment, began: float, first:
     if recovery.start_epochs:  # Once stage 0 has begun, another --minutes must not change it.
         start = first.timing("budget: epochs", lambda: allotment.start_epochs)
         recovery = replace(recovery, start_epochs=start)
-    own = method.select.settings.model_copy(update={"round_size": size})
-    select = replace(method.select, settings=own)
+    select = replace(method.select, settings=method.select.settings.model_copy(update={"round_size": size}))
+    if isinstance(select, Search):
+        select = replace(select, target=replace(select.target, stages=stages))
     quantise = method.measure.quantise and replace(method.measure.quantise, recovery=recovery)
     return replace(
         method,
         target=target,
         score=replace(method.score, settings=settings),
-        select=replace(select, target=target) if isinstance(select, Search) else select,  # type: ignore[arg-type]
+        select=select,
         recovery=recovery,
         measure=replace(method.measure, target=target, quantise=quantise),
     )

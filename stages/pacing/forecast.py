@@ -18,6 +18,7 @@ _GUARDED_SHARE = 0.55  # Of the cost, in a try under --max-drop.
 _FIXED_IN_A_STEP = 0.2  # The share of a training step that no cut saves.
 _SCORING_PASSES = 1.5
 _TRIAL_PASSES = 0.7  # A trial starts at the block that it changes, where the model can be split.
+_SMALLEST_ROUND = 48
 _LANDINGS = 2.5
 _TIMING_SECONDS = 2.5
 _TABLE_PASSES = 500  # Of one sample.
@@ -49,10 +50,10 @@ class Forecast:
     def epoch(self, share: float, taught: bool) -> float:
         """With its validation."""
         trainer = self.method.recovery.trainer
-        steps = (
-            trainer.steps_per_epoch * self.rates.step * (_FIXED_IN_A_STEP + (1 - _FIXED_IN_A_STEP) * share)
+        step = self.rates.step * (_FIXED_IN_A_STEP + (1 - _FIXED_IN_A_STEP) * share)
+        return (
+            trainer.steps_per_epoch * step + self.passes(len(trainer.feed) * taught) + self.validation(share)
         )
-        return steps + self.passes(len(trainer.feed) * taught) + self.validation(share)
 
     def validation(self, share: float) -> float:
         return share * self._held_out("val")
@@ -78,11 +79,8 @@ class Forecast:
         if not isinstance(target, CostTarget):
             removed = units * (1 - self.share) / target.stages
             trials = (units + 7 * removed) * (self.config.select == "greedy" and not self.config.policy)
-            return (
-                scoring
-                + self.passes(trials * size * _TRIAL_PASSES)
-                + removed * timing * (target.kind == "speedup")
-            )
+            timings = removed if target.kind == "speedup" else 0
+            return scoring + self.passes(trials * size * _TRIAL_PASSES) + timings * timing
         counts = {"depth": units, "width": units, "rank": 0.85 * len(self._layers), "size": 5}
         trials = sum(counts[move] for move in self.config.shrink)
         whole = self.method.recovery.trainer.reads_texts
@@ -109,9 +107,8 @@ class Forecast:
         recovery, stages = self.method.recovery, self.method.target.stages
         shifting = recovery.shifting.epochs if recovery.shifting else None
         ending = 0 if shifting is None else self.retraining(shifting) + self.measurement(self.share, False)
-        training = recovery.start_epochs * self.epoch(1, False) + self.retraining(
-            recovery.epochs * bool(stages)
-        )
+        training = recovery.start_epochs * self.epoch(1, False)
+        training += self.retraining(recovery.epochs) if stages else 0
         return self.before_cuts() + training + stages * self.per_cut(1) + ending
 
     def passes(self, samples: float) -> float:
@@ -119,9 +116,9 @@ class Forecast:
 
     def _held_out(self, split: str) -> float:
         feed, usual = self.method.measure.feeds[split], self.method.recovery.trainer.feed.lengths
-        return self.passes(
-            len(feed) if feed.lengths is None or usual is None else feed.lengths.sum() / usual.mean()
-        )
+        if feed.lengths is None or usual is None:
+            return self.passes(len(feed))
+        return self.passes(feed.lengths.sum() / usual.mean())
 
     @cached_property
     def _layers(self) -> list[Layer]:
@@ -147,6 +144,5 @@ class Forecast:
 
 def searched_with(config: Config, effort: float) -> tuple[int, int]:
     """The rounds and their size, for this share of the usual work."""
-    return max(1, round(config.rounds * effort**2)), min(
-        config.round_size, max(48, round(config.round_size * effort))
-    )
+    size = min(config.round_size, max(_SMALLEST_ROUND, round(config.round_size * effort)))
+    return max(1, round(config.rounds * effort**2)), size

@@ -17,7 +17,7 @@ def compared(folders: list[RunFolder]) -> dict[str, Any]:
     runs = [folder.run() for folder in folders]
     configs = [as_record(Config()) | run.config for run in runs]
     settings = {name: [each[name] for each in configs] for name in FIELDS if FIELDS[name]["used_by"]}
-    cautions = {
+    cautions: dict[str, list[Any]] = {
         "They were measured on different data.": [
             run.fingerprints.get("test", run.fingerprints["val"]) for run in runs
         ],
@@ -54,17 +54,19 @@ def as_table(comparison: dict[str, Any]) -> str:
 def _figures(view: Overview) -> dict[str, str | None]:
     if not view.stages:
         return {"status": view.status}
-    end, change = last_held(view.stages), view.change
-    return {
+    end = last_held(view.stages)
+    figures = {
         "status": view.status,
-        "target": view.verdict
-        and ("met" if view.verdict.target_met else "collapsed" if view.collapse else "missed"),
         "speed-up": f"{end.speedup:.2f}×",
         "latency ms": f"{end.latency_ms:.2f}",
-        f"val {view.metric}": f"{end.val_top1:.2f}",
-        f"test {view.metric}": figure(end.test_top1, ".2f"),
-        "change": change and f"{change.top1:+.2f} ({change.interval[0]:+.2f} to {change.interval[1]:+.2f})",
         "MACs": count(end.macs),
         "parameters": count(end.params),
-        "MB": change and f"{change.bytes_after / 1e6:.3g}",
+        f"val {view.metric}": f"{end.val_top1:.2f}",
+        f"test {view.metric}": figure(end.test_top1, ".2f"),
     }
+    if change := view.change:
+        figures["change"] = "{:+.2f} ({:+.2f} to {:+.2f})".format(change.top1, *change.interval)
+        figures["MB"] = f"{change.bytes_after / 1e6:.3g}"
+    if view.verdict:
+        figures["target"] = "met" if view.verdict.target_met else "collapsed" if view.collapse else "missed"
+    return figures

@@ -55,11 +55,8 @@ def images_in(given: str, taken: Preprocessing, column: str | None) -> Iterator[
 
 def texts_in(given: str, taken: Signature, column: str | None, tokenizer: Any) -> Iterator[Sample]:
     """What names no file or folder is a text itself."""
-    texts = (
-        [each for path in paths for each in _texts_of(path, column)]
-        if (paths := _tables(given))
-        else [(given,)]
-    )
+    paths = _tables(given)
+    texts: list[tuple[str, ...]] = [each for path in paths for each in _texts_of(path, column)] or [(given,)]
     if any(len(each) != 1 + taken.pairs for each in texts):
         wanted = "pairs of texts, from two columns of a table" if taken.pairs else "single texts"
         raise InputError(f"{given}: the model takes {wanted}. See --input-column.")

@@ -28,7 +28,7 @@ class Predictor:
             raise InputError("This run's model takes tensors from Python. Call infoprune.load for it.")
         model = load_unwrapped(files, result, architecture)
         self.taken = shrunk(self.run.preprocessing, input_size(model))
-        self.tokenizer = load_tokenizer(files) if self.run.noun == "texts" else None
+        self.tokenizer: Any = load_tokenizer(files) if self.run.noun == "texts" else None
         squashed = record_graph(model, example_of(self.taken)).squashed
         is_served = files.has(result.stage, "model.onnx")
         self.logits = (

@@ -20,15 +20,12 @@ def changed_samples(feed: Feed, before: np.ndarray, after: np.ndarray) -> list[C
     """An even spread of them. Both arrays are as `predictions.npy`."""
     positions = np.flatnonzero(before[:, 1] != after[:, 1])
     positions = positions[np.linspace(0, len(positions), min(_MOST, len(positions)), False, dtype=int)]
-    return [
-        Changed(
-            feed.split.samples.describe(int(feed.split.rows[position]))[:_LONGEST_TEXT],
-            *before[position].tolist(),
-            int(after[position, 1]),
-            _thumbnail(feed, position),
-        )
-        for position in positions
-    ]
+    found = []
+    for position in positions.tolist():
+        name = feed.split.samples.describe(int(feed.split.rows[position]))[:_LONGEST_TEXT]
+        (label, first), (_, last) = before[position].tolist(), after[position].tolist()
+        found.append(Changed(name, label, first, last, _thumbnail(feed, position)))
+    return found
 
 
 def _thumbnail(feed: Feed, position: int) -> str | None:

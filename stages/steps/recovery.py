@@ -14,9 +14,10 @@ from infoprune.forward.copying import copied
 from infoprune.forward.frozen import Frozen, chunk_size, to_default_layout, to_fastest_layout
 from infoprune.forward.inputs import Inputs, in_layout
 from infoprune.forward.modes import batch_norms
+from infoprune.forward.resizing import as_taken
 from infoprune.moves.refit import reestimate_batch_norm, refit
 from infoprune.quantise.shift import shift_layers, trained_as_shifts
-from infoprune.saved.records import Cut, LogRow, Origin, Result, removed_by
+from infoprune.saved.records import Cut, LogRow, Origin, Result, last_held, removed_by
 from infoprune.structure.branches import Structure
 from infoprune.structure.discovery import analyse
 from infoprune.structure.graph import record_graph
@@ -39,6 +40,7 @@ _STARTING_EPOCHS_FOR_PHOTOS = {"new head": 6.0}  # Their views differ more, and 
 _STARTING_RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative to retraining's.
 _FAKED_SHARE, _FAKED_RATE = 0.2, 0.1  # Of retraining's epochs and rate, for fine-tuning under int8.
 _EXTRA_RATE = 0.3
+_DEEP_CUT, _LEAST_RATE = 3.0, 0.1  # The factor in MACs that gets the full rate, and the share that any gets.
 _STALE_SHARE = 0.05
 _REFIT_PIXELS = 2048 * 32 * 32
 
@@ -103,7 +105,16 @@ class Recovery:
             is_extra = self.target.is_extra(self.epochs, earlier)
             epochs = self.target.epochs(self.epochs, stage, removed_by(plan), earlier)
         # An extra stage is too short to recover from the full rate.
-        return Training(epochs, self.recover(stage, model, epochs, _EXTRA_RATE if is_extra else 1.0))
+        pace = min(_EXTRA_RATE if is_extra else 1.0, self._pace_for(model, last_held(earlier)))
+        return Training(epochs, self.recover(stage, model, epochs, pace))
+
+    def _pace_for(self, model: nn.Module, before: Result) -> float:
+        """After a light cut, the full rate would destroy more than a few photos can teach back."""
+        if not self.trainer.photos or self.trainer.settings.lr:
+            return 1.0
+        macs = record_graph(model, as_taken(model, self.trainer.feed.example())).macs
+        depth = math.log(max(1, before.macs / max(1, macs)), _DEEP_CUT)
+        return min(1.0, max(_LEAST_RATE, depth**2))
 
     def step_seconds(self, stage: Stage, model: nn.Module, taught: bool = True) -> tuple[float, float]:
         return step_seconds(

@@ -14,7 +14,6 @@ class Task(ABC):
     classes: list[str]
 
     metric_name = ""
-    learns_from_labels = True
 
     @abstractmethod
     def check(self, output_shape: tuple[int, ...], labels: np.ndarray | None = None) -> None:

@@ -33,7 +33,6 @@ class Match(Task):
     """The starting model's answers stand in for the labels of held-out samples."""
 
     metric_name = "agreement"
-    learns_from_labels = False
 
     @abstractmethod
     def reference(self, answers: np.ndarray) -> np.ndarray:

@@ -50,6 +50,7 @@ class Loop:
     stepper: Stepper
     validate: Callable[[], float]  # The whole model.
     keeps_best: bool
+    noise: Callable[[float], float]  # Of that metric. An earlier epoch must lead the last by more.
     history: _History = field(default_factory=_History)
     saved_at: float = field(default_factory=time.monotonic)
 
@@ -102,8 +103,9 @@ class Loop:
         self.stepper.parallel.gather()
         self.stage.workers.copy_from_first(model)
         if self.history.best is not None:
-            self._validate(model)
-            model.load_state_dict(self.history.best)
+            last = self._validate(model)
+            if max(self.history.accuracies.values()) > last + self.noise(last):
+                model.load_state_dict(self.history.best)
 
     def _log(self, recipe: Recipe, steps: int, per_epoch: int) -> list[LogRow]:
         history, rows = self.history, []
@@ -135,11 +137,12 @@ class Loop:
             self._save()
             raise
 
-    def _validate(self, model: nn.Module) -> None:
+    def _validate(self, model: nn.Module) -> float:
         accuracy, history = self.validate(), self.history
         if self.keeps_best and accuracy >= max(history.accuracies.values(), default=0):
             history.best = plain_state(model)
         history.accuracies[len(history.losses)] = accuracy
+        return accuracy
 
     def _read_losses(self, unread: list[Tensor]) -> None:
         """Summed over workers in a fixed order, so that it does not matter when they are read."""

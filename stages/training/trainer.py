@@ -1,5 +1,6 @@
 """What all of a run's trainings share: the data, the task and the settings."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -77,7 +78,9 @@ class Trainer:
 
         with self.stepping(model, recipe, teacher, workers) as (stepper, layout):
             stream = self.stream(batches, workers, layout)
-            loop = Loop(self.settings, self.seed, stage, checkpoints, stepper, validate, self.keeps_best)
+            loop = Loop(
+                self.settings, self.seed, stage, checkpoints, stepper, validate, self.keeps_best, self._noise
+            )
             log = loop.run(model, recipe, steps, batches.per_epoch, stream, saved)
         to_default_layout(model.eval())
         return log
@@ -119,6 +122,11 @@ class Trainer:
         ready = feed.split.samples.normalised
         augment = resolve_augment(self.settings.augment, self.task.classes, ready, self.photos)
         return Batches(len(feed), size, augment, feed.image_size, self.seed, stage)
+
+    def _noise(self, metric: float) -> float:
+        """Two standard errors. The best of many epochs is mostly the luckiest, and not yet annealed."""
+        is_heeded = self.photos or self.reads_texts
+        return 2 * math.sqrt(metric * (100 - metric) / len(self.val)) if is_heeded else 0
 
     def _spread(self, model: nn.Module, teacher: Teacher | None, workers: Workers) -> Parallel:
         entry = Logits(model, self.structure.graph.squashed)

@@ -16,20 +16,21 @@ _OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
 
 def start_group(backend: str, timeout: timedelta) -> dist.Store:
     # Workers may start far apart, so joining has time to spare whatever the time-out.
-    store, rank, count = next(dist.rendezvous("env://", timeout=max(timeout, timedelta(minutes=2))))
+    patience = max(timeout, timedelta(minutes=2))
+    store, rank, count = next(dist.rendezvous("env://", timeout=patience))
     _warn_if_nodes_cannot_return(count)
-    store = fresh_store(dist.PrefixStore("infoprune", store), rank, count)
+    store = fresh_store(dist.PrefixStore("infoprune", store), rank, count, patience.total_seconds())
     dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
     return store
 
 
-def fresh_store(store: dist.Store, rank: int, count: int) -> dist.Store:
+def fresh_store(store: dist.Store, rank: int, count: int, seconds: float) -> dist.Store:
     """A part of the store that only the workers now alive know of.
 
     torchrun's store outlives a restart, and still holds dead workers' addresses. Each node counts restarts
     for itself, so the workers agree on a new name: each asks under a token that no dead one can have used.
     """
-    token, deadline = uuid.uuid4().hex, time.monotonic() + store.timeout.total_seconds()
+    token, deadline = uuid.uuid4().hex, time.monotonic() + seconds
     if rank:
         store.set(f"asking/{rank}", token)
         token = store.get(f"answer/{token}").decode()

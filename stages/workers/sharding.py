@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed import group
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
@@ -25,7 +24,8 @@ class Sharded(Parallel):
 
     def __init__(self, entry: Logits, blocks: Collection[str], workers: Workers) -> None:
         self.given, self.blocks, self.workers = entry.model, blocks, workers
-        self.mesh = DeviceMesh.from_group(workers.model_group or group.WORLD, workers.device.type)
+        group: Any = workers.model_group or torch.distributed.group.WORLD
+        self.mesh = DeviceMesh.from_group(group, workers.device.type)
         self.idle: list[nn.Module] = []
         workers.copy_from_first(self.given)
         super().__init__(self._sharded(Logits(copied(self.given), entry.squashed)))

@@ -69,3 +69,14 @@ def test_a_missing_runtime_is_refused_before_any_work(tmp_path, trained, refused
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert ".[onnx]" in refused("run", *flags(out=tmp_path / "run", runtime="onnx", **trained))
     assert not (tmp_path / "run").exists()
+
+
+def test_models_are_timed_with_the_kernels_that_serve_them():
+    seen, model = [], torch.nn.Identity()
+    model.register_forward_hook(lambda *_: seen.append(torch.are_deterministic_algorithms_enabled()))
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        timing.Clock().time([model], torch.zeros(1, 2), 0)
+        assert seen and not any(seen) and torch.is_deterministic_algorithms_warn_only_enabled()
+    finally:
+        torch.use_deterministic_algorithms(False)

@@ -16,9 +16,13 @@ from infoprune.forward.outputs import main_output
 from infoprune.moves.refit import refit
 from infoprune.sources.cifar import DenseLayer
 from infoprune.stages import run
+from infoprune.stages.config.settings import TrainingSettings
+from infoprune.stages.store.folder import RunFolder
+from infoprune.stages.store.stage import Stage
 from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.batches import Batches
 from infoprune.stages.training.distill import Teacher
+from infoprune.stages.training.loop import Loop, Stream
 from infoprune.stages.training.muon import Muon
 from infoprune.stages.training.recipe import OPTIMIZERS, Recipe
 from infoprune.stages.training.step import Stepper
@@ -222,3 +226,23 @@ def test_statistics_that_lag_after_a_few_steps_are_estimated_anew(tmp_path):
     out = toys.prune(model, tmp_path / "run", train_epochs=0, epochs=0.2, distill=False)
     before, after = (stage["val_top1"] for stage in summary(out)["stages"])
     assert before < 50 and after > 80
+
+
+@pytest.mark.parametrize(("noise", "kept"), [(0, 1), (4, 3)])
+def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_the_noise(tmp_path, noise, kept):
+    model, workers, weights = nn.Linear(2, 2), Workers(torch.device("cpu")), []
+    stage = Stage(1, RunFolder(tmp_path), workers)
+    step = Stepper(
+        Parallel(Logits(model, False)), [torch.optim.SGD(model.parameters(), 1)], TASK, None, workers, "fp32"
+    )
+    stream = Stream(lambda steps: ((torch.ones(1, 2), torch.tensor([0])) for _ in steps), [1.0])
+
+    def validate():
+        weights.append(model.weight.clone())
+        return [73, 68, 70][len(weights) - 1]
+
+    loop = Loop(
+        TrainingSettings(), 0, stage, stage.checkpoints("training"), step, validate, True, lambda _: noise
+    )
+    loop.run(model, Recipe(3, "sgd", 1), 3, 1, stream, None)
+    assert [torch.equal(model.weight, each) for each in weights] == [epoch == kept for epoch in (1, 2, 3)]

@@ -20,7 +20,7 @@ def test_workers_never_meet_what_dead_ones_left():
 
     def meet(rank, attempt):
         time.sleep(0.1 * ((rank + attempt) % 3))
-        own = fresh_store(store, rank, 3)
+        own = fresh_store(store, rank, 3, 60)
         own.set(f"address/{rank}", str(attempt))
         return [own.get(f"address/{other}").decode() for other in range(3)]
 

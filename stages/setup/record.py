@@ -1,0 +1,65 @@
+"""What `run.json` says of a run."""
+
+import platform
+from dataclasses import asdict
+from importlib.metadata import version
+
+import torch
+
+import infoprune
+from infoprune.saved.files import checksum
+from infoprune.saved.migrations import FORMAT_VERSION
+from infoprune.saved.records import Output, Run, UnitRecord
+from infoprune.sources.weights import fingerprint
+from infoprune.units import Unit
+
+from ..config.forms import as_record
+from ..config.settings import Config
+from ..data.splits import Data
+from ..training.step import cpu_has_bf16
+from ..workers.group import Workers
+from .model import Start
+
+
+def record_of(
+    config: Config,
+    workers: Workers,
+    start: Start,
+    data: Data,
+    units: list[Unit],
+    policy: list[int] | None,
+    first_format: int,
+    matches: Output | None,
+) -> Run:
+    state = start.model.state_dict()
+    # Random initial weights differ between torch builds, and are not the user's input.
+    random = start.origin == "scratch" and config.train_epochs != 0
+    layout = checksum(str([(key, tuple(value.shape)) for key, value in state.items()]).encode())
+    fingerprints = {name: split.fingerprint() for name, split in data.splits.items()}
+    device = workers.device
+    packages = {type(module).__module__.partition(".")[0] for module in start.model.modules()}
+    libraries = sorted(packages & {"timm", "transformers"})
+    return Run(
+        format_version=FORMAT_VERSION,
+        first_format=first_format,
+        config=as_record(config),
+        versions={"infoprune": infoprune.__version__}
+        | {name: version(name) for name in ("torch", "torchvision", "numpy", *libraries)},
+        environment={
+            "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+            "processor": f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}",
+            "bf16": "yes" if cpu_has_bf16() else "no",
+            "workers": workers.count,
+            "threads": torch.get_num_threads(),
+        },
+        fingerprints=fingerprints | {"weights": layout if random else fingerprint(state)},
+        images={name: len(split) for name, split in data.splits.items()},
+        classes=data.classes,
+        preprocessing=start.preprocessing,
+        architecture=start.architecture,
+        origin=start.origin,
+        val_flatters=data.val_is_cut and start.origin != "new head" and not random and not matches,
+        policy=policy,
+        units=[UnitRecord(**asdict(unit)) for unit in units],
+        matches=matches,
+    )
