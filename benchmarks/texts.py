@@ -114,7 +114,12 @@ class Bench:
 
 
 def with_fusions(content: bytes) -> bytes:
-    return optimize_model(onnx.load_from_string(content), "bert", opt_level=0).model.SerializeToString()
+    model = onnx.load_from_string(content)
+    inputs = copy.deepcopy(list(model.graph.input))
+    fused = optimize_model(model, "bert", opt_level=0).model
+    kept = {each.name for each in fused.graph.input}
+    fused.graph.input.extend(each for each in inputs if each.name not in kept)  # It drops unused ones.
+    return fused.SerializeToString()
 
 
 def plain_int8(content: bytes) -> bytes:

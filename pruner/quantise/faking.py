@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..structure.graph import Graph, function_name
-from .rounding import LARGEST
+from .rounding import LARGEST, balanced
 
 Range = tuple[float, float]
 _LAYERS = {"conv1d", "conv2d", "conv3d", "linear"}
@@ -58,6 +58,10 @@ def _rounded(values: Tensor, ends: Range) -> Tensor:
 
 
 def _rounded_weight(weight: Tensor) -> Tensor:
+    if weight.ndim > 2:  # A convolution's, with gradients that pass straight through.
+        return (
+            weight + (torch.from_numpy(balanced(weight.detach().cpu().numpy())).to(weight) - weight).detach()
+        )
     steps = weight.detach().flatten(1).abs().amax(1).clamp(min=1e-12) / LARGEST
     zeros = torch.zeros_like(steps, dtype=torch.int32)
     return torch.fake_quantize_per_channel_affine(weight, steps, zeros, 0, -LARGEST, LARGEST)

@@ -76,7 +76,9 @@ def _matched_by_name(data: Data, names: list[str]) -> Data:
             raise InputError(f"{error} Rename them, or give the model's order with --classes.") from error
     if data.numbered or places_of_numbers(data.classes, names):  # Folders sort as 1, 10, 2.
         ordered = in_class_order(data, sorted(data.classes, key=int), "the model")
-        return replace(ordered, classes=names) if len(set(names)) == len(names) else ordered
+        # Numbered folders of images are what their user calls the classes. A table's numbers are only codes.
+        are_codes = data.any_samples.lengths is not None and len(set(names)) == len(names)
+        return replace(ordered, classes=names) if are_codes else ordered
     pairs = some(f"{own} as {theirs}" for own, theirs in zip(data.classes, names, strict=True))
     warn(
         f"The model has other class names, so they are paired in order: {pairs}. --classes gives another "

@@ -13,7 +13,8 @@ from zoo import ZOO, randomise
 import infoprune
 from infoprune.runtimes import RUNTIMES, pt2
 from infoprune.saved.files import RunFiles
-from infoprune.stages import export, run
+from infoprune.stages import run
+from infoprune.stages.export import files as export
 
 CONSUMER = """
 import json, sys

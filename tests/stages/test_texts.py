@@ -88,6 +88,10 @@ def test_exports_take_any_batch_and_length_and_honour_the_mask(tmp_path, topics,
 def test_labels_are_matched_to_the_models_names_and_stay_text(tmp_path, topics):
     folder = run(save_encoder(tmp_path / "hub"), topics, out=tmp_path / "a", remove=1, **QUICK, epochs=0)
     assert json.loads((folder / "run.json").read_text())["classes"] == ["cards", "money", "login"]
+    numbers = [(text, ["cards", "money", "login"].index(label)) for text, label in samples(30)]
+    table = write_csv(tmp_path / "numbers.csv", numbers)
+    folder = run(f"hf:{tmp_path / 'hub'}", table, out=tmp_path / "n", remove=1, **QUICK, epochs=0)
+    assert json.loads((folder / "run.json").read_text())["classes"] == ["cards", "money", "login"]
     names = {"cards": "<b>", "money": "=1+1", "login": "NA"}
     table = write_csv(tmp_path / "odd.csv", [(text, names[label]) for text, label in samples(60)])
     model = save_encoder(tmp_path / "base", head="encoder")
@@ -161,7 +165,10 @@ def test_units_needs_no_data(tmp_path, cli):
     assert "at 24 tokens" in cli("units", "--model", save_encoder(tmp_path)).out
 
 
-@pytest.mark.parametrize("config", [transformers.GPT2Config, transformers.T5Config, transformers.BartConfig])
+@pytest.mark.parametrize(
+    "config",
+    [transformers.GPT2Config, transformers.T5Config, transformers.BartConfig, transformers.WhisperConfig],
+)
 def test_generative_models_are_refused(tmp_path, topics, refused, config):
     config().save_pretrained(tmp_path)
     assert "is a generative model" in refused("run", "--model", f"hf:{tmp_path}", "--data", topics)

@@ -52,7 +52,8 @@ def test_a_run_is_timed_in_onnx_runtime(tmp_path, cli, monkeypatch):
     seen, run = set(), onnxruntime.InferenceSession.run
 
     def noted(session, outputs, inputs):
-        seen.add((session.get_session_options().intra_op_num_threads, len(inputs["images"])))
+        if len(session.get_outputs()) == 1:  # Not the quantiser's own pass, which puts out ranges.
+            seen.add((session.get_session_options().intra_op_num_threads, len(inputs["images"])))
         return run(session, outputs, inputs)
 
     monkeypatch.setattr(onnxruntime.InferenceSession, "run", noted)

@@ -189,8 +189,8 @@ def test_half_precision_opens_and_another_version_is_named(tmp_path, cli, dtype)
 
 
 def test_another_kind_of_model_is_named(tmp_path, refused):
-    transformers.WhisperConfig().save_pretrained(tmp_path)
-    assert "of the kind whisper" in refused("units", "--model", f"hf:{tmp_path}")
+    transformers.YolosConfig().save_pretrained(tmp_path)
+    assert "of the kind yolos" in refused("units", "--model", f"hf:{tmp_path}")
 
 
 @pytest.mark.parametrize("name", ["resnet18", "timm:test_resnet"])

@@ -15,6 +15,7 @@ import infoprune
 SOURCE = f"{toys.__file__}:Net"
 IMAGES = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 OF_EVERY_STAGE = ["stage.json", "model.safetensors", "train_log.csv", "predictions.npy", "plan.json"]
+OF_EVERY_STAGE += ["layers.json"]
 FILES = [
     "run.json",
     "units.json",
@@ -25,7 +26,7 @@ FILES = [
 FILES += [
     f"stage_0{n}/{name}"
     for n in (1, 2)
-    for name in (*OF_EVERY_STAGE, "scores.npy", "greedy.npy", "policy.npy")
+    for name in (*OF_EVERY_STAGE, "scores.npy", "greedy.npy", "policy.npy", "changed.json")
 ]
 
 
