@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test sweep lint
 
 demo: .venv/.installed
-	$(BIN)/infoprune run --image-size 24 --train-epochs 6 --preset deploy --speedup 4 --epochs 6 --latency-threads 1
+	$(BIN)/infoprune run --image-size 24 --train-epochs 6 --preset deploy --speedup 2.5 --epochs 10 --latency-threads 1
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -n 2

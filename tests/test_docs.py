@@ -7,7 +7,8 @@ import sys
 
 import pytest
 import torch
-from harness import QUICK, ROOT, finish, flags, summary
+from encoders import samples, save_encoder, write_csv
+from harness import QUICK, ROOT, VICTIM, finish, flags, summary, write_stripes
 from toys import stripes
 
 from infoprune.stages.cli.parser import make_parser
@@ -38,6 +39,27 @@ def test_the_walk_through_and_what_reads_its_files(tmp_path, monkeypatch, cli):
         exec(code, {})
     (tmp_path / "example.toml").write_text(blocks("docs/commands.md", "toml")[0])
     assert make_config(read_toml(tmp_path / "example.toml")).cut_macs == 0.4
+
+
+@pytest.mark.parametrize("walk", [1, 2, 3], ids=["photos", "texts", "embeddings"])
+def test_the_readmes_walk_throughs(tmp_path, monkeypatch, cli, walk):
+    """With tiny models in place of the hubs', and no retraining in place of the minutes."""
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(write_stripes(tmp_path / "photos") / "ant", "new-photos")
+    write_csv(tmp_path / "tickets.csv", samples(60))
+    (tmp_path / "queries.txt").write_text("\n".join(text for text, _ in samples(220)))
+    stand_ins = {
+        r"timm:\S+": f"{VICTIM} --image-size 8",
+        r"hf:\S+": save_encoder(tmp_path / "hub", head="encoder", pooling="mean_tokens"),
+        r"--minutes \d+": "--epochs 0 --train-epochs 0 --rounds 1 --stages 1",
+        r"--speedup \S+": "--cut-macs 0.5",
+    }
+    for line in blocks("README.md", "sh")[walk].replace("\\\n", " ").splitlines():
+        for pattern, stand_in in stand_ins.items():
+            line = re.sub(pattern, stand_in, line)
+        own = ["--architecture", VICTIM] if walk == 1 and "--model" not in line else []
+        result = cli(*shlex.split(line, comments=True)[1:], *own)
+        assert result.code == 0 and result.out, (line, result.err)
 
 
 def test_the_architecture_pages_additions_are_a_file_and_a_line_each(tmp_path):

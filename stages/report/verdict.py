@@ -179,9 +179,11 @@ def _met(run: Run, start: Result, end: Result) -> str:
 def _doubt(run: Run, change: Change) -> str | None:
     (low, high), limit = change.interval, run.config["max_drop"]
     samples = f"{change.images:,} {change.split} {run.noun}"
-    if limit is not None and high < -limit:
-        return f"On the {samples}, the loss is clearly more than --max-drop."
     matters = _NOTICEABLE if limit is None else limit
+    if high < -matters and limit is not None:
+        return f"On the {samples}, the loss is clearly more than --max-drop."
+    if high < -matters and not run.matches and change.split == "test":
+        return "The loss is clearly more than 1 point. --max-drop would bound it."
     unsure = low < -matters <= high
     few = f"{samples} are too few to tell whether the loss is within {counted(matters, 'point')}."
     if change.split == "validation":

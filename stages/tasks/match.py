@@ -50,7 +50,7 @@ class Match(Task):
             )
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
-        return output.new_zeros(())
+        return 0 * output.sum()  # A step that is timed without a teacher still needs its gradients.
 
     def metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         return {self.metric_name: round(100 * float(self.agreement(answers, labels).mean()), 10)}

@@ -167,7 +167,7 @@ def test_a_try_that_fails_is_left_behind(trained, tmp_path, counted_clock):
     )
 
 
-@pytest.mark.parametrize(("cut", "given", "share"), [(0.4, None, 0.216), (0.7, None, 1), (0.4, 0.01, 1)])
+@pytest.mark.parametrize(("cut", "given", "share"), [(0.4, None, 0.216), (0.68, None, 1), (0.4, 0.01, 1)])
 def test_a_lighter_cut_of_photos_gets_a_lower_rate(photos, tmp_path, cut, given, share):
     settings = QUICK | {"image_size": 64, "train_epochs": 0, "rounds": 1, "round_size": 12, "lr": given}
     out = run("resnet20", photos, out=tmp_path / "run", shrink="width", cut_macs=cut, warmup=0, **settings)

@@ -105,3 +105,12 @@ def test_the_overall_bar_only_advances_and_tells_the_time_left(trained, tmp_path
     shares = [share for share, _ in seen]
     assert shares == sorted(shares) and shares[0] == 0 and len(set(shares)) > 20 and 0.6 < shares[-1] < 1
     assert re.fullmatch(r"about \d+ s left", seen[-1][1])
+
+
+def test_the_rates_of_a_run_with_no_labels_are_measured(trained, tmp_path):
+    folder = run(
+        out=tmp_path / "run",
+        **trained | {"epochs": None, "minutes": 99, "task": "match", "stop_after": "score"},
+    )
+    timings = json.loads((folder / "stage_00/stage.json").read_text())["timings"]
+    assert timings["seconds: step"] > 0 and timings["seconds: forward"] > 0

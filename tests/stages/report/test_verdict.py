@@ -45,6 +45,7 @@ def test_the_verdict_comes_last_and_its_command_works(trained, tmp_path, cli, mo
     [
         ({"speedup": 99}, (-0.5, 0.5), 0, False, None),
         ({"max_drop": 1}, (-4, -2), 0, True, "clearly more than --max-drop"),
+        ({}, (-4, -2), 0, True, "clearly more than 1 point"),
         ({"max_drop": 3}, (-4, -2), 0, True, "within 3 points"),
         ({}, (-0.5, 0.5), 50, True, "int8 alone would have done as well, at 50.00×"),
         ({}, (-0.5, 0.5), 0.01, True, None),
