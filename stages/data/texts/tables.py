@@ -33,6 +33,8 @@ def read_table(path: Path, titles: Collection[str]) -> Table:
         return _of_records(path, list(enumerate(_parquet_records(path), 1)))
     text = read_text(path, MAX_TABLE_BYTES)
     if suffix in (".jsonl", ".ndjson", ".json"):
+        if text.lstrip().startswith("["):
+            return _of_records(path, list(enumerate(_listed_records(path, text), 1)))
         return _of_records(path, list(_json_records(path, text)))
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     if not lines:
@@ -149,6 +151,16 @@ def _is_header(path: Path, rows: list[Row], titles: set[str]) -> bool:
         cure = "If it is a sample, put titles above it."
         warn(f"{path}: line {line} is taken as the header ({some(cells)}). {cure}")
     return True
+
+
+def _listed_records(path: Path, text: str) -> list[dict[str, Any]]:
+    try:
+        records = json.loads(text)
+    except ValueError as error:
+        raise InputError(f"{path} starts as a JSON list, but is none ({error}).") from error
+    if not all(isinstance(each, dict) for each in records):
+        raise InputError(f'{path} must list objects, such as {{"text": "..."}}.')
+    return records
 
 
 def _json_records(path: Path, text: str) -> Iterator[tuple[int, dict[str, Any]]]:

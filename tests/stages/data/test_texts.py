@@ -109,6 +109,12 @@ def test_json_lines_and_parquet_shards(tmp_path):
     assert rows_of(data) == rows_of(data, "val") == ROWS
 
 
+def test_a_json_list_of_records(tmp_path):
+    records = [{"text": text, "label": label} for text, label in ROWS]
+    (tmp_path / "train.json").write_text(json.dumps(records, indent=2))
+    assert rows_of(read(tmp_path)) == ROWS
+
+
 def test_without_labels(tmp_path):
     (tmp_path / "a.txt").write_text("\n".join(["text", *AWKWARD, ""]), "utf-8")
     assert rows_of(read(tmp_path / "a.txt")) == [(text, None) for text in ["text", *AWKWARD]]
@@ -163,6 +169,8 @@ def test_test_texts_with_no_labels_are_not_used(tmp_path, blank):
         ("val.csv", "text,label\n", "a header but no texts"),
         ("val.csv", " \n", "is empty"),
         ("val.jsonl", '{"text": "a", "label": "cards"}\n[1]\n', "line 2: JSON Lines"),
+        ("val.json", '[{"text": "a"},]', "starts as a JSON list, but is none"),
+        ("val.json", '["a"]', "must list objects"),
         ("val.jsonl", '{"text": "a", "label": ["cards"]}\n', "line 1: a text takes one label"),
         ("val.jsonl", '{"id": "1", "tokens": ["a"]}\n', "line 1: the text is a list"),
         ("val.parquet", "text,label\n", "no readable Parquet"),
