@@ -17,5 +17,8 @@ class Runtime:
     time_layers: Callable[..., list[float]] | None = None  # For `Clock.time_layers`.
 
 
-# Those that `write` bytes are named for their file's suffix.
-RUNTIMES: Table[Runtime] = Table(__name__, {"torch": "eager:EAGER", "onnx": "onnx:ONNX", "pt2": "pt2:PT2"})
+RUNTIMES: Table[Runtime] = Table(
+    __name__,
+    {"torch": "eager:EAGER", "onnx": "onnx:ONNX", "onnx-cuda": "onnx_cuda:ONNX_CUDA", "pt2": "pt2:PT2"},
+)
+FORMATS = ["onnx", "pt2"]  # The runtimes that are named for their file's suffix.

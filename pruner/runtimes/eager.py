@@ -11,7 +11,7 @@ from . import Runtime
 from .timing import Clock, in_turns
 
 
-def _time_layers(layers: Sequence[Layer], clock: Clock, device: torch.device, _int8: bool) -> list[float]:
+def time_layers(layers: Sequence[Layer], clock: Clock, device: torch.device, _int8: bool) -> list[float]:
     with torch.random.fork_rng(devices=[]), clock.running():
         tasks = [
             partial(layer.module().to(device), torch.ones(layer.input_shape(clock.batch), device=device))
@@ -24,5 +24,5 @@ EAGER = Runtime(
     "PyTorch",
     lambda model, _inputs, _metadata: model,
     lambda model, _threads: partial(call, model),
-    _time_layers,
+    time_layers,
 )

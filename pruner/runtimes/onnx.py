@@ -22,13 +22,16 @@ def _write(model: nn.Module, inputs: Inputs, metadata: dict[str, str], optimize:
     if first_tensor(inputs).device.type != "cpu":
         model, inputs = copied(model).cpu(), map_tensors(Tensor.cpu, inputs)
     with exporting("onnx"):
+        from .onnx_attention import lean_attention  # ONNX is optional.
+
         program = torch.onnx.export(
-            traced(model, inputs),
+            captured := traced(model, inputs),
             input_names=list(named(inputs)),
             output_names=["embeddings" if metadata.get("output") == '"embedding"' else "logits"],
             opset_version=OPSET,
             dynamo=True,
             optimize=optimize,
+            custom_translation_table=lean_attention(captured),
             verbose=False,
         )
         assert program is not None
@@ -43,7 +46,9 @@ def _write(model: nn.Module, inputs: Inputs, metadata: dict[str, str], optimize:
         return proto.SerializeToString()
 
 
-def session_of(content: bytes, threads: int | None, **settings: Any) -> Any:
+def session_of(
+    content: bytes, threads: int | None, provider: Any = "CPUExecutionProvider", **settings: Any
+) -> Any:
     runtime = import_extra("onnxruntime", "onnx")
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, _ERRORS_ONLY
@@ -51,12 +56,15 @@ def session_of(content: bytes, threads: int | None, **settings: Any) -> Any:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     for name, value in settings.items():
         setattr(options, name, value)
-    return runtime.InferenceSession(content, options, providers=["CPUExecutionProvider"])
+    return runtime.InferenceSession(content, options, providers=[provider])
 
 
 @exporting("onnx")
 def _open(content: bytes, threads: int | None) -> Runner:
-    session = session_of(content, threads)
+    return runner_of(session_of(content, threads))
+
+
+def runner_of(session: Any) -> Runner:
     return lambda inputs: torch.from_numpy(session.run(None, arrays_of(inputs))[0])
 
 

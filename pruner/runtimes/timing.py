@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..forward.inputs import Inputs, map_tensors
 from ..forward.modes import measuring
@@ -47,6 +47,11 @@ class Served(NamedTuple):
     content: Any  # As the runtime wrote it.
     inputs: Inputs  # A batch that it takes.
 
+    @property
+    def at_hand(self) -> Inputs:
+        """A file takes its inputs from the host. Fetching them from the run's GPU is not its time."""
+        return map_tensors(Tensor.cpu, self.inputs) if isinstance(self.content, bytes) else self.inputs
+
 
 @dataclass(frozen=True)
 class Clock:
@@ -70,7 +75,7 @@ class Clock:
             for each in served:
                 if isinstance(each.content, nn.Module):
                     stack.enter_context(measuring(each.content))
-            tasks = [partial(runtime.open(each.content, self.threads), each.inputs) for each in served]
+            tasks = [partial(runtime.open(each.content, self.threads), each.at_hand) for each in served]
             return in_turns(tasks, seconds)
 
     def time_layers(

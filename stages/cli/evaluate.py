@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from infoprune.errors import InputError
-from infoprune.runtimes.timing import Clock, Served
+from infoprune.runtimes.timing import Served
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result
 from infoprune.saved.records import noun_for
@@ -22,6 +22,7 @@ from ..data.feed import Feed, open_feeds
 from ..data.reading import data_home, read_data, with_validation
 from ..data.splits import Data
 from ..setup.model import Start, from_run, starting_model, takes_texts
+from ..setup.target import clock_for
 from ..setup.task import make_task, with_reference
 from ..tasks import Task
 from ..tasks.evaluation import evaluate, evaluate_file
@@ -125,7 +126,7 @@ def _measure(arguments: Namespace) -> dict[str, Any]:
             feed = _as_stage_0_answers(feed, files, config, task, workers)
         measured = in_float = evaluate(model, task, feed, workers, "Evaluating")
         task.warn_of_start(measured.metric)
-        clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
+        clock = clock_for(config)
         served, extra = None, dict[str, Any]()
         # Only ONNX Runtime runs the int8 file, so another runtime is a wish for the float model.
         if files and (result := chosen_result(files, arguments.stage)).int8 and config.runtime == "onnx":

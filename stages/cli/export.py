@@ -8,7 +8,7 @@ import torch
 from infoprune.errors import InputError, suggestion
 from infoprune.forward.inputs import example_of
 from infoprune.forward.resizing import input_size
-from infoprune.runtimes import RUNTIMES
+from infoprune.runtimes import FORMATS, RUNTIMES
 from infoprune.runtimes.timing import Clock, Served
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result, load_unwrapped
@@ -16,7 +16,7 @@ from infoprune.saved.loading import chosen_result, load_unwrapped
 from ..config.parsing import make_config
 from ..console import warn
 from ..data.images.preprocessing import shrunk
-from ..export.files import FORMATS, export
+from ..export.files import export
 from ..export.hugging_face import check_exportable, export_folder
 from ..setup.model import own_architecture
 from ..store.atomic import write_atomically

@@ -74,7 +74,8 @@ def _check_conflicts(config: Config) -> None:
         )
     if config.quantize == "int8" and config.runtime != "onnx":
         raise InputError(
-            f"--quantize int8 makes a file for ONNX Runtime, so it cannot go with --runtime {config.runtime}."
+            "--quantize int8 makes a file for ONNX Runtime on a CPU, "
+            f"so it cannot go with --runtime {config.runtime}."
         )
     if config.minutes and config.epochs is not None:
         raise InputError("Give --minutes or --epochs, not both: the budget sets the epochs.")

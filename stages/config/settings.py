@@ -146,8 +146,8 @@ class PruningSettings(_Settings):
         "with no target, go as deep as that holds",
     )
     latency_batch: PositiveInt = setting(1, "start", "batch size at which latency is timed")
-    runtime: Literal["torch", "onnx"] = setting(
-        "torch", "start", "where latency is timed; onnx is ONNX Runtime on the CPU"
+    runtime: Literal["torch", "onnx", "onnx-cuda"] = setting(
+        "torch", "start", "where latency is timed; onnx is ONNX Runtime on the CPU, onnx-cuda on a GPU"
     )
     latency_threads: PositiveInt | None = setting(
         None, "start", "threads that latency is timed on (default: the runtime's own choice)"
@@ -247,7 +247,7 @@ class Config(RunSettings, TrainingSettings, PruningSettings, TargetSettings, Dat
     @property
     def mixes_moves(self) -> bool:
         """Whether options are priced and combined, rather than units removed one after another."""
-        return not self.names_units and (self.shrink != ("depth",) or self.runtime == "onnx")
+        return not self.names_units and (self.shrink != ("depth",) or self.runtime != "torch")
 
 
 def usual_optimizer(for_texts: bool) -> str:

@@ -18,8 +18,6 @@ from infoprune.saved.records import Output, Preprocessing, Run, Signature
 from ..data.images.preprocessing import shrunk
 from ..store.atomic import write_atomically
 
-FORMATS = [name for name in RUNTIMES if name != "torch"]
-
 
 def metadata(classes: list[str], taken: Preprocessing | Signature, output: Output | None) -> dict[str, str]:
     fields = {"classes": classes, "preprocessing": asdict(taken), "output": output or "classes"}

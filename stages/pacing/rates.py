@@ -34,7 +34,7 @@ def usual_rates(recovery: Recovery, stopwatch: Stopwatch, workers: int) -> Rates
     """Unmeasured, and good only for the shares of a run's parts."""
     graph, batch = recovery.structure.graph, recovery.trainer.settings.batch_size
     forward = max(graph.macs, 1e6) / _USUAL_MACS_PER_SECOND
-    export = 3 + graph.params / 1e7 if stopwatch.clock.runtime == "onnx" else 0
+    export = 3 + graph.params / 1e7 if stopwatch.clock.runtime != "torch" else 0
     return Rates(forward, 4 * forward * batch / workers, export, export * stopwatch.int8)
 
 

@@ -82,8 +82,10 @@ def paired_interval(gained: np.ndarray) -> tuple[float, float]:
 
 
 def clock_of(run: Run) -> str:
-    threads = run.config.get("latency_threads")
-    runtime = "ONNX Runtime" if run.config.get("runtime") == "onnx" else "PyTorch"
+    threads, name = run.config.get("latency_threads"), run.config.get("runtime", "torch")
+    runtime = "PyTorch" if name == "torch" else "ONNX Runtime"
+    if name == "onnx-cuda" or (name == "torch" and run.environment.get("device", "cpu") != "cpu"):
+        return f"{runtime} on a GPU"
     return f"{runtime} on {counted(threads, 'thread') if threads else 'its default threads'}"
 
 

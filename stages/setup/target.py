@@ -16,6 +16,7 @@ from infoprune.moves.depth import Depth
 from infoprune.moves.plans import replay
 from infoprune.moves.size import INPUT
 from infoprune.quantise.shift import shift_layers
+from infoprune.runtimes.onnx_cuda import check_provider
 from infoprune.runtimes.timing import Clock
 from infoprune.search.knapsack import Knapsack
 from infoprune.search.options import Menu, counted_costs, moves_on, open_effects
@@ -33,9 +34,15 @@ NO_UNITS = "This model has no skip connections, so it has no units to remove."
 _DEFAULT_CUT = 0.5
 
 
+def clock_for(config: Config) -> Clock:
+    if config.runtime == "onnx-cuda":
+        check_provider()
+    return Clock(config.runtime, config.latency_batch, config.latency_threads)
+
+
 def make_target(config: Config, units: list[Unit], move: Depth, policy: list[int] | None) -> Target:
     """Refuses some targets that are out of reach. `check_reach` does the slower checks."""
-    clock = Clock(config.runtime, config.latency_batch, config.latency_threads)
+    clock = clock_for(config)
     stopwatch = Stopwatch(clock, move.model, move.example, config.quantize == "int8")
     if config.quantize == "shift":
         _check_shift_layers(len(shift_layers(move.model, move.structure.graph)), config.shift_layers)

@@ -265,6 +265,7 @@ def test_load_and_the_exports_give_powers_of_two(tmp_path, cli, remove, layers):
     [
         ({"quantize": "int8", "runtime": "torch"}, "cannot go with --runtime torch"),
         ({"preset": "deploy", "runtime": "torch"}, "cannot go with --runtime torch"),
+        ({"preset": "deploy", "runtime": "onnx-cuda"}, "cannot go with --runtime onnx-cuda"),
         ({"shift_layers": 2}, "needs --quantize shift"),
         ({"quantize": "shift", "shift_layers": 21}, "has 20 layers"),
         ({"remove": 0}, "would change nothing"),
