@@ -1,7 +1,9 @@
 """A frozen copy of a model that computes the same, faster."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -16,9 +18,10 @@ from .logits import Logits
 from .modes import measuring
 from .outputs import agree, output_for
 
+T = TypeVar("T")
 _CACHE_VALUES = 2**19  # Activations of this size stay in a CPU's cache from one layer to the next.
 _THREADED_VALUES = 2**22  # Threads meet after each layer, which costs more than the cache saves.
-_GPU_VALUES = 2**28
+_GPU_BYTES_PER_VALUE = 256  # Of the card's memory, for each value of a chunk's largest activation.
 _WEIGHTS_PER_SAMPLE = 2**16
 
 
@@ -49,7 +52,21 @@ def chunk_size(graph: Graph, device: torch.device, threads: int | None = None) -
     largest = max(math.prod(op.shape) for op in graph.ops if op.from_input)
     # Weights that outgrow the cache are read anew for each chunk, so more samples must share that.
     least = min(32, max(4, max(graph.sizes.values(), default=0) // _WEIGHTS_PER_SAMPLE))
-    return min(1024, max(least, (on_cpu if device.type == "cpu" else _GPU_VALUES) // largest))
+    return min(1024, max(least, (on_cpu if device.type == "cpu" else _gpu_values(device)) // largest))
+
+
+def _gpu_values(device: torch.device) -> int:
+    """From all its memory, not what is free now, so that a resumed run sums in the same order."""
+    return torch.cuda.get_device_properties(device).total_memory // _GPU_BYTES_PER_VALUE
+
+
+def with_room(work: Callable[[int], T], chunk: int) -> tuple[T, int]:
+    """What `work` gives for a chunk size, which is halved for as long as a GPU's memory runs out."""
+    while chunk > 1:
+        with suppress(torch.OutOfMemoryError):
+            return work(chunk), chunk
+        chunk //= 2
+    return work(1), 1
 
 
 def to_fastest_layout(model: nn.Module, example: Inputs) -> torch.memory_format:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, RunError, suggestion
-from ..forward.frozen import Frozen
+from ..forward.frozen import Frozen, with_room
 from ..forward.inputs import Inputs, chunks, first_tensor, map_tensors, rows
 from ..forward.modes import measuring
 from ..forward.tokens import by_length, mask_of, pooled
@@ -68,8 +69,14 @@ class Scorer:
     def __call__(self, inputs: Inputs, labels: Tensor) -> np.ndarray:
         if (size := len(first_tensor(inputs))) != len(labels):
             raise InputError(f"A round has {size} samples but {len(labels)} labels.")
-        inputs, labels = by_length(inputs, labels)
-        parts, mask = chunks(inputs, self.chunk or size), None
+        score = partial(self._scores, *by_length(inputs, labels))
+        if self.chunk is None:
+            return score(size)
+        scores, self.chunk = with_room(score, self.chunk)
+        return scores
+
+    def _scores(self, inputs: Inputs, labels: Tensor, chunk: int) -> np.ndarray:
+        size, parts, mask = len(labels), chunks(inputs, chunk), None
         scores: dict[str, float] = {}
         outputs: dict[Branch, _Output] = {}
 

@@ -199,6 +199,15 @@ def _image_preprocessing(transformers: Any, name: str, config: Any) -> dict[str,
     return known | preprocessing_of(processor)
 
 
+def without_hub_kernels(model: nn.Module) -> nn.Module:
+    """On a GPU, transformers would download kernels that can be neither recorded nor exported."""
+    modules: list[Any] = list(model.modules())
+    for module in modules:
+        if type(module).__module__.startswith("transformers.") and getattr(module, "use_kernels", False):
+            module.use_kernels = False
+    return model
+
+
 @contextmanager
 def quiet(transformers: Any) -> Iterator[None]:
     """Hide progress bars, and the report on a replaced head, which the run announces in its own words."""

@@ -12,6 +12,7 @@ from infoprune.moves.depth import Depth
 from infoprune.saved.migrations import FORMAT_VERSION
 from infoprune.saved.records import Run
 from infoprune.saved.tokenizers import tokenizer_files
+from infoprune.sources.hugging_face import without_hub_kernels
 from infoprune.units import units_of
 
 from ..config.forms import default_folder
@@ -58,7 +59,7 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple
     start = kept_start(kept, config, module) if kept else starting_model(config, data, module, stored)
     start, data = start.with_tokens(data)
     frozen = [name for name, each in start.model.named_parameters() if not each.requires_grad]
-    model = start.model.requires_grad_().to(workers.device)
+    model = without_hub_kernels(start.model).requires_grad_().to(workers.device)
     depth = Depth(model, start.example(workers.device))
     shape = depth.structure.graph.logits_shape
     matches = None if data.classes else start.output or output_of(depth.structure.graph)

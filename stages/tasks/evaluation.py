@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from infoprune.errors import RunError
-from infoprune.forward.frozen import Frozen
+from infoprune.forward.frozen import Frozen, with_room
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
 from infoprune.forward.logits import as_logits
 from infoprune.forward.tokens import mask_of
@@ -100,7 +101,11 @@ def over_samples(
     own, order = starts[workers.rank :: workers.count], feed.by_length(positions)
     positions = positions[order]
     batches = feed.batches([Order(positions[start : start + chunk]) for start in own], layout)
-    turns = math.ceil(len(starts) / workers.count)
+    turns, fitting = math.ceil(len(starts) / workers.count), chunk
+
+    def in_parts(inputs: Inputs, size: int) -> Tensor:
+        return torch.cat([function(each) for each in chunks(inputs, size)])
+
     with torch.no_grad(), progress(description, turns, "batch") as bar:
         width = function(in_layout(feed.example(), layout)).shape[1]
         rows = torch.zeros(len(positions), width, dtype=torch.float64, device=feed.device)
@@ -108,6 +113,7 @@ def over_samples(
             if turn % _CHUNKS_PER_STOP_CHECK == 0:
                 workers.stop_if_asked()
             if turn < len(own):
-                rows[own[turn] : own[turn] + chunk] = function(next(batches)[0])
+                found, fitting = with_room(partial(in_parts, next(batches)[0]), fitting)
+                rows[own[turn] : own[turn] + chunk] = found
             bar.update()
     return workers.total(rows.cpu().numpy())[np.argsort(order)]

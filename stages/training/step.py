@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infoprune.forward.inputs import Inputs
 from infoprune.forward.tokens import mask_of
@@ -89,7 +90,11 @@ class Stepper:
     def _loss(self, inputs: Inputs, labels: Tensor | Blended) -> Tensor:
         with torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None):
             targets = self.teacher.targets(inputs) if self.teacher else []
-            with self.teacher.watching(self.parallel.model) if self.teacher else nullcontext():
+            with (
+                self.teacher.watching(self.parallel.model) if self.teacher else nullcontext(),
+                # A GPU's fused attention sums its gradients in a new order each time.
+                sdpa_kernel(SDPBackend.MATH) if self.workers.device.type == "cuda" else nullcontext(),
+            ):
                 output = self.parallel.wrapped(inputs).float()
         if isinstance(labels, Blended):
             loss = self.task.loss(output, labels.first).lerp(

@@ -11,6 +11,7 @@ import transformers
 from harness import QUICK, fill, summary, write_stripes
 from torch import nn
 from torch.utils.data import TensorDataset
+from toys import Signals
 
 import infoprune
 from infoprune.forward.inputs import call, named
@@ -25,26 +26,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 MIX = QUICK | {"train_epochs": None, "shrink": "all", "cut_macs": 0.5}
 
 
-class Net(nn.Module):
-    def __init__(self, conv):
-        super().__init__()
-        self.stem, self.side, self.head = conv(2, 16, 1), nn.Linear(3, 16), nn.Linear(16, 3)
-        self.blocks = nn.ModuleList(
-            nn.Sequential(conv(16, 32, 3, padding=1), nn.ReLU(), conv(32, 16, 1)) for _ in range(3)
-        )
-
-    def forward(self, signal, facts=None):
-        x = self.stem(signal)
-        for block in self.blocks:
-            x = x + block(x)
-        x = x.flatten(2).mean(2)
-        return self.head(x if facts is None else x + self.side(facts))
-
-
 @pytest.mark.parametrize("form", ["signal", "volume", "tuple", "dict", "unlabelled"])
 def test_a_users_own_inputs(tmp_path, form):
     torch.manual_seed(0)
-    model = Net(nn.Conv3d if form == "volume" else nn.Conv1d)
+    model = Signals(nn.Conv3d if form == "volume" else nn.Conv1d)
     labels, facts = torch.arange(60) % 3, torch.randn(60, 3)
     x = torch.randn(60, 2, *((4, 4, 4) if form == "volume" else (20,)))
     inputs, data = {
@@ -78,7 +63,7 @@ def test_what_an_item_holds():
 
     signal, image, plain = torch.zeros(2, 20), torch.zeros(3, 8, 8), nn.Conv2d(3, 3, 1)
     tensors, images = ("DatasetTensors", ["0", "1"]), ("DatasetImages", ["0", "1"])
-    assert read(lambda n: (signal, 10 + n, n % 2), Net(nn.Conv1d)) == tensors
+    assert read(lambda n: (signal, 10 + n, n % 2), Signals(nn.Conv1d)) == tensors
     assert read(lambda n: (image, torch.ones(1), n % 2), Two()) == tensors
     assert read(lambda n: {"image": image, "age": n, "label": n % 2}, Two()) == tensors
     assert read(lambda n: (image, n % 2, f"{n}.png"), plain) == images
@@ -101,7 +86,7 @@ def test_folders_that_only_look_flat(tmp_path):
 def test_a_sample_of_another_shape_is_named(tmp_path):
     data = [(torch.zeros(2, 20 + (n == 7)), n % 3) for n in range(30)]
     with pytest.raises(ValueError, match=r"Item 7 of the Dataset has input float32 \[2, 21\]"):
-        run(Net(nn.Conv1d), data, out=tmp_path / "run", **MIX)
+        run(Signals(nn.Conv1d), data, out=tmp_path / "run", **MIX)
 
 
 def flat_folder(root):

@@ -13,6 +13,7 @@ from harness import summary
 from sklearn.neighbors import NearestNeighbors
 
 import infoprune
+from infoprune.sources.hugging_face import without_hub_kernels
 from infoprune.stages import run
 from infoprune.stages.training.distill import Teacher
 
@@ -189,3 +190,9 @@ def test_settings_that_do_not_suit_are_refused(tmp_path, topics, refused, words,
     given = ["--model", save_encoder(tmp_path / "hub"), "--data", topics, "--out", tmp_path / "run"]
     assert message in refused("run", *given, *words)
     assert not (tmp_path / "run").exists()
+
+
+def test_transformers_swaps_in_no_kernels_of_its_own(tmp_path):
+    save_encoder(tmp_path)
+    model = transformers.AutoModel.from_pretrained(tmp_path)
+    assert not getattr(without_hub_kernels(model).train(), "use_kernels", False)

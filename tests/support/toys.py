@@ -77,3 +77,21 @@ def macs_of(model, images):
     with FlopCounterMode(display=False) as counter:
         model(images)
     return counter.get_total_flops() // 2
+
+
+class Signals(nn.Module):
+    """Takes two channels of any number of axes, and perhaps a second input."""
+
+    def __init__(self, conv):
+        super().__init__()
+        self.stem, self.side, self.head = conv(2, 16, 1), nn.Linear(3, 16), nn.Linear(16, 3)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(conv(16, 32, 3, padding=1), nn.ReLU(), conv(32, 16, 1)) for _ in range(3)
+        )
+
+    def forward(self, signal, facts=None):
+        x = self.stem(signal)
+        for block in self.blocks:
+            x = x + block(x)
+        x = x.flatten(2).mean(2)
+        return self.head(x if facts is None else x + self.side(facts))
