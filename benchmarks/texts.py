@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from common import print_hardware
+from common import print_hardware, seconds
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 from torch import Tensor, nn
@@ -107,7 +107,8 @@ class Bench:
         blocks = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
         for index in range(self.layers, len(blocks)):
             blocks[index] = Passing()
-        recovery.recover(self.stage, model, self.options.peer_epochs)
+        taken = seconds(lambda: recovery.recover(self.stage, model, self.options.peer_epochs))
+        print(f"the first layers: {self.options.peer_epochs:g} epochs, {taken / 60:.0f} minutes")
         content = self.stopwatch.clock.serve(model, self.method.example).content
         self.report(f"the first {self.layers} layers", content)
         self.report(f"the first {self.layers} layers, in int8", plain_int8(content))
