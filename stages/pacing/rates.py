@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
+from infoprune.errors import RunError
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import in_layout
 
@@ -54,7 +56,11 @@ def measured_rates(recovery: Recovery, stopwatch: Stopwatch, stage: Stage) -> Ra
     began = time.perf_counter()
     served = stopwatch.clock.serve(model, stopwatch.example)
     export = time.perf_counter() - began
-    quantise = _seconds(lambda: quantised_for_timing(served)) if stopwatch.clock.runtime == "onnx" else 0
+    quantise = 0.0
+    if stopwatch.clock.runtime == "onnx":
+        # A float run only compares itself with int8, and can do without.
+        with nullcontext() if stopwatch.int8 else suppress(RunError):
+            quantise = _seconds(lambda: quantised_for_timing(served))
     return Rates(forward, recovery.step_seconds(stage, model, taught=False)[1], export, quantise)
 
 

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from harness import differences, flags, summary
 
+from infoprune.errors import RunError
 from infoprune.runtimes.timing import Clock
 from infoprune.stages import run
 from infoprune.stages.pacing import budget, progress, schedule
@@ -114,3 +115,11 @@ def test_the_rates_of_a_run_with_no_labels_are_measured(trained, tmp_path):
     )
     timings = json.loads((folder / "stage_00/stage.json").read_text())["timings"]
     assert timings["seconds: step"] > 0 and timings["seconds: forward"] > 0
+
+
+def test_a_budget_in_float_needs_no_model_that_can_be_quantised(trained, tmp_path, monkeypatch):
+    monkeypatch.delattr("infoprune.quantise.int8.quantize_static")
+    settings = trained | {"epochs": None, "minutes": 99, "runtime": "onnx", "stop_after": "score"}
+    with pytest.raises(RunError, match="cannot be exported as int8"):
+        run(out=tmp_path / "int8", quantize="int8", **settings)
+    assert summary(run(out=tmp_path / "float", **settings))["status"] == "paused"
