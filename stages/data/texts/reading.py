@@ -9,6 +9,7 @@ import numpy as np
 from infoprune.errors import InputError, some
 
 from ...console import say, warn
+from ...workers.process import collector_paused
 from ..columns import check_labels, class_order, labels_from, splits_in, titled_label_column
 from ..formats import Source
 from ..images.listing import entries
@@ -30,6 +31,7 @@ class _Row(NamedTuple):
     label: str
 
 
+@collector_paused()
 def read_texts(source: Source) -> Data:
     rows: list[_Row] = []
     order = title = None
