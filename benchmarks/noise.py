@@ -11,6 +11,7 @@ import torch
 from common import print_hardware
 
 from infoprune import find_units, remove_units
+from infoprune.errors import NoisyTiming
 from infoprune.runtimes.timing import Clock
 from infoprune.sources.cifar import ResNet
 
@@ -48,6 +49,6 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    warnings.filterwarnings("ignore", "Timing was noisy")
+    warnings.simplefilter("ignore", NoisyTiming)
     print_hardware("cpu")
     main()

@@ -14,6 +14,10 @@ class InputError(ValueError):
     """Something the user gave is unusable. The message names the cause and the cure."""
 
 
+class NoisyTiming(UserWarning):
+    """Other work has disturbed a timing."""
+
+
 class RunError(RuntimeError):
     """Sound input, but the work cannot go on. The message says what to do."""
 

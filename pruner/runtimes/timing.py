@@ -14,11 +14,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..errors import NoisyTiming
 from ..forward.inputs import Inputs, map_tensors
 from ..forward.modes import measuring
 from ..forward.resizing import as_taken
 from ..structure.layers import Layer
 from . import RUNTIMES
+from .crowding import thread_times, was_crowded
 
 _WARM_UP_TURNS = 2
 _SPELLS = 5  # The turns are split into this many, and the interval spans what each alone would give.
@@ -32,6 +34,7 @@ _PATIENCE = 5  # Noisy timing goes on for up to this many times as long.
 class Timing(NamedTuple):
     ms: list[float]
     interval: tuple[float, float]  # Of the speed-up.
+    crowded: bool = False  # Its threads queued for cores, which the interval does not show.
 
     @property
     def speedup(self) -> float:
@@ -40,7 +43,7 @@ class Timing(NamedTuple):
 
     @property
     def is_noisy(self) -> bool:
-        return self.interval[1] > _WIDEST_INTERVAL * self.interval[0]
+        return self.crowded or self.interval[1] > _WIDEST_INTERVAL * self.interval[0]
 
 
 class Served(NamedTuple):
@@ -112,17 +115,25 @@ def in_turns(tasks: Sequence[Callable[[], object]], seconds: float) -> Timing:
     for _ in range(_WARM_UP_TURNS):
         _turn(tasks)
     turns: list[list[float]] = []
+    before = thread_times()
     for _ in range(_PATIENCE):
         least, end = len(turns) + _SPELLS, _now() + seconds
         while len(turns) < least or _now() < end:
             turns.append(_turn(tasks))
-        timing = _summary(1000 * np.array(turns))
+        timing = _summary(1000 * np.array(turns))._replace(crowded=was_crowded(before, thread_times()))
         if not timing.is_noisy or not seconds:
             return timing
-    low, high = timing.interval
+        if timing.crowded:  # Waiting would not cure it.
+            break
+    doubt = (
+        "may be far off, as its threads had to queue for cores"
+        if timing.crowded
+        else "could be {:.2f}× to {:.2f}×".format(*timing.interval)
+    )
     warnings.warn(
-        f"Timing was noisy: a speed-up of {timing.speedup:.2f}× could be {low:.2f}× to {high:.2f}×. "
+        f"Timing was noisy: a speed-up of {timing.speedup:.2f}× {doubt}. "
         "Other work is probably running. Stop it, or time on one thread with --latency-threads 1.",
+        NoisyTiming,
         stacklevel=2,
     )
     return timing

@@ -198,6 +198,7 @@ class Result:
     val_steady: float | None = None  # As `val_top1`, with close calls counted in part.
     int8: Int8 | None = None
     shift: Shift | None = None
+    timing_noisy: bool = False
 
 
 def last_held(results: list[Result]) -> Result:

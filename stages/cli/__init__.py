@@ -7,10 +7,11 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
-from infoprune.errors import InputError, RunError, explaining_memory
+from infoprune.errors import InputError, NoisyTiming, RunError, explaining_memory
 
 from ..console import is_first_worker, say
 from ..workers.process import keep_freed_memory
@@ -18,8 +19,11 @@ from ..workers.signals import LAUNCHER_PID, Interrupted, exit_with_parent
 from .parser import parse
 
 
-def _show_warning(message: Warning | str, *_where: Any, **_more: Any) -> None:
-    say(f"warning: {message}")
+def _show_warning(seen: set[type], message: Warning | str, kind: type, *_where: Any, **_more: Any) -> None:
+    """A search times many models, and one word about noise will do for all."""
+    if kind is not NoisyTiming or kind not in seen:
+        say(f"warning: {message}")
+    seen.add(kind)
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -31,7 +35,7 @@ def main(words: Sequence[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings(), explaining_memory():
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_warning, set())
             if (arguments := parse(list(sys.argv[1:] if words is None else words))) is None:
                 return 0
             module = "run" if arguments.command == "resume" else arguments.command

@@ -122,10 +122,14 @@ def verdict_of(folder: RunFiles, results: list[Result], change: Change | None) -
     shortfalls, collapse = _shortfalls(run, start, end), collapse_of(run, start, end)
     guesses = start.val_top1 < _chance(run) + 0.1 * (100 - _chance(run))
     at_chance = "The starting model is hardly better than chance. Check its classes and its input."
-    cautions = [collapse, at_chance if guesses else None, _doubt(run, change), _int8_alone(folder, results)]
-    headline = (
-        "Do not ship this." if collapse else "The target is not met." if shortfalls else "The target is met."
-    )
+    retime = "Other work disturbed the timing. `infoprune export` times the result again."
+    noise = retime if end.timing_noisy and run.config["speedup"] else None
+    cautions = [collapse, at_chance if guesses else None, noise, _doubt(run, change)]
+    cautions.append(_int8_alone(folder, results))
+    limit = run.config["max_drop"]
+    is_sure = not noise and (limit is None or change.interval[0] >= -limit)
+    met = "The target is met." if is_sure else "The target is met as measured, but see the notes."
+    headline = "Do not ship this." if collapse else "The target is not met." if shortfalls else met
     target = " ".join(shortfalls) or _met(run, start, end)
     facts = _facts(run, start, end, change) | {"Target": target}
     command = look if collapse else _next_command(folder, run)
@@ -136,6 +140,7 @@ def verdict_of(folder: RunFiles, results: list[Result], change: Change | None) -
 
 def _facts(run: Run, start: Result, end: Result, change: Change) -> dict[str, str]:
     spread = " ({:.2f} to {:.2f})".format(*end.speedup_interval) if end.speedup_interval else ""
+    spread = spread.replace(")", ", and noisy)") if end.timing_noisy else spread
     before, after = (each.val_top1 if each.test_top1 is None else each.test_top1 for each in (start, end))
     batch, samples = run.config["latency_batch"], f"{change.images:,} {change.split} {run.noun}"
     return {

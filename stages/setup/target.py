@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from infoprune.errors import InputError, first_line, suggestion
+from infoprune.errors import InputError, NoisyTiming, first_line, suggestion
 from infoprune.forward.resizing import as_taken
 from infoprune.moves.depth import Depth
 from infoprune.moves.plans import replay
@@ -128,7 +128,7 @@ def _too_slow(most: float, stopwatch: Stopwatch) -> str:
 def _speedup(stopwatch: Stopwatch, model: nn.Module) -> float:
     """Under noise the top of the interval, so that noise refuses no target."""
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Timing was noisy")
+        warnings.simplefilter("ignore", NoisyTiming)
         return max(
             timing.interval[1] if timing.is_noisy else timing.speedup for timing in stopwatch.timings(model)
         )

@@ -71,6 +71,7 @@ class Measurement:
             epochs=training.epochs,
             held=True,
             speedup_interval=timing.interval,
+            timing_noisy=timing.is_noisy,
             val_steady=self.task.steady_metric(measured["val"].answers, feeds["val"].labels),
             int8=int8,
             shift=_shift_record(model, training.shifted),

@@ -1,7 +1,12 @@
 """The statistic, on a simulated clock, and the runtimes that it times."""
 
+import hashlib
+import itertools
 import json
+import os
 import sys
+import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -10,6 +15,7 @@ import torch
 import toys
 from harness import flags
 
+from infoprune.errors import NoisyTiming
 from infoprune.runtimes import timing
 
 
@@ -39,6 +45,35 @@ def test_stalls_in_most_passes_do_not_move_it(simulated):
 def test_noise_that_does_move_it_is_said(simulated):
     with pytest.warns(UserWarning, match="noisy.*could be 1.17× to 2.00×"):
         assert simulated(lambda _, now: 0.01 * (now > 0.1)).is_noisy
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells how long threads queue")
+def test_threads_that_queue_for_one_core_are_noticed_and_a_lone_one_is_not():
+    def timed(threads):
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})  # Of this thread, and those that it starts.
+        with ThreadPoolExecutor(threads) as pool:
+            blocks = [bytes(2**23)] * threads
+            return timing.in_turns([lambda: list(pool.map(hashlib.sha256, blocks))], 0.2)
+
+    with ThreadPoolExecutor(1) as pinned:
+        assert not pinned.submit(timed, 1).result().crowded
+        with pytest.warns(NoisyTiming, match="queue for cores"):
+            assert pinned.submit(timed, 3).result().is_noisy
+
+
+def test_noise_is_said_once_and_kept_with_the_result(trained, tmp_path, cli, counted_clock, monkeypatch):
+    counted = timing.Clock.time_served
+
+    def crowded(*arguments):
+        warnings.warn(f"Timing was noisy: {next(numbers)}", NoisyTiming, stacklevel=1)
+        found = counted(*arguments)
+        return found._replace(interval=(found.speedup, found.speedup), crowded=True)
+
+    numbers = itertools.count()
+    monkeypatch.setattr(timing.Clock, "time_served", crowded)
+    result = cli("run", *flags(out=tmp_path / "run", speedup=1.1, **trained))
+    assert result.err.count("Timing was noisy") == 1 and next(numbers) > 3
+    assert all(each in result.out for each in ("met as measured", "and noisy)", "disturbed the timing"))
 
 
 def test_threads_are_set_for_the_timing_alone():

@@ -60,11 +60,12 @@ def test_what_the_verdict_says(finished, config, interval, alone, met, caution):
             return replace(super().manifest(stage), timings={"int8 alone": alone})
 
     files = Edited(finished)
-    results = [replace(each, val_top1=90) for each in files.results()]
+    results = [replace(each, val_top1=90, timing_noisy=False) for each in files.results()]
     verdict = verdict_of(
         files, results, replace(change_of(files, results[0], results[-1]), interval=interval)
     )
     assert verdict.target_met == met
+    assert ("as measured" in verdict.headline) == ("max_drop" in config)
     assert [caution in each for each in verdict.cautions] == ([True] if caution else [])
 
 
