@@ -12,6 +12,8 @@ from infoprune.runtimes import FORMATS, RUNTIMES
 from infoprune.runtimes.timing import Clock, Served
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result, load_unwrapped
+from infoprune.saved.records import Signature
+from infoprune.saved.tokenizers import standalone_tokenizer
 
 from ..config.parsing import make_config
 from ..console import warn
@@ -20,6 +22,8 @@ from ..export.files import export
 from ..export.hugging_face import check_exportable, export_folder
 from ..setup.model import own_architecture
 from ..store.atomic import write_atomically
+
+_SAME_SPEED = 1.15
 
 
 @torch.no_grad()
@@ -55,8 +59,8 @@ def main(arguments: Namespace) -> None:
     print(f"Wrote {path} ({len(content) / 1e6:.1f} MB); {note}.")
     if size := input_size(pruned):
         print(f"It takes images of {'×'.join(map(str, size))}, as its metadata says.")
-    if run.noun == "texts":
-        print(f"Its tokenizer opens with AutoTokenizer.from_pretrained({str(files.stage_path(0))!r}).")
+    if isinstance(preprocessing, Signature) and run.noun == "texts":
+        _write_tokenizer(files, preprocessing, path.with_suffix(".tokenizer.json"))
     clock = Clock(
         form, run.config["latency_batch"], given.latency_threads or run.config.get("latency_threads")
     )
@@ -64,12 +68,24 @@ def main(arguments: Namespace) -> None:
     timing = clock.time_served(
         [start, Served(content, clock.batch_like(example_of(preprocessing)))], seconds=1
     )
-    (before, after), (low, high) = timing
+    (before, after), (low, high) = timing.ms, timing.interval
     print(
         f"In {runtime.title} on this CPU, a batch of {clock.batch} takes {after:.2f} ms against "
         f"{before:.2f} ms unpruned: {timing.speedup:.2f}× as fast ({low:.2f} to {high:.2f})."
     )
+    is_alike = run.config.get("runtime") == form and clock.threads == run.config.get("latency_threads")
+    if is_alike and not 1 / _SAME_SPEED < timing.speedup / result.speedup < _SAME_SPEED:
+        warn(f"The run timed it at {result.speedup:.2f}×. Trust the timing that had an idle machine.")
     return None
+
+
+def _write_tokenizer(files: RunFiles, taken: Signature, path: Path) -> None:
+    assert taken.max_length
+    if content := standalone_tokenizer(files, taken.max_length):
+        write_atomically(path, content)
+        print(f"Wrote {path}, for tokenizers.Tokenizer.from_file.")
+    else:
+        print(f"Its tokenizer opens with AutoTokenizer.from_pretrained({str(files.stage_path(0))!r}).")
 
 
 def _export_folder(files: RunFiles, stage: int | None, folder: Path) -> None:

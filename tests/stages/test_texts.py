@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import onnxruntime
 import pytest
+import tokenizers
 import torch
 import transformers
 from encoders import batch, samples, save_encoder, write_csv, write_topics
@@ -84,6 +85,11 @@ def test_exports_take_any_batch_and_length_and_honour_the_mask(tmp_path, topics,
     torch.testing.assert_close(served(**batch(5, family, padding="max_length")), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(served(**batch(1, family)), expected[:1], atol=1e-4, rtol=0)
     assert served(**encoded(folder, [""])).shape == (1, 3)
+    texts = ["my pin", "", "card " * 99]
+    alone = tokenizers.Tokenizer.from_file(str(tmp_path / "model.tokenizer.json")).encode_batch(texts)
+    wanted = encoded(folder, texts, truncation=True)
+    assert [each.ids for each in alone] == wanted["input_ids"].tolist()
+    assert [each.attention_mask for each in alone] == wanted["attention_mask"].tolist()
 
 
 def test_labels_are_matched_to_the_models_names_and_stay_text(tmp_path, topics):
