@@ -61,7 +61,7 @@ def look_ahead(config: Config) -> Outlook:
                 f"The run in {folder.path} has begun. See it with inspect, or choose another --out."
             )
         spent, first = time.monotonic() - began, Stage(0, folder, workers)
-        with _holding(first, config, run, decided(method, config, first, began, measure=True)):
+        with _holding(first, config, run, decided(method, config, first, began, measure=True), "Planning"):
             describe_input(run, config)
             found = outlook(method, config, first, spent)
             workers.on_first(lambda: folder.write_summary("paused"))
@@ -79,23 +79,25 @@ def _joined(config: Config) -> Iterator[Workers]:
 
 
 @contextmanager
-def _holding(first: Stage, config: Config, run: Run, timings: dict[str, float]) -> Iterator[None]:
+def _holding(
+    first: Stage, config: Config, run: Run, timings: dict[str, float], doing: str | None = None
+) -> Iterator[None]:
     """The folder is locked, has stage 0's `timings`, and is told how the work ends."""
     folder, workers = first.folder, first.workers
     with ExitStack() as stack, deferring_signals(workers.stop):
-        workers.on_first(lambda: _take(folder, config, run, stack))
+        workers.on_first(lambda: _take(folder, config, run, stack, doing))
         with _noting_failure(folder, workers, IN_MEMORY not in vars(config).values()):
             if timings != (stored := first.manifest().timings):
                 first.add({}, timings=timings | stored)
             yield
 
 
-def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack) -> None:
+def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack, doing: str | None) -> None:
     stack.enter_context(folder.locked())
     check_contents(folder, config, run)  # Another run may have come and gone since the first check.
     if folder.exists():
         warn_if_inexact(folder.run(), run)
-    say(f"{'Continuing' if folder.exists() else 'Starting'} the run in {folder.path}")
+    say(f"{doing or ('Continuing' if folder.exists() else 'Starting')} the run in {folder.path}")
     folder.write_run(run)
     for result in folder.results():
         folder.drop_progress(result.stage)

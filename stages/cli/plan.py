@@ -35,8 +35,15 @@ def _in_words(found: Outlook) -> str:
         if rows
         else "No move makes this model faster.",
         "",
-        "The price is the information lost before retraining; only a run shows what comes back.",
+        "A unit is a residual block, or a transformer's attention or MLP. The price compares the rows:",
+        "it is the information lost before retraining, and only a run shows what comes back.",
     ]
+    if aim := run.config["speedup"]:
+        lines.append(
+            f"--speedup {aim:g} is within reach."
+            if any(each.speedup >= aim for each in found.options)
+            else f"None of these reaches --speedup {aim:g}. The run refuses it at once if no cut does."
+        )
     if found.is_provisional:
         lines.append(
             "Stage 0 will train the model first, so the run may choose other moves for the same speed."

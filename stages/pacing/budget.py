@@ -125,5 +125,5 @@ class Budget:
             return [round(max(epochs, _FEWEST_STEPS / trainer.steps_per_epoch), 3), spent + own + ending]
 
         epochs, _ = stage.timings(["budget: epochs", _ENDS_AT], settle)
-        say(f"Stage {stage.number}: --minutes leaves {counted(epochs, 'epoch')}")
+        say(f"Stage {stage.number}: --minutes leaves {counted(round(epochs, 2), 'epoch')}")
         return epochs

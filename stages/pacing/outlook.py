@@ -65,6 +65,7 @@ def outlook(method: Method, config: Config, first: Stage, spent: float) -> Outlo
     options = [
         Reach(speedup, plan_in_words(cuts, len(method.score.units)), loss, list(map(asdict, cuts)))
         for cuts, speedup, loss in found
+        if not any(other > speedup and price < loss for _, other, price in found)
     ]
     forecast = forecast_for(method, config, first.manifest().timings, first.workers.count)
     return Outlook(

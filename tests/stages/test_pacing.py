@@ -85,6 +85,7 @@ def test_a_plan_trains_nothing_and_its_run_is_the_same_and_reuses_its_timings(
     assert found["int8_alone"] == 1.7 and found["minutes"] > 0
     assert not list((tmp_path / "run").rglob("*.safetensors")) and not list((tmp_path / "run").rglob("*.pt"))
     shown = cli("plan", *flags(**settings)).out
+    assert "--speedup 2 is within reach" in shown
     assert f"{speedups[0]:.2f}×" in shown and shown.endswith(f"infoprune resume {tmp_path / 'run'}\n")
 
     unplanned = run(**settings | {"out": tmp_path / "unplanned"})
