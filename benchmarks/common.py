@@ -17,7 +17,7 @@ from infoprune.stages.method import Method
 from infoprune.stages.setup.assembly import assemble
 from infoprune.stages.store.stage import Stage
 from infoprune.stages.tasks.evaluation import evaluate
-from infoprune.stages.training.distill import Teacher
+from infoprune.stages.training.distill import SMALL_IMAGES, Balance, Teacher
 from infoprune.stages.training.recipe import Recipe
 from infoprune.stages.workers.group import Workers, pick_device
 from infoprune.stages.workers.process import keep_freed_memory
@@ -58,8 +58,8 @@ def cifar_method(
     return method, Stage(1, folder, workers)
 
 
-def teacher_of(method: Method) -> Teacher:
-    return Teacher(method.original, method.recovery.structure, method.example, method.measure.task)
+def teacher_of(method: Method, balance: Balance = SMALL_IMAGES) -> Teacher:
+    return Teacher(method.original, method.recovery.structure, method.example, method.measure.task, balance)
 
 
 def train_steps(
