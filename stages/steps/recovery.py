@@ -79,7 +79,7 @@ class Recovery:
         epochs, new_head = self.start_epochs, None
         if self.origin == "new head":
             classes = len(trainer.task.classes)
-            say(f"Stage 0: the model has no head for these {classes} classes, so it gets a new one")
+            say(f"Stage 0: the model gets a new head for these {classes} classes")
             new_head = partial(
                 fit_head, model, self.structure.graph, trainer.feed, trainer.seed, stage.workers
             )

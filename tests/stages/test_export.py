@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 from zoo import ZOO, randomise
 
 import infoprune
-from infoprune.runtimes import RUNTIMES, pt2
+from infoprune.runtimes import FORMATS, RUNTIMES, pt2
 from infoprune.saved.files import RunFiles
 from infoprune.stages import run
 from infoprune.stages.export import files as export
@@ -52,7 +52,7 @@ def test_exports_run_without_infoprune(name, tmp_path):
         select="random",
         **QUICK | {"train_epochs": 0, "epochs": 0},
     )
-    for form in export.FORMATS:
+    for form in FORMATS:
         export.export(infoprune.load(out, model=model), RunFiles(out).run(), form, tmp_path / f"model.{form}")
     assert len(list(tmp_path.glob("model.*"))) == 2
     np.save(tmp_path / "images.npy", images)
