@@ -139,8 +139,8 @@ def verdict_of(folder: RunFiles, results: list[Result], change: Change | None) -
 
 
 def _facts(run: Run, start: Result, end: Result, change: Change) -> dict[str, str]:
-    spread = " ({:.2f} to {:.2f})".format(*end.speedup_interval) if end.speedup_interval else ""
-    spread = spread.replace(")", ", and noisy)") if end.timing_noisy else spread
+    ends, noisy = end.speedup_interval, ", and noisy" if end.timing_noisy else ""
+    spread = f" ({ends[0]:.2f} to {ends[1]:.2f}{noisy})" if ends else ""
     before, after = (each.val_top1 if each.test_top1 is None else each.test_top1 for each in (start, end))
     batch, samples = run.config["latency_batch"], f"{change.images:,} {change.split} {run.noun}"
     return {
