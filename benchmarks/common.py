@@ -1,6 +1,7 @@
 """Arguments, inputs and timing that the benchmarks share."""
 
 import argparse
+import copy
 import platform
 import statistics
 import tempfile
@@ -52,7 +53,11 @@ def cifar_method(
     arguments: argparse.Namespace, workers: Workers | None = None, **settings: Any
 ) -> tuple[Method, Stage]:
     """The steps for ResNet-56, and a first stage in a scratch folder."""
-    config = make_config(cifar_settings(arguments) | {"out": tempfile.mkdtemp()} | settings)
+    return method_of(cifar_settings(arguments) | settings, workers)
+
+
+def method_of(settings: dict[str, Any], workers: Workers | None = None) -> tuple[Method, Stage]:
+    config = make_config({"out": tempfile.mkdtemp()} | settings)
     workers = workers or Workers(pick_device(config.device))
     folder, _, method = assemble(config, {}, workers)
     return method, Stage(1, folder, workers)
@@ -60,6 +65,15 @@ def cifar_method(
 
 def teacher_of(method: Method, balance: Balance = SMALL_IMAGES) -> Teacher:
     return Teacher(method.original, method.recovery.structure, method.example, method.measure.task, balance)
+
+
+def plain_teacher_of(method: Method, balance: Balance = SMALL_IMAGES) -> Teacher:
+    """The baseline: a channels-last copy that takes the whole batch, with nothing folded."""
+    teacher = teacher_of(method, balance)
+    teacher.model = copy.deepcopy(method.original).to(memory_format=torch.channels_last)
+    teacher.logits.model = teacher.model
+    teacher.chunk = method.recovery.trainer.settings.batch_size
+    return teacher
 
 
 def train_steps(

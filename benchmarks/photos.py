@@ -16,16 +16,14 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
-from common import print_hardware, top1
+from common import method_of, print_hardware, top1
 from onnxruntime.quantization import CalibrationMethod, QuantType, quantize_dynamic, quantize_static
 from torch import nn
 
 from infoprune.saved.files import RunFiles
 from infoprune.saved.records import last_held
 from infoprune.stages import run
-from infoprune.stages.config.parsing import make_config
 from infoprune.stages.method import Method
-from infoprune.stages.setup.assembly import assemble
 from infoprune.stages.store.stage import Stage
 from infoprune.stages.tasks.evaluation import evaluate_file
 from infoprune.stages.workers.group import Workers
@@ -86,9 +84,7 @@ def own_row(name: str, options: argparse.Namespace) -> None:
 
 
 def steps_of(options: argparse.Namespace) -> tuple[Method, Stage]:
-    workers = Workers(torch.device("cpu"))
-    folder, _, method = assemble(make_config(settings_of(options) | {"out": tempfile.mkdtemp()}), {}, workers)
-    return method, Stage(1, folder, workers)
+    return method_of(settings_of(options), Workers(torch.device("cpu")))
 
 
 def plain_int8_row(options: argparse.Namespace) -> None:

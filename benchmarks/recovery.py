@@ -4,9 +4,7 @@ Weights do not change a step's time, so no model is fine-tuned first.
 """
 
 import argparse
-import copy
 import itertools
-import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,13 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import medians, print_hardware, teacher_of
+from common import medians, method_of, plain_teacher_of, print_hardware, teacher_of
 
 from infoprune import remove_units
-from infoprune.stages.config.parsing import make_config
 from infoprune.stages.config.settings import usual_optimizer
 from infoprune.stages.method import Method
-from infoprune.stages.setup.assembly import assemble
 from infoprune.stages.training.distill import PHOTOS, TEXTS, Teacher
 from infoprune.stages.training.recipe import Recipe
 from infoprune.stages.workers.group import Workers
@@ -30,7 +26,7 @@ TURNS = 5
 
 
 def method_for(**settings: Any) -> Method:
-    return assemble(make_config(settings | {"out": tempfile.mkdtemp(), "device": "cpu"}), {}, WORKERS)[2]
+    return method_of(settings, WORKERS)[0]
 
 
 def on_photos(options: argparse.Namespace, model: str, **settings: Any) -> Method:
@@ -86,9 +82,7 @@ def bf16(options: argparse.Namespace) -> None:
 
 def photo_teacher(options: argparse.Namespace) -> None:
     method, stack = on_photos(options, "resnet50"), ExitStack()
-    ours, plain = teacher_of(method, PHOTOS), teacher_of(method, PHOTOS)
-    plain.model = plain.logits.model = copy.deepcopy(method.original).to(memory_format=torch.channels_last)
-    plain.chunk = method.recovery.trainer.settings.batch_size
+    ours, plain = teacher_of(method, PHOTOS), plain_teacher_of(method, PHOTOS)
     compare(stack, frozen=steps_of(stack, method, ours, [0]), plain=steps_of(stack, method, plain, [0]))
 
 

@@ -1,6 +1,5 @@
 """Retraining ResNet-56 less 15 units, against what one would write by hand."""
 
-import copy
 import itertools
 import json
 import os
@@ -14,7 +13,16 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import cifar_method, medians, parser, print_hardware, seconds, teacher_of, train_steps
+from common import (
+    cifar_method,
+    medians,
+    parser,
+    plain_teacher_of,
+    print_hardware,
+    seconds,
+    teacher_of,
+    train_steps,
+)
 from torch import Tensor, nn
 from torch.nn import functional
 from torchvision import datasets, transforms
@@ -70,11 +78,7 @@ def loop(arguments: Namespace) -> None:
 def distillation(arguments: Namespace) -> None:
     """Both teachers give the same targets, so accuracy after equal steps is the same."""
     method, stage = cifar_method(arguments)
-    fast, straightforward = (teacher_of(method) for _ in range(2))
-    straightforward.model = copy.deepcopy(method.original).to(memory_format=torch.channels_last)
-    straightforward.logits.model = straightforward.model
-    straightforward.chunk = method.recovery.trainer.settings.batch_size
-    teachers = {"ours": fast, "straightforward": straightforward, "no teacher": None}
+    teachers = {"ours": teacher_of(method), "straightforward": plain_teacher_of(method), "no teacher": None}
     times = medians(
         {
             name: partial(train_steps, method, stage, student(method), "muon", each, 10)
