@@ -36,7 +36,7 @@ from .describing import as_stock, pruning_of
 from .files import trial_batches
 
 _CODE = "modeling_pruned.py"
-_MARK = "infoprune_version"  # In config.json.
+_MARK, _FILES = "infoprune_version", "infoprune_files"  # In config.json.
 _CLASSES = """
 
 class PrunedConfig(transformers.{config}):
@@ -56,9 +56,8 @@ class Pruned{model}(transformers.{model}):
 def check_exportable(run: Run, target: Path) -> None:
     if not str(run.architecture.source).startswith("hf:"):
         raise InputError("--format hf is for a run that began from an hf: model. Export to ONNX or pt2.")
-    with suppress(OSError, ValueError):
-        if _MARK in json.loads((target / "config.json").read_bytes()):
-            return
+    if _MARK in _config_in(target):
+        return
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is no earlier export, so it is not overwritten.")
 
@@ -101,11 +100,30 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
             tokenizer.save_pretrained(folder)
             if isinstance(model, Embedder):
                 write_sentence_modules(folder, model, config.hidden_size, tokenizer.model_max_length)
-        # The config comes last, so that a folder which a kill left unfinished does not open.
-        (target / "config.json").unlink(missing_ok=True)
-        for path in sorted(folder.rglob("*.*"), key=lambda path: path == folder / "config.json"):
-            write_atomically(target / path.relative_to(folder), path.read_bytes())
+        _replace_export(target, folder)
     return error, has_own_code
+
+
+def _config_in(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / "config.json").read_bytes()))
+    return {}
+
+
+def _replace_export(target: Path, folder: Path) -> None:
+    """An earlier export's files go, since a loader would take them for this model's. The user's own stay."""
+    earlier, names = _config_in(target).get(_FILES, []), _file_names(folder)
+    names.remove("config.json")
+    write_json(folder / "config.json", _config_in(folder) | {_FILES: names})
+    for name in ("config.json", *(each for each in _file_names(target) if each in earlier)):
+        (target / name).unlink(missing_ok=True)
+    # The config comes last, so that a folder which a kill left unfinished does not open.
+    for name in (*names, "config.json"):
+        write_atomically(target / name, (folder / name).read_bytes())
+
+
+def _file_names(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def _stock(pruned: Any, whole: Any, size: tuple[int, int] | None) -> Any:

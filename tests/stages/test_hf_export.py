@@ -113,5 +113,24 @@ def test_the_command_and_the_processor(tmp_path, cli, refused):
     assert best["label"] == ["ant", "bee", "cat"][infoprune.load(folder)(pixels).argmax()]
 
 
+def test_an_export_over_another_leaves_none_of_its_files(tmp_path):
+    files = RunFiles(
+        run(
+            save_vision(tmp_path / "hub", vit_config()),
+            write_stripes(tmp_path / "s"),
+            out=tmp_path / "r",
+            **QUICK,
+        )
+    )
+    whole = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "hub")
+    factored = changed(whole, {"pixel_values": torch.zeros(1, 3, 32, 32)}, rank={0: 8})
+    assert export_folder(factored, files, out := tmp_path / "out")[1]
+    assert (out / "modeling_pruned.py").exists()
+    (out / "README.md").write_text("Mine.")
+    export_folder(whole, files, out)
+    export_folder(whole, files, fresh := tmp_path / "fresh")
+    assert set(os.listdir(out)) == {"README.md", *os.listdir(fresh)}
+
+
 def test_only_a_hugging_face_model_can_go_back(finished, tmp_path, refused):
     assert "began from an hf: model" in refused("export", finished, "--format", "hf", "--to", tmp_path / "x")
