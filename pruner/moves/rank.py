@@ -80,7 +80,10 @@ class Rank(Move):
         }
 
     def probes(self, name: str) -> list[Probe]:
-        return [Probe(name, "output")]
+        """A widening layer's output follows from its input, whose moments cost far less."""
+        layer = self.model.get_submodule(name)
+        widens = type(layer) is nn.Linear and layer.out_features > layer.in_features
+        return [Probe(name, "input" if widens else "output")]
 
     def errors(self, name: str) -> np.ndarray:
         variances = self._spectrum(name)[0]
@@ -114,29 +117,43 @@ class Rank(Move):
         """The principal axes of the layer's scaled output: their variances, largest first, and themselves."""
         if name not in self._spectra:
             scales = output_scales(self.model, self.structure.graph, self.ops[name])
-            covariance = self.moments[Probe(name, "output")].covariance() * scales.outer(scales)
-            variances, axes = torch.linalg.eigh(covariance)
-            self._spectra[name] = (
-                variances.flip(0).clamp(min=0),
-                axes.flip(1)[:, : self.levels(name)[0]].clone(),
-            )
+            (probe,) = self.probes(name)
+            covariance = self.moments[probe].covariance()
+            if probe.side == "output":
+                variances, axes = _principal(covariance * scales.outer(scales))
+            else:
+                variances, axes = _principal(covariance)
+                weight = self.model.get_parameter(f"{name}.weight").detach() * scales[:, None]
+                axes, spreads, _ = torch.linalg.svd(weight @ (axes * variances.sqrt()), full_matrices=False)
+                variances = spreads.square()
+            self._spectra[name] = variances, axes[:, : self.levels(name)[0]].clone()
         return self._spectra[name]
+
+    def _output_mean(self, name: str) -> Tensor:
+        (probe,), layer = self.probes(name), self.model.get_submodule(name)
+        mean = self.moments[probe].mean.to(layer.get_parameter("weight"))
+        return mean if probe.side == "output" else layer.forward(mean).detach()
 
     def _projection(self, name: str, rank: int) -> tuple[Tensor, Tensor, Tensor]:
         """From the layer's output down to `rank` channels and up again, about this mean."""
         weight = self.model.get_parameter(f"{name}.weight")
-        if Probe(name, "output") not in self.moments:
+        if self.probes(name)[0] not in self.moments:
             axes = torch.randn(len(weight), rank, generator=torch.Generator().manual_seed(len(name)))
             axes = axes.to(weight) / len(weight) ** 0.5
             return axes.T, axes, weight.new_zeros(len(weight))
         scales = output_scales(self.model, self.structure.graph, self.ops[name])[:, None]
-        axes, mean = self._spectrum(name)[1][:, :rank], self.moments[Probe(name, "output")].mean
-        return (axes * scales).T.to(weight), (axes / scales).to(weight), mean.to(weight)
+        axes = self._spectrum(name)[1][:, :rank]
+        return (axes * scales).T.to(weight), (axes / scales).to(weight), self._output_mean(name)
 
     def _check(self, names: Sequence[str]) -> None:
         model = self.apply({name: self.levels(name)[-1] for name in names})
         with measuring(model):
             output_for(model, varied_pair(self.example))
+
+
+def _principal(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    variances, axes = torch.linalg.eigh(covariance)
+    return variances.flip(0).clamp(min=0), axes.flip(1)
 
 
 @torch.no_grad()

@@ -132,7 +132,9 @@ class Forecast:
         if feed.lengths is not None:  # The graph is for the length that is timed.
             seconds_per_mac *= graph.ops[0].shape[1] / feed.lengths.mean()
         sides = {
-            "rank": [each.outputs for each in self._layers],
+            "rank": [
+                each.outputs if each.kernel else min(each.inputs, each.outputs) for each in self._layers
+            ],
             "width": [each.inputs for each in self._layers],
         }
         moves = [move for move in self.config.shrink if move in sides]

@@ -65,8 +65,9 @@ def test_elimination_equals_least_squares_on_each_subset():
     assert errors.min() == pytest.approx(min(map(error_with, itertools.combinations(range(6), 5))))
 
 
-def test_factors_follow_the_activations_and_not_the_weights():
-    model = nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 3))
+@pytest.mark.parametrize("width", [64, 160])
+def test_factors_follow_the_activations_and_not_the_weights(width):
+    model = nn.Sequential(nn.Linear(64, width), nn.Tanh(), nn.Linear(width, 3))
     inputs = torch.randn(600, 8) @ torch.randn(8, 64) / 3 + 1  # The weights have full rank, the data has not.
     move = observed(Rank, model, inputs)
     assert relative_error(move.apply({"0": 8})(inputs), model(inputs)) < 1e-3
