@@ -15,7 +15,6 @@ from .config.settings import IN_MEMORY, Config
 from .console import say, warn
 from .method import Method
 from .pacing.outlook import Outlook, outlook
-from .pacing.progress import Overall
 from .pacing.schedule import decided, paced
 from .report.overview import overview
 from .setup.assembly import assemble
@@ -43,8 +42,8 @@ def execute(config: Config, objects: dict[str, Any]) -> Path:
             workers.on_first(lambda: check_reach(method.target, config))
         first = Stage(0, folder, workers)
         with _holding(first, config, run, decided(method, config, first, began, measure=False)):
-            method, shares = paced(method, config, first, began)
-            with closing(Overall(shares)) as overall:
+            method, overall = paced(method, config, first, began)
+            with closing(overall):
                 status = _work(method, run, config, replace(first, overall=overall))
             workers.on_first(lambda: _conclude(folder, status))
         return folder.path

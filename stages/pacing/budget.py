@@ -70,16 +70,21 @@ def allot(forecast: Forecast, minutes: float, spent: float) -> Allotment:
     return Allotment(start, round(epochs, 2), stages, effort)
 
 
-def within_budget(forecast: Forecast, allotment: Allotment, began: float, first: Stage) -> Method:
-    """The method with its schedules and search fitted. `began` is when this process took up the run."""
-    method, stages, minutes = forecast.method, int(allotment.stages), forecast.config.minutes
+def budget_for(forecast: Forecast, allotment: Allotment, began: float, first: Stage) -> "Budget":
+    """`began` is when this process took up the run."""
+    minutes = forecast.config.minutes
     assert minutes
     finished = first.workers.on_first(first.folder.results)
     before = 0.0
     if finished:  # Only a stage that retrains has noted when it would end.
         forecast_end = forecast.before_cuts() + finished[0].epochs * forecast.epoch(1, False)
         before = replace(first, number=len(finished) - 1).manifest().timings.get(_ENDS_AT, forecast_end)
-    budget = Budget(forecast, 60 * minutes, began - before, allotment.effort)
+    return Budget(forecast, 60 * minutes, began - before, allotment.effort)
+
+
+def within_budget(budget: "Budget", allotment: Allotment, first: Stage) -> Method:
+    """The method with its schedules and search fitted."""
+    forecast, method, stages = budget.forecast, budget.forecast.method, int(allotment.stages)
     target = replace(method.target, stages=stages)
     rounds, size = searched_with(forecast.config, allotment.effort)
     settings = method.score.settings.model_copy(update={"rounds": rounds, "round_size": size})

@@ -15,6 +15,7 @@ class Overall:
     """Without shares it shows nothing."""
 
     shares: Shares = field(default_factory=dict)
+    ends_at: float = 0  # On `time.monotonic`, under a budget. Until then it tells the time left.
     bar: Any = None
     first: tuple[float, float] | None = None  # When this process began, and how far the run was.
 
@@ -29,8 +30,10 @@ class Overall:
             self.bar = progress(
                 "Overall", 1, "run", form="{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
             )
-        if (gained := done - self.first[1]) > 0.02:
+        left = self.ends_at - time.monotonic()
+        if left <= 0 and (gained := done - self.first[1]) > 0.02:
             left = (time.monotonic() - self.first[0]) * (1 - done) / gained
+        if left > 0:
             self.bar.set_postfix_str(f"about {in_words(left)} left", refresh=False)
         self.bar.update(max(0, done - self.bar.n))
 

@@ -8,9 +8,9 @@ from infoprune.saved.records import INT8_ALONE
 from ..config.settings import Config
 from ..method import Method
 from ..store.stage import Stage
-from .budget import Allotment, allot, keys_for, within_budget
+from .budget import Allotment, allot, budget_for, keys_for, within_budget
 from .forecast import Forecast
-from .progress import Shares
+from .progress import Overall, Shares
 from .rates import KEYS, Rates, measured_rates, usual_rates
 
 
@@ -38,13 +38,17 @@ def forecast_for(method: Method, config: Config, timings: dict[str, float], work
     return replace(forecast, int8_gain=timings[INT8_ALONE]) if INT8_ALONE in timings else forecast
 
 
-def paced(method: Method, config: Config, first: Stage, began: float) -> tuple[Method, Shares]:
-    timings, effort = first.manifest().timings, 1.0
+def paced(method: Method, config: Config, first: Stage, began: float) -> tuple[Method, Overall]:
+    timings = first.manifest().timings
     forecast = forecast_for(method, config, timings, first.workers.count)
-    if config.minutes:
-        allotment = Allotment(*(timings[key] for key in keys_for(config)))
-        method, effort = within_budget(forecast, allotment, began, first), allotment.effort
-    return method, _shares(replace(forecast, method=method), effort)
+    if not config.minutes:
+        return method, Overall(_shares(forecast, 1))
+    allotment = Allotment(*(timings[key] for key in keys_for(config)))
+    budget = budget_for(forecast, allotment, began, first)
+    method = within_budget(budget, allotment, first)
+    shares = _shares(replace(forecast, method=method), allotment.effort)
+    # Only retraining stretches to fill a budget.
+    return method, Overall(shares, budget.began + budget.seconds if method.target.stages else 0)
 
 
 def _shares(forecast: Forecast, effort: float) -> Shares:

@@ -109,6 +109,13 @@ def test_the_overall_bar_only_advances_and_tells_the_time_left(trained, tmp_path
     assert re.fullmatch(r"about \d+ s left", seen[-1][1])
 
 
+def test_under_a_budget_the_bar_counts_down_to_its_end(trained, tmp_path, monkeypatch):
+    seen, close = [], progress.Overall.close
+    monkeypatch.setattr(progress.Overall, "close", lambda self: (seen.append(self.bar.postfix), close(self)))
+    run(out=tmp_path / "run", **trained | {"epochs": None, "minutes": 300, "stop_after": "score"})
+    assert seen == ["about 5.0 h left"]
+
+
 def test_the_rates_of_a_run_with_no_labels_are_measured(trained, tmp_path):
     folder = run(
         out=tmp_path / "run",
