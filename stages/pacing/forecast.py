@@ -51,9 +51,9 @@ class Forecast:
         """With its validation."""
         trainer = self.method.recovery.trainer
         step = self.rates.step * (_FIXED_IN_A_STEP + (1 - _FIXED_IN_A_STEP) * share)
-        return (
-            trainer.steps_per_epoch * step + self.passes(len(trainer.feed) * taught) + self.validation(share)
-        )
+        # In bf16 the teacher's pass is faster than the timed one, and still a third of a step.
+        teacher = min(self.passes(len(trainer.feed)), trainer.steps_per_epoch * self.rates.step / 3)
+        return trainer.steps_per_epoch * step + teacher * taught + self.validation(share)
 
     def validation(self, share: float) -> float:
         return share * self._held_out("val")
