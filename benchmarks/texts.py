@@ -1,7 +1,8 @@
 """Quality against measured speed for text models. Finished runs are not repeated.
 
-Each `all` row is followed by the same model in int8. An embedding model's quality is the share of test
-texts whose nearest training text has their intent; its run sees no labels.
+Each `all` row is followed by the same model in int8, and `deploy` cuts that model further for int8. An
+embedding model's quality is the share of test texts whose nearest training text has their intent; its run
+sees no labels.
 """
 
 import argparse
@@ -32,10 +33,10 @@ from infoprune.stages.store.stage import Stage
 from infoprune.stages.tasks.evaluation import file_logits
 from infoprune.stages.workers.group import Workers
 
-MODELS = {  # The model, its data, the speed-up in float32, and the layers that give about that alone.
-    "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2", 2.5, 2),
-    "bert": ("google-bert/bert-base-uncased", "banking77", 4, 3),
-    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "banking77", 2, 3),
+MODELS = {  # The model, its data, the speed-ups in float32 and int8, and the layers that give about those.
+    "distilbert": ("distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2", 2.5, 6, 2),
+    "bert": ("google-bert/bert-base-uncased", "banking77", 4, 10, 3),
+    "minilm": ("sentence-transformers/all-MiniLM-L6-v2", "banking77", 2, 4, 3),
 }
 
 
@@ -46,7 +47,7 @@ class Passing(nn.Module):
 
 class Bench:
     def __init__(self, options: argparse.Namespace) -> None:
-        name, data, self.speedup, self.layers = MODELS[options.model]
+        name, data, self.speedup, self.int8_speedup, self.layers = MODELS[options.model]
         self.options, self.embeds = options, options.model == "minilm"
         self.settings = {"model": f"hf:{name}", "data": options.data / data, "runtime": "onnx"}
         self.settings |= {"latency_threads": 1, "task": "match" if self.embeds else "auto"}
@@ -93,14 +94,24 @@ class Bench:
         self.report("int8 alone", plain_int8(self.stopwatch.start.content))
 
     def all(self) -> None:
-        began, out = time.monotonic(), self.options.out / f"{self.options.model}-all"
-        length = {"epochs": self.options.epochs, "minutes": self.options.minutes}
-        run(out=out, shrink="all", speedup=self.speedup, **length, **self.settings)
-        result = last_held(RunFiles(out).results())
-        print(f"all: {result.epochs:g} epochs, {(time.monotonic() - began) / 60:.0f} minutes in this process")
+        out = self.timed_run("all", shrink="all", speedup=self.speedup).path
         self.report("all", self.stopwatch.clock.serve(load(out), self.method.example).content)
         again = self.settings | {"model": out, "weights": None, "remove": 0, "quantize": "int8", "epochs": 0}
         self.report("all, in int8", RunFiles(run(out=f"{out}-int8", **again)).read(1, "model.onnx"))
+
+    def deploy(self) -> None:
+        cut = RunFiles(self.options.out / f"{self.options.model}-all")
+        speedup = round(self.int8_speedup / last_held(cut.results()).speedup, 2)
+        files = self.timed_run("deploy", model=cut.path, weights=None, preset="deploy", speedup=speedup)
+        self.report("deploy", files.read(last_held(files.results()).stage, "model.onnx"))
+
+    def timed_run(self, name: str, **settings: Any) -> RunFiles:
+        began, options = time.monotonic(), self.options
+        settings |= {"epochs": options.epochs, "minutes": options.minutes, "round_size": options.round_size}
+        files = RunFiles(run(out=options.out / f"{options.model}-{name}", **self.settings | settings))
+        epochs, minutes = last_held(files.results()).epochs, (time.monotonic() - began) / 60
+        print(f"{name}: {epochs:g} epochs, {minutes:.0f} minutes in this process")
+        return files
 
     def first_layers(self) -> None:
         model, recovery = copy.deepcopy(self.method.original), self.method.recovery
@@ -135,10 +146,11 @@ def plain_int8(content: bytes) -> bytes:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("rows", nargs="+", choices=["start", "int8", "all", "first-layers"])
+    parser.add_argument("rows", nargs="+", choices=["start", "int8", "all", "deploy", "first-layers"])
     parser.add_argument("--data", type=Path, required=True, help="holds the folders sst2 and banking77")
     parser.add_argument("--epochs", type=float)
     parser.add_argument("--minutes", type=float)
+    parser.add_argument("--round-size", type=int)
     parser.add_argument("--peer-epochs", type=float, default=3, help="to take as long as our whole run")
     parser.add_argument("--out", type=Path, default=Path("output/texts"))
     options = parser.parse_args()

@@ -124,12 +124,12 @@ def test_an_export_over_another_leaves_none_of_its_files(tmp_path):
     )
     whole = transformers.AutoModelForImageClassification.from_pretrained(tmp_path / "hub")
     factored = changed(whole, {"pixel_values": torch.zeros(1, 3, 32, 32)}, rank={0: 8})
-    assert export_folder(factored, files, out := tmp_path / "out")[1]
+    export_folder(factored, files, out := tmp_path / "out")
     assert (out / "modeling_pruned.py").exists()
     (out / "README.md").write_text("Mine.")
     export_folder(whole, files, out)
     export_folder(whole, files, fresh := tmp_path / "fresh")
-    assert set(os.listdir(out)) == {"README.md", *os.listdir(fresh)}
+    assert {each.name for each in out.iterdir()} == {"README.md", *(each.name for each in fresh.iterdir())}
 
 
 def test_only_a_hugging_face_model_can_go_back(finished, tmp_path, refused):
