@@ -20,6 +20,7 @@ from onnxruntime.quantization import CalibrationDataReader, QuantType, quantize_
 from ..runtimes.onnx import session_of
 from ..runtimes.pt2 import exporting
 from .rounding import balanced
+from .stem import regroup
 
 Ranges = Mapping[str, tuple[float, float]]
 
@@ -86,14 +87,11 @@ class Quantiser:
         weights = {node.input[1] for node in model.graph.node if node.name in self.convolutions & set(static)}
         for tensor in (each for each in model.graph.initializer if ranges and each.name in weights):
             tensor.CopyFrom(self._rounded[tensor.name])
+        fixed = self._with_fast_stems(model.graph, static, ranges)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
             onnx.save(model, path)
             if static:
-                fixed = {
-                    name: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
-                    for name, (low, high) in ranges.items()
-                }
                 quantize_static(
                     path,
                     path,
@@ -109,6 +107,23 @@ class Quantiser:
                 names = [*products, *(f"{name}_MatMul" for name in products)]
                 quantize_dynamic(path, path, ["MatMul"], nodes_to_quantize=names, **_WEIGHTS)
             return path.read_bytes()
+
+    def _with_fast_stems(self, graph: Any, static: Collection[str], ranges: Ranges) -> dict[str, Any]:
+        """Regroups the layers that read pixels, and gives the ranges as the quantiser takes them."""
+        described = *self.model.graph.input, *self.model.graph.value_info
+        shapes = {
+            each.name: [axis.dim_value for axis in each.type.tensor_type.shape.dim] for each in described
+        }
+        ranges = dict(ranges)
+        for node in [each for each in graph.node if each.op_type == "Conv" and each.name in static]:
+            if shapes.get(read := node.input[0]):
+                regroup(graph, node, shapes[read])
+            if read in ranges:
+                ranges[node.input[0]] = ranges[read]
+        return {
+            name: [{"rmin": np.float32(low), "rmax": np.float32(high)}]
+            for name, (low, high) in ranges.items()
+        }
 
     @cached_property
     def _rounded(self) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from onnx import helper, numpy_helper
 
+from ..quantise.stem import can_regroup, regrouped
 from ..structure.layers import Layer
 from .onnx import OPSET, session_of
 from .timing import Clock
@@ -60,8 +61,13 @@ def _convolution(layer: Layer, batch: int, int8: bool) -> _Node:
     options = {"strides": layer.stride, "pads": layer.padding * 2, "group": layer.groups}
     if not int8:
         return "Conv", np.ones(shape, np.float32), [np.ones(kernel, np.float32)], options
+    weight = np.ones(kernel, np.int8)
+    # The layer does not keep its input's size. Images mostly have an even one.
+    if can_regroup([*shape[:2], *(2 * side for side in layer.extent)], layer.stride, layer.groups):
+        weight, pads = regrouped(weight, layer.padding * 2)
+        shape, options = (batch, weight.shape[1], *layer.extent), {"pads": pads}
     scale: list[np.ndarray] = [np.array(1, np.float32), np.array(0, np.uint8)]
-    parts: list[np.ndarray] = [*scale, np.ones(kernel, np.int8), *_scales(layer), *scale]
+    parts: list[np.ndarray] = [*scale, weight, *_scales(layer), *scale]
     return "QLinearConv", np.ones(shape, np.uint8), parts, options
 
 
