@@ -16,7 +16,7 @@ from ..forward.modes import measuring
 from ..forward.outputs import output_for
 from ..structure.coupling import MOST_CHANNELS
 from ..structure.graph import Op, ancestors
-from ..structure.layers import CONVOLUTIONS, Weighted
+from ..structure.layers import CONVOLUTIONS, Layer, Weighted
 from ..structure.placeholders import replace_module
 from ..structure.surgery import mark_as_cut
 from .base import Effect, Move, Trial, aligned_levels, failures
@@ -27,6 +27,11 @@ _SHARES = np.array([0.75, 0.6, 0.45, 0.3, 0.15])  # Of the layer's weights.
 
 class Factored(nn.Sequential):
     """A layer with fewer outputs, and one that spreads them out again."""
+
+
+def widens(layer: Layer) -> bool:
+    """Then its output follows from its input, whose moments cost far less."""
+    return not layer.kernel and layer.outputs > layer.inputs
 
 
 class Rank(Move):
@@ -61,9 +66,8 @@ class Rank(Move):
 
     def levels(self, name: str) -> list[int]:
         layer = self.layers[self.ops[name]]
-        even = layer.params // (
-            layer.params // layer.outputs + layer.outputs
-        )  # The pair would cost the same.
+        # At this rank, the pair would cost the same.
+        even = layer.params // (layer.params // layer.outputs + layer.outputs)
         return aligned_levels(even, list(_SHARES * even))
 
     def full_level(self, name: str) -> int:
@@ -80,10 +84,8 @@ class Rank(Move):
         }
 
     def probes(self, name: str) -> list[Probe]:
-        """A widening layer's output follows from its input, whose moments cost far less."""
-        layer = self.model.get_submodule(name)
-        widens = type(layer) is nn.Linear and layer.out_features > layer.in_features
-        return [Probe(name, "input" if widens else "output")]
+        is_plain = type(self.model.get_submodule(name)) is nn.Linear
+        return [Probe(name, "input" if is_plain and widens(self.layers[self.ops[name]]) else "output")]
 
     def errors(self, name: str) -> np.ndarray:
         variances = self._spectrum(name)[0]

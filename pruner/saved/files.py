@@ -59,10 +59,8 @@ class RunFiles:
         return name in self.manifest(stage).files
 
     def read(self, stage: int, name: str) -> bytes:
-        path = self.stage_path(stage) / name
-        if not path.is_file() or checksum(content := path.read_bytes()) != self.manifest(stage).files.get(
-            name
-        ):
+        path, listed = self.stage_path(stage) / name, self.manifest(stage).files.get(name)
+        if not path.is_file() or checksum(content := path.read_bytes()) != listed:
             raise self._damaged(path)
         return content
 

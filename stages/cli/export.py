@@ -17,7 +17,7 @@ from infoprune.saved.tokenizers import standalone_tokenizer
 
 from ..config.parsing import make_config
 from ..console import warn
-from ..data.images.preprocessing import shrunk
+from ..data.images.preprocessing import taken_by
 from ..export.files import export
 from ..export.hugging_face import check_exportable, export_folder
 from ..setup.model import own_architecture
@@ -47,7 +47,7 @@ def main(arguments: Namespace) -> None:
     pruned, original = (
         load_unwrapped(files, each, architecture) for each in (result, chosen_result(files, 0))
     )
-    preprocessing = shrunk(run.preprocessing, input_size(pruned))
+    preprocessing = taken_by(pruned, run.preprocessing)
     if result.int8 and form == "onnx":
         content, note = files.read(result.stage, "model.onnx"), "it is the int8 file that the run measured"
         write_atomically(path, content)

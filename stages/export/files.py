@@ -10,12 +10,11 @@ from torch import nn
 from infoprune.errors import RunError
 from infoprune.forward.inputs import Inputs, cloned, example_of, map_tensors, rows, varied_pair
 from infoprune.forward.outputs import agree, output_for, relative_error
-from infoprune.forward.resizing import input_size
 from infoprune.forward.tokens import MASK, Padded
 from infoprune.runtimes import RUNTIMES
 from infoprune.saved.records import Output, Preprocessing, Run, Signature
 
-from ..data.images.preprocessing import shrunk
+from ..data.images.preprocessing import taken_by
 from ..store.atomic import write_atomically
 
 
@@ -40,7 +39,7 @@ def trial_batches(taken: Preprocessing | Signature) -> list[Inputs]:
 @torch.no_grad()
 def export(model: nn.Module, run: Run, form: str, path: Path, exact: bool = False) -> tuple[float, bytes]:
     """The file's relative error, and its content. With `exact`, no norm is folded into the weights."""
-    preprocessing = shrunk(run.preprocessing, input_size(model))
+    preprocessing = taken_by(model, run.preprocessing)
     described = metadata(run.classes, preprocessing, run.matches)
     options = {"optimize": False} if exact and form == "onnx" else {}
     content = RUNTIMES[form].write(model, example_of(preprocessing), described, **options)

@@ -29,7 +29,7 @@ from infoprune.sources.embedding import Embedder
 from infoprune.sources.hugging_face import Form, quiet
 from infoprune.sources.weights import plain_state
 
-from ..data.images.preprocessing import shrunk
+from ..data.images.preprocessing import taken_by
 from ..store.atomic import write_atomically
 from .companions import write_image_processor, write_json, write_sentence_modules
 from .describing import as_stock, pruning_of
@@ -67,7 +67,7 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
     """The relative error, and whether the folder needs `trust_remote_code`."""
     run, transformers = files.run(), import_extra("transformers", "hf")
     assert run.architecture.config
-    form, taken = Form.stored_in(run.architecture.config), shrunk(run.preprocessing, input_size(model))
+    form, taken = Form.stored_in(run.architecture.config), taken_by(model, run.preprocessing)
     built = workable(build("hf:stored", Request(config=run.architecture.config)).model, None)
     pruned, whole = (each.base if isinstance(each, Embedder) else each for each in (model, built))
     config: Any = whole.config
@@ -112,18 +112,17 @@ def _config_in(folder: Path) -> dict[str, Any]:
 
 def _replace_export(target: Path, folder: Path) -> None:
     """An earlier export's files go, since a loader would take them for this model's. The user's own stay."""
-    earlier, names = _config_in(target).get(_FILES, []), _file_names(folder)
-    names.remove("config.json")
-    write_json(folder / "config.json", _config_in(folder) | {_FILES: names})
-    for name in ("config.json", *(each for each in _file_names(target) if each in earlier)):
-        (target / name).unlink(missing_ok=True)
+    config = folder / "config.json"
+    files = (path for path in folder.rglob("*") if path.is_file() and path != config)
+    names = sorted(path.relative_to(folder).as_posix() for path in files)
+    write_json(config, json.loads(config.read_bytes()) | {_FILES: names})
+    for name in ("config.json", *_config_in(target).get(_FILES, [])):
+        path = target / name
+        if path.is_file() and path.parent.resolve().is_relative_to(target.resolve()):  # Anyone can edit it.
+            path.unlink()
     # The config comes last, so that a folder which a kill left unfinished does not open.
     for name in (*names, "config.json"):
         write_atomically(target / name, (folder / name).read_bytes())
-
-
-def _file_names(folder: Path) -> list[str]:
-    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
 def _stock(pruned: Any, whole: Any, size: tuple[int, int] | None) -> Any:

@@ -79,12 +79,13 @@ def budget_for(forecast: Forecast, allotment: Allotment, began: float, first: St
     if finished:  # Only a stage that retrains has noted when it would end.
         forecast_end = forecast.before_cuts() + finished[0].epochs * forecast.epoch(1, False)
         before = replace(first, number=len(finished) - 1).manifest().timings.get(_ENDS_AT, forecast_end)
-    return Budget(forecast, 60 * minutes, began - before, allotment.effort)
+    return Budget(forecast, 60 * minutes, began - before, allotment)
 
 
-def within_budget(budget: "Budget", allotment: Allotment, first: Stage) -> Method:
+def within_budget(budget: "Budget", first: Stage) -> Method:
     """The method with its schedules and search fitted."""
-    forecast, method, stages = budget.forecast, budget.forecast.method, int(allotment.stages)
+    forecast, allotment = budget.forecast, budget.allotment
+    method, stages = forecast.method, int(allotment.stages)
     target = replace(method.target, stages=stages)
     rounds, size = searched_with(forecast.config, allotment.effort)
     settings = method.score.settings.model_copy(update={"rounds": rounds, "round_size": size})
@@ -111,7 +112,7 @@ class Budget:
     forecast: Forecast
     seconds: float
     began: float  # On `time.monotonic`, as if the run had never stopped.
-    effort: float
+    allotment: Allotment
 
     def epochs(self, stage: Stage, later: int, step_seconds: Callable[[], tuple[float, float]]) -> float:
         """This stage's part of the time left, where `later` more will train. The step is timed now."""
@@ -124,7 +125,8 @@ class Budget:
             )
             ending = forecast.measurement(forecast.share, forecast.method.target.stopwatch.int8)
             spent = time.monotonic() - self.began
-            left = self.seconds - spent - ending - later * forecast.per_cut(self.effort) - _REPORT_SECONDS
+            cuts = later * forecast.per_cut(self.allotment.effort)
+            left = self.seconds - spent - ending - cuts - _REPORT_SECONDS
             own = max(0, left) / (1 + later)
             epochs = own / first if own <= first else 1 + (own - first) / again
             return [round(max(epochs, _FEWEST_STEPS / trainer.steps_per_epoch), 3), spent + own + ending]

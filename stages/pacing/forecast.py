@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
+from infoprune.moves.rank import widens
 from infoprune.structure.layers import Layer, find_layers
 
 from ..config.settings import Config
@@ -132,9 +133,7 @@ class Forecast:
         if feed.lengths is not None:  # The graph is for the length that is timed.
             seconds_per_mac *= graph.ops[0].shape[1] / feed.lengths.mean()
         sides = {
-            "rank": [
-                each.outputs if each.kernel else min(each.inputs, each.outputs) for each in self._layers
-            ],
+            "rank": [each.inputs if widens(each) else each.outputs for each in self._layers],
             "width": [each.inputs for each in self._layers],
         }
         moves = [move for move in self.config.shrink if move in sides]

@@ -45,7 +45,7 @@ def paced(method: Method, config: Config, first: Stage, began: float) -> tuple[M
         return method, Overall(_shares(forecast, 1))
     allotment = Allotment(*(timings[key] for key in keys_for(config)))
     budget = budget_for(forecast, allotment, began, first)
-    method = within_budget(budget, allotment, first)
+    method = within_budget(budget, first)
     shares = _shares(replace(forecast, method=method), allotment.effort)
     # Only retraining stretches to fill a budget.
     return method, Overall(shares, budget.began + budget.seconds if method.target.stages else 0)

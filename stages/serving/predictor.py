@@ -9,14 +9,13 @@ from torch import nn
 from infoprune.errors import InputError
 from infoprune.forward.inputs import Inputs, example_of
 from infoprune.forward.logits import Logits
-from infoprune.forward.resizing import input_size
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result, load_unwrapped
 from infoprune.saved.records import Preprocessing
 from infoprune.saved.tokenizers import load_tokenizer
 from infoprune.structure.graph import record_graph
 
-from ..data.images.preprocessing import shrunk
+from ..data.images.preprocessing import taken_by
 from ..tasks.evaluation import file_logits
 from .inputs import Sample, images_in, texts_in
 
@@ -27,7 +26,7 @@ class Predictor:
         if self.run.noun == "samples":
             raise InputError("This run's model takes tensors from Python. Call infoprune.load for it.")
         model = load_unwrapped(files, result, architecture)
-        self.taken = shrunk(self.run.preprocessing, input_size(model))
+        self.taken = taken_by(model, self.run.preprocessing)
         self.tokenizer: Any = load_tokenizer(files) if self.run.noun == "texts" else None
         squashed = record_graph(model, example_of(self.taken)).squashed
         is_served = files.has(result.stage, "model.onnx")

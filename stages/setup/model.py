@@ -24,7 +24,7 @@ from infoprune.structure.graph import record_graph
 from ..config.forms import flag
 from ..config.settings import Config, ModelSettings
 from ..data.formats.tensors import DatasetTensors
-from ..data.images.preprocessing import shrunk
+from ..data.images.preprocessing import taken_by
 from ..data.reading import data_home
 from ..data.splits import Data
 from ..data.texts.tokens import signature_of, tokenised
@@ -174,7 +174,7 @@ def from_run(
         taken = signature if signature and (data or config.max_length) else run.preprocessing
         return Start(model, "trained", architecture, taken, run.classes, run.matches or "classes", tokenizer)
     ready = data.any_samples if data and data.any_samples.normalised else None
-    served = shrunk(run.preprocessing, input_size(model))
+    served = taken_by(model, run.preprocessing)
     if (
         input_size(model)
         and config.image_size

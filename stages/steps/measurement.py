@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from infoprune.forward.resizing import as_taken, input_size
+from infoprune.forward.resizing import as_taken
 from infoprune.quantise.shift import BITS
 from infoprune.runtimes.timing import Served, Timing
 from infoprune.saved.records import INT8_ALONE, Cut, Int8, Result, Shift, removed_by
@@ -14,7 +14,7 @@ from infoprune.structure.graph import record_graph
 
 from ..console import count, say
 from ..data.feed import Feed
-from ..data.images.preprocessing import shrunk
+from ..data.images.preprocessing import taken_by
 from ..store.stage import Stage
 from ..tasks import Task
 from ..tasks.evaluation import Evaluation, evaluate, evaluate_file
@@ -44,9 +44,7 @@ class Measurement:
         stage.is_at("measurement")
         _flush_denormals(model)
         workers, title = stage.workers, f"Stage {stage.number}"
-        feeds = {
-            name: feed.at(shrunk(feed.preprocessing, input_size(model))) for name, feed in self.feeds.items()
-        }
+        feeds = {name: feed.at(taken_by(model, feed.preprocessing)) for name, feed in self.feeds.items()}
         measured = {
             name: evaluate(model, self.task, feed, workers, f"{title}: {name} {self.task.metric_name}")
             for name, feed in feeds.items()

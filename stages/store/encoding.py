@@ -38,9 +38,8 @@ def array_bytes(array: np.ndarray) -> bytes:
 
 def _arrays_bytes(arrays: dict[str, np.ndarray]) -> bytes:
     buffer = io.BytesIO()
-    with zipfile.ZipFile(
-        buffer, "w"
-    ) as archive:  # `np.savez` cannot take every layer's name, such as "file".
+    # `np.savez` cannot take every layer's name, such as "file".
+    with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
             archive.writestr(zipfile.ZipInfo(f"{name}.npy"), array_bytes(array))
     return buffer.getvalue()

@@ -64,9 +64,8 @@ class ListReader:
     ) -> int | None:
         if title and (followed := table.titled(title)):
             return followed[0]
-        if (
-            title and table.header and role == "test"
-        ):  # A competition's test table may have other columns only.
+        # A competition's test table may have other columns only.
+        if title and table.header and role == "test":
             return titled_label_column(table)
         return label_column(table, taken)
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from infoprune.forward.resizing import input_size
 from infoprune.saved.records import Preprocessing, Resize, Signature
 from infoprune.sources.resizing import hub_resized
 
@@ -15,8 +16,9 @@ _GREY = (0.299, 0.587, 0.114)
 Taken = TypeVar("Taken", Preprocessing, Preprocessing | Signature)
 
 
-def shrunk(whole: Taken, size: tuple[int, int] | None) -> Taken:
-    """The same view of an image, with fewer pixels."""
+def taken_by(model: nn.Module, whole: Taken) -> Taken:
+    """The same view of an image, with as few pixels as a shrunk model takes."""
+    size = input_size(model)
     if size is None or isinstance(whole, Signature) or size == whole.size:
         return whole
     if whole.resize:
