@@ -43,7 +43,7 @@ def steps_of(
     recipe = Recipe(1, usual_optimizer(trainer.reads_texts), 1e-5)
     stepper, layout = stack.enter_context(trainer.stepping(student, recipe, teacher, WORKERS))
     batches = trainer.batches(1)
-    stream = trainer.stream(replace(batches, blended_steps=batches.per_epoch), WORKERS, layout)
+    stream = trainer.stream(replace(batches, blends=True), WORKERS, layout)
     ready = itertools.repeat(next(stream.of(range(1))))
 
     def take() -> None:

@@ -17,16 +17,17 @@ class Overall:
     shares: Shares = field(default_factory=dict)
     ends_at: float = 0  # On `time.monotonic`, under a budget. Until then it tells the time left.
     bar: Any = None
-    first: tuple[float, float] | None = None  # When this process began, and how far the run was.
+    first: tuple[float, float] | None = None  # When this process took up the work, and how far that was.
 
-    def at(self, stage: int, phase: Phase, fraction: float = 0) -> None:
-        """A stage that was not foreseen leaves the bar as it is."""
+    def at(self, stage: int, phase: Phase, fraction: float = 0, is_resumed: bool = False) -> None:
+        """A stage that was not foreseen leaves the bar as it is. Work from a checkpoint took no time."""
         if (stage, phase) not in self.shares:
             return
         values, index = list(self.shares.values()), list(self.shares).index((stage, phase))
         done = (sum(values[:index]) + fraction * values[index]) / sum(values)
-        if self.first is None:
+        if self.first is None or is_resumed:
             self.first = time.monotonic(), done
+        if self.bar is None:
             self.bar = progress(
                 "Overall", 1, "run", form="{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
             )

@@ -28,8 +28,8 @@ class Stage:
     def next(self) -> "Stage":
         return replace(self, number=self.number + 1)
 
-    def is_at(self, phase: Phase, fraction: float = 0) -> None:
-        self.overall.at(self.number, phase, fraction)
+    def is_at(self, phase: Phase, fraction: float = 0, is_resumed: bool = False) -> None:
+        self.overall.at(self.number, phase, fraction, is_resumed)
 
     def manifest(self) -> Manifest:
         return self.workers.on_first(lambda: self.folder.manifest(self.number))

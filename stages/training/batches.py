@@ -1,5 +1,6 @@
 """Which samples each training step sees, and which worker takes which of them."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ import numpy as np
 
 from ..data.feed import Order
 from ..data.images.preprocessing import shift_limits
-from ..data.images.views import draw_views
+from ..data.images.views import LEAST_AREA, NEARLY_WHOLE, draw_views
 from ..workers.seeds import Draw, generator
 
 _BLEND = 0.4  # Both parameters of the beta distribution that mixup's shares come from.
@@ -35,7 +36,8 @@ class Batches:
     image_size: tuple[int, int] | None
     seed: int
     stage: int
-    blended_steps: int = 0  # The first so many use mixup.
+    blends: bool = False  # Whether it uses mixup.
+    settles_at: float = math.inf  # From this step on, photos look as they will when served.
 
     @property
     def per_epoch(self) -> int:
@@ -69,12 +71,12 @@ class Batches:
             if within == 0 or step == steps.start:
                 chance = generator(*key)
                 order, moves = self._draw_epoch(chance)
-                views = draw_views(self.images, "flip" in self.augment, chance)
-                partners, shares = (
-                    chance.permutation(self.images),
-                    chance.beta(_BLEND, _BLEND, self.per_epoch),
-                )
-            blend = float(min(shares[within], 1 - shares[within])) if step < self.blended_steps else 0.0
+                close = draw_views(self.images, "flip" in self.augment, chance, LEAST_AREA)
+                partners = chance.permutation(self.images)
+                shares = chance.beta(_BLEND, _BLEND, self.per_epoch)
+                wide = draw_views(self.images, "flip" in self.augment, chance, NEARLY_WHOLE)
+            views, blends = (wide, False) if step >= self.settles_at else (close, self.blends)
+            blend = float(min(shares[within], 1 - shares[within])) if blends else 0.0
             for part in parts:
                 chosen = order[within * self.size + part]
                 chosen = np.concatenate([chosen, partners[chosen]]) if blend else chosen

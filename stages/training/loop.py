@@ -72,6 +72,7 @@ class Loop:
         history, unread = self.history, list[Tensor]()
         step, length = len(history.losses), steps * (gain.passes if gain else 1)
         done = history.scaled[-1][2] if history.scaled else step / length  # The share of the schedule.
+        stage.is_at("training", min(1, done), is_resumed=bool(saved))
         batches = stream.of(range(step, step + length if gain else steps))
         with progress(f"Stage {stage.number}: training", None if gain else steps, "step", step) as bar:
             while done < 1:

@@ -26,7 +26,7 @@ def step_seconds(
     """In the first epoch and in later ones, as timed on a copy by this worker alone."""
     batches, alone = trainer.batches(stage.number), Workers(stage.workers.device)
     if teacher and "zoom" in batches.augment:
-        batches = replace(batches, blended_steps=batches.per_epoch)
+        batches = replace(batches, blends=True)
     recipe = replace(recipe, adascale=False)
     with globals_restored(), trainer.stepping(copied(model), recipe, teacher, alone) as (stepper, layout):
         stream, steps = trainer.stream(batches, stage.workers, layout), cycle(batches.usual_steps())

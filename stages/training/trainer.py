@@ -28,7 +28,7 @@ from .loop import Loop, Stream
 from .recipe import Recipe
 from .step import Stepper
 
-_BLENDED_SHARE = 0.8  # Of the steps. The last ones see images like those that will be served.
+_SETTLES_AFTER = 0.8  # Of the steps.
 
 
 @dataclass(frozen=True)
@@ -66,8 +66,8 @@ class Trainer:
         """Train `model` in place. `prepare` runs first, unless a checkpoint of this `kind` follows it."""
         workers, batches, checkpoints = stage.workers, self.batches(stage.number), stage.checkpoints(kind)
         steps = max(1, round(recipe.epochs * batches.per_epoch))
-        if teacher and "zoom" in batches.augment:
-            batches = replace(batches, blended_steps=round(_BLENDED_SHARE * steps))
+        if "zoom" in batches.augment:
+            batches = replace(batches, blends=bool(teacher), settles_at=round(_SETTLES_AFTER * steps))
         saved = checkpoints.latest()
         if prepare and not saved:
             prepare()

@@ -109,6 +109,15 @@ def test_the_overall_bar_only_advances_and_tells_the_time_left(trained, tmp_path
     assert re.fullmatch(r"about \d+ s left", seen[-1][1])
 
 
+def test_work_from_a_checkpoint_does_not_shorten_the_time_left(monkeypatch):
+    overall = progress.Overall({(0, "training"): 1})
+    for now, fraction, is_resumed in (0, 0, False), (1, 0.8, True), (11, 0.85, False):
+        monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda now=now: now))
+        overall.at(0, "training", fraction, is_resumed)
+    assert overall.bar.postfix == "about 30 s left"
+    overall.close()
+
+
 def test_under_a_budget_the_bar_counts_down_to_its_end(trained, tmp_path, monkeypatch):
     seen, close = [], progress.Overall.close
     monkeypatch.setattr(progress.Overall, "close", lambda self: (seen.append(self.bar.postfix), close(self)))

@@ -5,14 +5,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_LEAST_AREA = 0.35
+LEAST_AREA, NEARLY_WHOLE = 0.35, 0.8
 _WIDEST = 4 / 3
 _BRIGHTNESS = 0.25
 
 
-def draw_views(count: int, mirror: bool, chance: np.random.Generator) -> np.ndarray:
+def draw_views(count: int, mirror: bool, chance: np.random.Generator, least_area: float) -> np.ndarray:
     """A row for each view: width, height, and centre across and down, on a scale from −1 to 1; and light."""
-    area, aspect = chance.uniform(_LEAST_AREA, 1, count), _WIDEST ** chance.uniform(-1, 1, count)
+    area, aspect = chance.uniform(least_area, 1, count), _WIDEST ** chance.uniform(-1, 1, count)
     sides = np.sqrt(np.stack([area * aspect, area / aspect], 1)).clip(max=1)
     centres = chance.uniform(-1, 1, (count, 2)) * (1 - sides)
     if mirror:

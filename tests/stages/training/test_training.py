@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 import toys
@@ -103,6 +104,16 @@ def test_accumulation_equals_one_large_batch():
         )
         step(((images[part], labels[part]) for part in parts), list(shares), 1.0)
     torch.testing.assert_close(models[0].weight, models[1].weight)
+
+
+def test_the_last_steps_see_nearly_whole_photos_and_no_mixup():
+    batches = Batches(400, 100, "zoom", (64, 64), seed=0, stage=1, blends=True, settles_at=6)
+    orders = list(batches.orders(range(8), [np.arange(100)]))
+    least_areas = [order.views[:, :2].prod(1).min() for order in orders]
+    assert max(least_areas[:6]) < 0.45 and min(least_areas[6:]) > 0.7
+    assert [order.blend > 0 for order in orders] == [True] * 6 + [False] * 2
+    (resumed,) = batches.orders(range(7, 8), [np.arange(100)])
+    assert np.array_equal(resumed.views, orders[7].views)
 
 
 @pytest.mark.parametrize("size", [3, 32])
