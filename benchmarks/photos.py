@@ -63,7 +63,7 @@ def settings_of(options: argparse.Namespace) -> dict[str, Any]:
     }
     start = options.out / f"{options.model}-start"
     if not (weights := options.weights or start / "stage_00/model.safetensors").exists():
-        run(out=start, stop_after="score", train_epochs=options.train_epochs, **settings)
+        run(out=start, stop_after="score", rounds=1, train_epochs=options.train_epochs, **settings)
     return settings | {"weights": weights}
 
 

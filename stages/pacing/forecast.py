@@ -90,14 +90,18 @@ class Forecast:
         return scoring + pricing + self._repairs() + landing * (target.kind == "speedup")
 
     def measurement(self, share: float, int8: bool) -> float:
-        evaluation = share * sum(map(self._held_out, self.method.measure.feeds))
-        quantising = 3 * self.rates.quantise + share * _CHECKED_PASSES * self.rates.forward + evaluation / 2
-        return evaluation + self.rates.export + _TIMING_SECONDS + (quantising + _TIMING_SECONDS) * int8
+        return self._evaluation(share) + (
+            self.quantising(share) if int8 else self.rates.export + _TIMING_SECONDS
+        )
+
+    def quantising(self, share: float) -> float:
+        """With both files timed, and the int8 one evaluated."""
+        making = self.rates.export + 3 * self.rates.quantise + share * _CHECKED_PASSES * self.rates.forward
+        return making + self._evaluation(share) / 2 + 2 * _TIMING_SECONDS
 
     def before_cuts(self) -> float:
         """All but training, until the first search."""
-        target = self.method.target
-        uncut = self.measurement(1, True) if target.first_cut > 1 else 0
+        uncut = self.quantising(1) if self.method.target.first_cut > 1 else 0
         return self.start(0) + self.measurement(1, False) + self.rates.quantise + uncut
 
     def per_cut(self, effort: float) -> float:
@@ -114,6 +118,9 @@ class Forecast:
 
     def passes(self, samples: float) -> float:
         return samples * self.rates.forward / self.workers
+
+    def _evaluation(self, share: float) -> float:
+        return share * sum(map(self._held_out, self.method.measure.feeds))
 
     def _held_out(self, split: str) -> float:
         feed, usual = self.method.measure.feeds[split], self.method.recovery.trainer.feed.lengths

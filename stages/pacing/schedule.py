@@ -56,7 +56,7 @@ def _shares(forecast: Forecast, effort: float) -> Shares:
     shares: Shares = {(0, "training"): forecast.start(recovery.start_epochs)}
     shares[0, "measurement"] = forecast.measurement(1, False)
     if target.first_cut > 1:
-        shares[1, "measurement"] = forecast.measurement(1, True)
+        shares[1, "measurement"] = forecast.quantising(1)
     for stage in range(target.first_cut, target.first_cut + target.stages):
         shares[stage, "search"] = forecast.search(effort)
         shares[stage, "training"] = forecast.retraining(recovery.epochs) / target.stages

@@ -45,16 +45,14 @@ class Measurement:
         _flush_denormals(model)
         workers, title = stage.workers, f"Stage {stage.number}"
         feeds = {name: feed.at(taken_by(model, feed.preprocessing)) for name, feed in self.feeds.items()}
-        measured = {
-            name: evaluate(model, self.task, feed, workers, f"{title}: {name} {self.task.metric_name}")
-            for name, feed in feeds.items()
-        }
         graph = record_graph(model, as_taken(model, feeds["val"].example()))
         files: dict[str, Any] = {"plan.json": plan, "layers.json": graph.macs_by_module}
         int8 = None
         if self.quantise and earlier:
-            files["model.onnx"], timing, measured, int8 = self._quantised(stage, model, feeds, measured)
+            same = None if plan else earlier[0]
+            files["model.onnx"], timing, measured, int8 = self._quantised(stage, model, feeds, same)
         else:
+            measured = self._evaluated(stage, model, feeds)
             clock, example = self.target.stopwatch.clock, self.target.stopwatch.example
             timing = workers.on_first(lambda: self._timing(clock.serve(model, example) if earlier else None))
         result = Result(
@@ -87,6 +85,13 @@ class Measurement:
         say(f"{title}: validation {self.task.metric_name} {result.val_top1:.2f}, {count(graph.macs)} MACs")
         return result
 
+    def _evaluated(self, stage: Stage, model: nn.Module, feeds: dict[str, Feed]) -> dict[str, Evaluation]:
+        title, metric = f"Stage {stage.number}", self.task.metric_name
+        return {
+            name: evaluate(model, self.task, feed, stage.workers, f"{title}: {name} {metric}")
+            for name, feed in feeds.items()
+        }
+
     def _holds(self, result: Result, start: Result) -> bool:
         if self.max_drop is None:
             return True
@@ -106,9 +111,12 @@ class Measurement:
         return timing
 
     def _quantised(
-        self, stage: Stage, model: nn.Module, feeds: dict[str, Feed], in_float: dict[str, Evaluation]
+        self, stage: Stage, model: nn.Module, feeds: dict[str, Feed], same: Result | None
     ) -> tuple[bytes, Timing, dict[str, Evaluation], Int8 | None]:
-        """The file to serve, and its figures. It stays in float where int8 is no faster."""
+        """The file to serve, and its figures. It stays in float where int8 is no faster.
+
+        `same` is an earlier stage that measured these very weights.
+        """
         assert self.quantise
         workers, inputs = stage.workers, self.target.stopwatch.clock.batch_like(feeds["val"].example())
         content, file = self.quantise(stage, model, feeds["val"])
@@ -117,7 +125,7 @@ class Measurement:
         )
         if not file.layers or after.speedup < _LEAST_INT8_GAIN * before.speedup:
             say(f"Stage {stage.number}: int8 is no faster here, so float is kept")
-            return content, before, in_float, None
+            return content, before, self._evaluated(stage, model, feeds), None
         measured = {
             name: evaluate_file(
                 file.content,
@@ -129,16 +137,12 @@ class Measurement:
             )
             for name, feed in feeds.items()
         }
-        test = in_float["test"].metric if "test" in in_float else None
-        record = Int8(
-            file.layers,
-            file.in_float,
-            file.divergence,
-            file.fine_tuned,
-            in_float["val"].metric,
-            test,
-            before.speedup,
-        )
+        if same:
+            val, test = same.val_top1, same.test_top1
+        else:
+            in_float = self._evaluated(stage, model, feeds)
+            val, test = in_float["val"].metric, in_float["test"].metric if "test" in feeds else None
+        record = Int8(file.layers, file.in_float, file.divergence, file.fine_tuned, val, test, before.speedup)
         return file.content, after, measured, record
 
 
