@@ -88,6 +88,7 @@ class Quantiser:
         for tensor in (each for each in model.graph.initializer if ranges and each.name in weights):
             tensor.CopyFrom(self._rounded[tensor.name])
         fixed = self._with_fast_stems(model.graph, static, ranges)
+        _keep_sums_from_norms(model.graph, static)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "model.onnx")
             onnx.save(model, path)
@@ -165,6 +166,16 @@ def integer_kernels(content: bytes) -> int:
         path, level = str(Path(folder, "fused.onnx")), GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         session_of(content, 1, optimized_model_filepath=path, graph_optimization_level=level)
         return sum(node.op_type in _INTEGER_KERNELS for node in onnx.load(path).graph.node)
+
+
+def _keep_sums_from_norms(graph: Any, static: Collection[str]) -> None:
+    """ONNX Runtime fuses an Add into the norm after it, which on a CPU is slower. It leaves a Sum alone."""
+    normed = {node.input[0] for node in graph.node if _is_norm(node)}
+    constants = {each.name for each in graph.initializer}
+    for node in graph.node:
+        is_residual = node.op_type == "Add" and constants.isdisjoint(node.input)
+        if is_residual and node.output[0] in normed and node.name not in static:
+            node.op_type = "Sum"
 
 
 def _is_norm(node: Any) -> bool:

@@ -1,3 +1,5 @@
+"""Rewrites that choose ONNX Runtime's kernel, and must leave the answers as they are."""
+
 import itertools
 
 import onnx
@@ -10,6 +12,7 @@ from infoprune.quantise import int8
 from infoprune.quantise.ranges import calibrate
 from infoprune.quantise.stem import regroup
 from infoprune.runtimes import RUNTIMES
+from infoprune.runtimes.onnx import session_of
 
 
 def operators(content):
@@ -51,3 +54,25 @@ def test_the_int8_file_answers_as_it_would_without(side, options, is_regrouped, 
     monkeypatch.setattr(int8, "regroup", lambda *_: None)
     answers = (RUNTIMES["onnx"].open(each, 1)(images) for each in (content, quantiser.quantised(ranges)))
     assert relative_error(*answers) < 1e-6
+
+
+class NormedBlock(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.branch, self.norm = nn.Linear(32, 32), nn.Linear(32, 32), nn.LayerNorm(32)
+
+    def forward(self, tokens):
+        stream = self.first(tokens).tanh()
+        return self.norm(stream + self.branch(stream).tanh()).mean(1)
+
+
+def test_a_residual_sum_stays_apart_from_its_norm(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    tokens, path = torch.randn(2, 5, 32), tmp_path / "fused.onnx"
+    quantiser = int8.Quantiser(RUNTIMES["onnx"].write(NormedBlock().eval(), tokens, {}))
+    content = quantiser.quantised({})
+    session_of(content, 1, optimized_model_filepath=str(path))
+    assert {"Sum", "LayerNormalization"} <= set(operators(path.read_bytes()))
+    monkeypatch.setattr(int8, "_keep_sums_from_norms", lambda *_: None)
+    answers = (RUNTIMES["onnx"].open(each, 1)(tokens) for each in (content, quantiser.quantised({})))
+    assert relative_error(*answers) < 1e-5
