@@ -1,14 +1,18 @@
 """Ending a stage: its accuracy, size and latency, saved with its weights."""
 
+import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from infoprune.forward.inputs import Inputs
 from infoprune.forward.resizing import as_taken
 from infoprune.quantise.shift import BITS
 from infoprune.runtimes.timing import Served, Timing
+from infoprune.saved.files import checksum
 from infoprune.saved.records import INT8_ALONE, Cut, Int8, Result, Shift, removed_by
 from infoprune.structure.graph import record_graph
 
@@ -110,6 +114,12 @@ class Measurement:
             return stopwatch.against_start(served, 20 * TIMING_SECONDS)
         return timing
 
+    def _meets_speedup(self, stage: Stage, inputs: Inputs, content: bytes) -> bool:
+        if self.target.kind != "speedup" or math.isinf(self.target.amount):
+            return False
+        key = f"{self.target.stopwatch.conditions} as {checksum(content)[:16]}"
+        return stage.timing(key, lambda: self._timing(Served(content, inputs)).speedup) >= self.target.amount
+
     def _quantised(
         self, stage: Stage, model: nn.Module, feeds: dict[str, Feed], same: Result | None
     ) -> tuple[bytes, Timing, dict[str, Evaluation], Int8 | None]:
@@ -119,7 +129,7 @@ class Measurement:
         """
         assert self.quantise
         workers, inputs = stage.workers, self.target.stopwatch.clock.batch_like(feeds["val"].example())
-        content, file = self.quantise(stage, model, feeds["val"])
+        content, file = self.quantise(stage, model, feeds["val"], partial(self._meets_speedup, stage, inputs))
         before, after = workers.on_first(
             lambda: [self._timing(Served(each, inputs)) for each in (content, file.content)]
         )

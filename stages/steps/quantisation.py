@@ -36,6 +36,7 @@ _RANKING_IMAGES = 64
 _BATCH = 8
 _MOST_IN_FLOAT = 0.2  # Of the layers.
 TOLERANCE = 0.02  # In nats: the divergence of the int8 file's answers from the float one's.
+_BEARABLE = 4.0  # Times the tolerance. Past that, sparing a layer is worth missing the speed-up.
 
 
 class Int8File(NamedTuple):
@@ -63,7 +64,9 @@ class Quantisation:
         """Among many classes there is more information, and most of it moves without changing the answer."""
         return TOLERANCE * max(1, math.log(max(1, len(self.task.classes))) / 2)
 
-    def __call__(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Int8File]:
+    def __call__(
+        self, stage: Stage, model: nn.Module, val: Feed, meets_target: Callable[[bytes], bool]
+    ) -> tuple[bytes, Int8File]:
         """The model's float file and its int8 file. `val` is at the size that those take."""
         from infoprune.quantise.int8 import integer_kernels  # ONNX is optional.
 
@@ -73,7 +76,7 @@ class Quantisation:
         inputs = val.batch(chosen)[0]
         wanted = real_rows(file_logits(exact, self.squashed)(inputs), mask_of(inputs))
         divergence = partial(self._divergence, inputs, wanted)
-        content, worst = self._sparing_the_frailest(stage, quantiser, ranges, divergence)
+        content, worst = self._sparing_the_frailest(stage, quantiser, ranges, divergence, meets_target)
         in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
         tuned = None
@@ -110,18 +113,23 @@ class Quantisation:
         return content, quantiser, ranges
 
     def _sparing_the_frailest(
-        self, stage: Stage, quantiser: "Quantiser", ranges: "Ranges", divergence: Callable[..., float]
+        self,
+        stage: Stage,
+        quantiser: "Quantiser",
+        ranges: "Ranges",
+        divergence: Callable[..., float],
+        meets_target: Callable[[bytes], bool],
     ) -> tuple[bytes, dict[str, float]]:
         """The file, and the layers that it leaves in float, each with its loss."""
         workers, names = stage.workers, list(quantiser.layers)
         most = min(len(names) - 1, max(2, int(_MOST_IN_FLOAT * len(names))))
 
-        def attempt(spared: list[str]) -> tuple[bytes, bool]:
+        def attempt(spared: list[str]) -> tuple[bytes, float]:
             content = quantiser.quantised(ranges, spared)
-            return content, divergence(content) <= self.tolerance
+            return content, divergence(content) / self.tolerance
 
-        content, will_do = workers.on_first(partial(attempt, []))
-        if will_do or most < 1:
+        content, excess = workers.on_first(partial(attempt, []))
+        if excess <= 1 or most < 1:
             return content, {}
         with progress(
             f"Stage {stage.number}: ranking layers", math.ceil(len(names) / workers.count), "layer"
@@ -135,9 +143,12 @@ class Quantisation:
 
             losses = dict(zip(names, workers.share(names, alone)[:, 0].tolist(), strict=True))
         ranked, count = sorted(names, key=losses.__getitem__, reverse=True), 0
-        while not will_do and count < most:
-            count = min(most, count + 1 + count // 2)
-            content, will_do = workers.on_first(partial(attempt, ranked[:count]))
+        while excess > 1 and count < most:
+            more = min(most, count + 1 + count // 2)
+            slower, left = workers.on_first(partial(attempt, ranked[:more]))
+            if excess <= _BEARABLE and meets_target(content) and not meets_target(slower):
+                break
+            content, excess, count = slower, left, more
         return content, {name: losses[name] for name in ranked[:count]}
 
     def _divergence(self, inputs: Inputs, wanted: Tensor, content: bytes, count: int = _CHECKED) -> float:

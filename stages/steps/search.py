@@ -65,13 +65,16 @@ class Search:
         self, stage: Stage, model: nn.Module, _scores: np.ndarray, earlier: list[Result]
     ) -> list[Cut]:
         """The cuts that this stage makes."""
-        before = stage.plan_of(last_held(earlier))
+        base = last_held(earlier)
+        before = stage.plan_of(base)
         if "plan.json" in stage.manifest().files:
             return stage.plan()[len(before) :]
         say(f"Stage {stage.number}: pricing the moves")
         menu, losses, whole, now = self._priced(stage, model, earlier[0], is_uncut=not before)
         aim = self.target.aim(earlier)
         assert aim
+        if self.target.kind == "speedup" and base.int8 and base.int8.in_float:
+            aim *= max(1, now / base.speedup)  # Cuts are timed all in int8, but frail layers stay frail.
         low, high = _TIMED_WINDOW if self.target.kind == "speedup" else _COUNTED_WINDOW
         gain = partial(self._gain, stage, model, earlier[0])
         chosen = land(

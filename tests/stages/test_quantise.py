@@ -1,6 +1,7 @@
 """int8 and shift, judged by the files that come out."""
 
 import json
+import math
 import subprocess
 import sys
 
@@ -25,6 +26,7 @@ from infoprune.runtimes.timing import Clock, Timing
 from infoprune.stages import run
 from infoprune.stages.config.forms import as_flags
 from infoprune.stages.config.parsing import make_config
+from infoprune.stages.steps import quantisation
 from infoprune.structure.graph import record_graph
 
 CONSUMER = """
@@ -166,7 +168,8 @@ class Frail(nn.Module):
         return self.layers(images)
 
 
-def test_the_layers_that_lose_most_are_left_in_float(tmp_path, monkeypatch, cli):
+@pytest.fixture
+def frail():
     torch.manual_seed(0)
     parts = [
         each for width in (3, 16, 16, 16, 16, 16) for each in (nn.Conv2d(width, 16, 3, padding=1), nn.ReLU())
@@ -180,14 +183,32 @@ def test_the_layers_that_lose_most_are_left_in_float(tmp_path, monkeypatch, cli)
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(images), labels).backward()
         optimizer.step()
+    return Frail(model)
+
+
+def test_the_layers_that_lose_most_are_left_in_float(frail, tmp_path, monkeypatch, cli):
     monkeypatch.setattr(Clock, "time_served", timed_by_weights(3))
-    out = toys.prune(Frail(model), tmp_path / "run", remove=0, quantize="int8", train_epochs=0)
+    out = toys.prune(frail, tmp_path / "run", remove=0, quantize="int8", train_epochs=0)
     start, last = summary(out)["stages"]
     assert set(last["int8"]["in_float"]) == {"layers.4", "layers.6"} and last["int8"]["layers"] == 4
     assert last["val_top1"] == pytest.approx(start["val_top1"], abs=2) and start["val_top1"] > 90
     assert (last["macs"], last["epochs"]) == (start["macs"], 0) and "Left in float: layers." in cli(
         "inspect", out
     ).out
+
+
+@pytest.mark.parametrize(("bearable", "spared", "stages"), [(math.inf, 0, 2), (1, 2, 3)])
+def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, bearable, spared, stages):
+    monkeypatch.setattr(Clock, "time_served", timed_by_weights(1.5))
+    monkeypatch.setattr(
+        Clock, "time_layers", lambda _, layers, *rest: [each.params / 1.5e4 for each in layers]
+    )
+    monkeypatch.setattr(quantisation, "_BEARABLE", bearable)
+    settings = {"remove": None, "speedup": 1.5, "shrink": "width", "keep": ["layers.4", "layers.6"]}
+    out = toys.prune(frail, tmp_path / "run", quantize="int8", train_epochs=0, epochs=0, **settings)
+    results = summary(out)["stages"]
+    assert (len(results[-1]["int8"]["in_float"]), len(results)) == (spared, stages)
+    assert results[-1]["speedup"] >= 1.5
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardswish])
