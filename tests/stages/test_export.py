@@ -12,6 +12,7 @@ from zoo import ZOO, randomise
 
 import infoprune
 from infoprune.runtimes import FORMATS, RUNTIMES, pt2
+from infoprune.runtimes.timing import Clock, Timing
 from infoprune.saved.files import RunFiles
 from infoprune.stages import run
 from infoprune.stages.export import files as export
@@ -72,6 +73,22 @@ def test_the_export_command_keeps_only_a_file_that_matches(finished, tmp_path, c
     assert "not overwritten" in refused("export", finished, "--format", "onnx", "--to", finished / "run.json")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert 'pip install ".[onnx]"' in refused("export", finished, "--to", tmp_path / "model.onnx")
+
+
+@pytest.mark.filterwarnings("ignore:The validation images")
+def test_an_export_warns_if_its_timing_differs_from_the_runs(trained, tmp_path, cli, monkeypatch):
+    def time_at(speedup):
+        timing = Timing([speedup, 1.0], (speedup, speedup))
+        monkeypatch.setattr(Clock, "time_served", lambda *_, **__: timing)
+
+    time_at(2.0)
+    folder = run(out=tmp_path / "run", **trained | {"remove": 1, "runtime": "onnx", "latency_threads": 1})
+    warned = []
+    for speedup, threads in (2.2, 1), (1.5, 1), (2.5, 1), (1.5, 2):
+        time_at(speedup)
+        result = cli("export", folder, *flags(to=tmp_path / "model.onnx", latency_threads=threads))
+        warned.append("The run timed it at 2.00×" in result.err)
+    assert warned == [False, True, True, False]
 
 
 def test_an_operator_that_onnx_lacks_is_named():

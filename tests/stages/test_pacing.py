@@ -13,6 +13,7 @@ from infoprune.stages import run
 from infoprune.stages.pacing import budget, progress, schedule
 from infoprune.stages.pacing.rates import Rates
 from infoprune.stages.steps.recovery import Recovery
+from infoprune.stages.steps.search import Search
 from infoprune.stages.training.step import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:The validation images", "ignore:.*ccuracy")
@@ -93,6 +94,15 @@ def test_a_plan_trains_nothing_and_its_run_is_the_same_and_reuses_its_timings(
     assert cli("resume", tmp_path / "run").code == 0
     assert differences(tmp_path / "run", unplanned) == []
     assert "has begun" in refused("plan", *flags(**settings))
+
+
+def test_a_plan_leaves_out_a_cut_that_is_slower_and_dearer_than_another(
+    trained, tmp_path, cli, counted_clock, monkeypatch
+):
+    monkeypatch.setattr("infoprune.stages.steps.stopwatch.Stopwatch.int8_alone", lambda _: 1.7)
+    monkeypatch.setattr(Search, "preview", lambda *_: [([], 1.5, 0.1), ([], 1.9, 0.5), ([], 2.4, 0.3)])
+    shown = cli("plan", *flags(**trained, shrink="all", speedup=2, out=tmp_path / "run"), "--json")
+    assert [each["speedup"] for each in json.loads(shown.out)["options"]] == [1.5, 2.4]
 
 
 def test_the_overall_bar_only_advances_and_tells_the_time_left(trained, tmp_path, monkeypatch):
