@@ -126,10 +126,10 @@ class Quantisation:
 
         def attempt(spared: list[str]) -> tuple[bytes, float]:
             content = quantiser.quantised(ranges, spared)
-            return content, divergence(content) / self.tolerance
+            return content, divergence(content)
 
-        content, excess = workers.on_first(partial(attempt, []))
-        if excess <= 1 or most < 1:
+        content, error = workers.on_first(partial(attempt, []))
+        if error <= self.tolerance or most < 1:
             return content, {}
         with progress(
             f"Stage {stage.number}: ranking layers", math.ceil(len(names) / workers.count), "layer"
@@ -143,12 +143,12 @@ class Quantisation:
 
             losses = dict(zip(names, workers.share(names, alone)[:, 0].tolist(), strict=True))
         ranked, count = sorted(names, key=losses.__getitem__, reverse=True), 0
-        while excess > 1 and count < most:
+        while error > self.tolerance and count < most:
             more = min(most, count + 1 + count // 2)
             slower, left = workers.on_first(partial(attempt, ranked[:more]))
-            if excess <= _BEARABLE and meets_target(content) and not meets_target(slower):
+            if error <= _BEARABLE * self.tolerance and meets_target(content) and not meets_target(slower):
                 break
-            content, excess, count = slower, left, more
+            content, error, count = slower, left, more
         return content, {name: losses[name] for name in ranked[:count]}
 
     def _divergence(self, inputs: Inputs, wanted: Tensor, content: bytes, count: int = _CHECKED) -> float:
