@@ -34,6 +34,7 @@ class Move(ABC):
     """
 
     changes_weights = True
+    is_one_choice = False  # Whether its candidates are ways to the same end, of which a stage takes one.
     lasting_loss = 1.0  # How much of what a trial loses is left after retraining, relative to other moves.
 
     def __init__(self, model: nn.Module, example: Inputs, structure: Structure | None = None) -> None:

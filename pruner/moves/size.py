@@ -1,4 +1,4 @@
-"""Smaller images."""
+"""Smaller images: the whole view with fewer pixels, or its middle with the pixels that it has."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,20 +7,21 @@ from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from ..forward.copying import copied
 from ..forward.inputs import first_tensor, tensors_in, varied_pair
 from ..forward.modes import measuring
 from ..forward.outputs import output_for
-from ..forward.resizing import resized, set_input_size
+from ..forward.resizing import WHOLE, as_taken, middle, resized, set_input_size
+from ..saved.records import MARGINS
 from ..structure.graph import Op, ancestors, record_graph
 from ..structure.layers import find_layers
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import mark_as_cut
 from .base import Effect, Move, Trial, failures
 
-INPUT = "input"  # The only candidate.
+INPUT = "input"
+CANDIDATES = INPUT, MARGINS
 _SMALLEST_SHARE = 0.5  # Of the side.
 _SIZE_SETTINGS = ("image_size", "img_size")  # Models check their input against these.
 _SMALLEST_PATCH = 7
@@ -30,6 +31,7 @@ class Size(Move):
     """A level is the height. A plan holds the height and the width."""
 
     changes_weights = False
+    is_one_choice = True
     lasting_loss = 0.75  # Part of the loss is only that things look smaller, which is soon learnt.
 
     @cached_property
@@ -59,13 +61,15 @@ class Size(Move):
     def candidates(self) -> dict[str, str | None]:
         if [each.ndim for each in tensors_in(self.example)] != [4]:
             return {INPUT: "it is no single image"}
-        return {INPUT: None if self.levels(INPUT) else next(iter(self._heights.values()), "it is too small")}
+        reason = None if self.levels(INPUT) else next(iter(self._heights.values()), "it is too small")
+        return dict.fromkeys(CANDIDATES, reason)
 
     def levels(self, name: str) -> list[int]:
         return [height for height, reason in self._heights.items() if not reason]
 
     def change(self, name: str, level: int) -> list[int]:
-        return [level, self._step * max(1, round(self.size[1] * level / self.size[0] / self._step))]
+        steps = max(1, round(self.size[1] * level / self.size[0] / self._step))
+        return [level, min(self.size[1], self._step * steps)]
 
     def full_level(self, name: str) -> int:
         return self.size[0]
@@ -73,7 +77,7 @@ class Size(Move):
     def effect(self, name: str, level: int) -> Effect:
         height, width = self.change(name, level)
         model, ops = self.apply({name: [height, width]}), self.structure.graph.ops
-        graph = record_graph(model, resized(self.example, (height, width)))
+        graph = record_graph(model, as_taken(model, self.example))
         smaller = {op.module: layer for op, layer in find_layers(model, graph).items()}
         share = height * width / math.prod(self.size)
         return {
@@ -88,11 +92,12 @@ class Size(Move):
         yield Trial(self.apply({name: self.change(name, level)}))
 
     def apply(self, changes: Mapping[str, Sequence[int]]) -> nn.Module:
-        model, (height, width) = copied(self.model), changes[INPUT]
+        ((candidate, (height, width)),) = changes.items()
+        model, trims = copied(self.model), candidate == MARGINS
         for name, grid in self._position_tables().items():
             table = model.get_parameter(name)
             wanted = grid[0] * height // self.size[0], grid[1] * width // self.size[1]
-            table.data = _resampled(table.detach(), grid, wanted)
+            table.data = _smaller_table(table.detach(), grid, wanted, trims)
         for module in model.modules():
             for name in _SIZE_SETTINGS:
                 value = vars(module).get(name)
@@ -100,7 +105,8 @@ class Size(Move):
                     setattr(module, name, (height, width))
                 elif type(value) is int and (value, value) == self.size:
                     setattr(module, name, height)
-        set_input_size(model, (height, width))
+        shares = (height / self.size[0], width / self.size[1]) if trims else WHOLE
+        set_input_size(model, (height, width), shares)
         mark_as_cut(model, self.structure.branches.values())
         return model
 
@@ -144,8 +150,11 @@ def _extra_tokens(table: Tensor, grid: tuple[int, int]) -> int | None:
     return extra if 0 <= extra <= 8 else None
 
 
-def _resampled(table: Tensor, grid: tuple[int, int], wanted: tuple[int, int]) -> Tensor:
+def _smaller_table(table: Tensor, grid: tuple[int, int], wanted: tuple[int, int], trims: bool) -> Tensor:
     rows = table.reshape(-1, *table.shape[-2:])
     extra, patches = rows.tensor_split([rows.shape[1] - math.prod(grid)], 1)
-    patches = functional.interpolate(patches.mT.unflatten(2, grid), wanted, mode="bicubic", antialias=True)
+    patches = patches.mT.unflatten(2, grid)
+    patches = (
+        middle(patches, (wanted[0] / grid[0], wanted[1] / grid[1])) if trims else resized(patches, wanted)
+    )
     return torch.cat([extra, patches.flatten(2).mT], 1).reshape(*table.shape[:-2], -1, table.shape[-1])

@@ -61,6 +61,9 @@ class Signature:
     pairs: bool = False  # Each sample is two texts.
 
 
+MARGINS = "margins"  # The candidate of `size` that trims images, where the other shrinks them.
+
+
 @dataclass(frozen=True)
 class Cut:
     """An entry of `plan.json`: one move, made on the model that the entries before it leave."""

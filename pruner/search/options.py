@@ -126,8 +126,9 @@ class Menu:
 
     def clash(self, first: Place, second: Place) -> bool:
         """A factored layer's levels and price hold only for the channels that it has now."""
+        are_rivals = first.move == second.move and self.moves[first.move].is_one_choice
         shared = self.reshaped[first] & self.reshaped[second]
-        return first != second and bool(shared) and bool({first, second} & self.splits)
+        return first != second and (are_rivals or bool(shared and {first, second} & self.splits))
 
     def cuts(self, options: Sequence[Option]) -> list[Cut]:
         chosen = [each for each in self.factors if each in options]

@@ -7,7 +7,7 @@ import torch
 
 from infoprune.errors import InputError, suggestion
 from infoprune.forward.inputs import example_of
-from infoprune.forward.resizing import input_size
+from infoprune.forward.resizing import input_size, shares_seen
 from infoprune.runtimes import FORMATS, RUNTIMES
 from infoprune.runtimes.timing import Clock, Served
 from infoprune.saved.files import RunFiles
@@ -58,7 +58,9 @@ def main(arguments: Namespace) -> None:
         note = f"its output is within {error:.1e} of PyTorch's"
     print(f"Wrote {path} ({len(content) / 1e6:.1f} MB); {note}.")
     if size := input_size(pruned):
-        print(f"It takes images of {'×'.join(map(str, size))}, as its metadata says.")
+        seen = shares_seen(pruned)[0]
+        part = f", which show only the middle {seen:.0%} of the starting model's view" if seen < 1 else ""
+        print(f"It takes images of {'×'.join(map(str, size))}{part}, as its metadata says.")
     if isinstance(preprocessing, Signature) and run.noun == "texts":
         _write_tokenizer(files, preprocessing, path.with_suffix(".tokenizer.json"))
     clock = Clock(

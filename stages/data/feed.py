@@ -28,6 +28,7 @@ from .splits import Read, Reader, Samples, Split
 
 T = TypeVar("T")
 _ROOM = 1.4  # Views are cut from a copy this much larger, so that few are blurred by enlarging.
+_USUAL_CROP = 0.875  # A model that sees less than this of an image is trained on less of it too.
 MAIN_GUARD = (
     'Loader processes import your script anew, so call infoprune under `if __name__ == "__main__":` and '
     "define the Dataset outside any function. Or pass loader_workers=0."
@@ -103,13 +104,14 @@ class Feed:
 
     @cached_property
     def roomy(self) -> Reader:
-        """Gives the images uncropped and, where they have the pixels for it, larger than the model takes."""
+        """Gives the images with a margin and, if they have the pixels, larger than the model takes."""
         own, shape = self.preprocessing, self.split.samples.shape()
         assert isinstance(own, Preprocessing)
         if self.split.samples.normalised or (shape and min(shape[1:]) <= min(own.size)):
             return self.reader
         size = round(_ROOM * own.size[0]), round(_ROOM * own.size[1])
-        return self.at(replace(own, size=size, crop=own.crop and 1.0, resize=None)).reader
+        crop = own.crop and min(1.0, own.crop / _USUAL_CROP)
+        return self.at(replace(own, size=size, crop=crop, resize=None)).reader
 
     def batches(
         self,

@@ -82,7 +82,7 @@ class Forecast:
             trials = (units + 7 * removed) * (self.config.select == "greedy" and not self.config.policy)
             timings = removed if target.kind == "speedup" else 0
             return scoring + self.passes(trials * size * _TRIAL_PASSES) + timings * timing
-        counts = {"depth": units, "width": units, "rank": 0.85 * len(self._layers), "size": 5}
+        counts = {"depth": units, "width": units, "rank": 0.85 * len(self._layers), "size": 10}
         trials = sum(counts[move] for move in self.config.shrink)
         whole = self.method.recovery.trainer.reads_texts
         pricing = self.passes(trials * trial_size(size, round(trials)) * (1 if whole else _TRIAL_PASSES))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from infoprune.saved.files import RunFiles
-from infoprune.saved.records import Cut, Price, Result
+from infoprune.saved.records import MARGINS, Cut, Price, Result
 
 from ..console import counted, figure
 
@@ -22,9 +22,15 @@ def plan_in_words(plan: list[Cut], units: int) -> str:
         "depth": f"{len(changes['depth'])} of {units} units removed",
         "width": f"{counted(len(changes['width']), 'layer')} narrowed",
         "rank": f"{counted(len(changes['rank']), 'layer')} factored",
-        "size": "".join(f"images of {height}×{width}" for height, width in changes["size"].values()),
+        "size": _size_in_words(plan),
     }
     return ", ".join(words.get(move, move) for move in words | changes if changes[move]) or "no cut"
+
+
+def _size_in_words(plan: list[Cut]) -> str:
+    steps = [each for cut in plan if cut.move == "size" for each in cut.changes.items()]
+    ways = dict.fromkeys("trimmed" if name == MARGINS else "shrunk" for name, _ in steps)
+    return "".join(f"images {' and '.join(ways)} to {height}×{width}" for _, (height, width) in steps[-1:])
 
 
 def quantisation_in_words(result: Result, start: Result) -> str | None:

@@ -10,7 +10,7 @@ from torch import nn
 from infoprune import sources
 from infoprune.errors import InputError
 from infoprune.forward.inputs import Inputs, example_of
-from infoprune.forward.resizing import input_size
+from infoprune.forward.resizing import WHOLE, input_size, shares_seen
 from infoprune.saved.files import RunFiles
 from infoprune.saved.loading import chosen_result, load_unwrapped, workable
 from infoprune.saved.migrations import FORMAT_VERSION
@@ -185,6 +185,8 @@ def from_run(
         )
     sized = config.model_copy(update={"image_size": config.image_size or served.size})
     preprocessing = preprocessing_for(sized, vars(served), ready, architecture.channels)
+    if shares_seen(model) != WHOLE:  # Whatever the new images are like, it was trained on their middle.
+        preprocessing = replace(preprocessing, crop=served.crop, resize=served.resize)
     return Start(model, "trained", architecture, preprocessing, run.classes, run.matches or "classes")
 
 

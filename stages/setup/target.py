@@ -14,7 +14,7 @@ from infoprune.errors import InputError, NoisyTiming, first_line, suggestion
 from infoprune.forward.resizing import as_taken
 from infoprune.moves.depth import Depth
 from infoprune.moves.plans import replay
-from infoprune.moves.size import INPUT
+from infoprune.moves.size import CANDIDATES
 from infoprune.quantise.shift import shift_layers
 from infoprune.runtimes.onnx_cuda import check_provider
 from infoprune.runtimes.timing import Clock
@@ -52,7 +52,7 @@ def make_target(config: Config, units: list[Unit], move: Depth, policy: list[int
         return _unit_target(config, units, move, policy, stopwatch)
     _check_patterns(
         config.keep or (),
-        [*(unit.name for unit in units), *move.structure.graph.calls, INPUT],
+        [*(unit.name for unit in units), *move.structure.graph.calls, *CANDIDATES],
         "unit or layer",
     )
     guarded = config.max_drop is not None

@@ -41,6 +41,7 @@ _STARTING_RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative t
 _FAKED_SHARE, _FAKED_RATE = 0.2, 0.1  # Of retraining's epochs and rate, for fine-tuning under int8.
 _EXTRA_RATE = 0.3
 _DEEP_CUT, _LEAST_RATE = 3.0, 0.1  # The factor in MACs that gets the full rate, and the share that any gets.
+_AMPLE_STEPS = 800
 _STALE_SHARE = 0.05
 _REFIT_PIXELS = 2048 * 32 * 32
 
@@ -105,16 +106,20 @@ class Recovery:
             is_extra = self.target.is_extra(self.epochs, earlier)
             epochs = self.target.epochs(self.epochs, stage, removed_by(plan), earlier)
         # An extra stage is too short to recover from the full rate.
-        pace = min(_EXTRA_RATE if is_extra else 1.0, self._pace_for(model, last_held(earlier)))
+        pace = min(_EXTRA_RATE if is_extra else 1.0, self._pace_for(model, last_held(earlier), epochs))
         return Training(epochs, self.recover(stage, model, epochs, pace))
 
-    def _pace_for(self, model: nn.Module, before: Result) -> float:
-        """After a light cut, the full rate would destroy more than a few photos can teach back."""
+    def _pace_for(self, model: nn.Module, before: Result, epochs: float) -> float:
+        """After a light cut, the full rate would destroy more than a few photos can teach back.
+
+        Fewer steps do less harm, and need to be larger to get as far.
+        """
         if not self.trainer.photos or self.trainer.settings.lr:
             return 1.0
         macs = record_graph(model, as_taken(model, self.trainer.feed.example())).macs
         depth = math.log(max(1, before.macs / max(1, macs)), _DEEP_CUT)
-        return min(1.0, max(_LEAST_RATE, depth**2))
+        haste = math.sqrt(max(1, _AMPLE_STEPS / max(1, epochs * self.trainer.steps_per_epoch)))
+        return min(1.0, max(_LEAST_RATE, depth**2) * haste)
 
     def step_seconds(self, stage: Stage, model: nn.Module, taught: bool = True) -> tuple[float, float]:
         return step_seconds(

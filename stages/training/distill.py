@@ -15,6 +15,7 @@ from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
 from infoprune.forward.logits import Logits
 from infoprune.forward.modes import head_inputs
+from infoprune.forward.resizing import WHOLE, Shares, shares_seen
 from infoprune.forward.tokens import Padded, mask_of, real_rows
 from infoprune.structure.branches import Structure
 
@@ -72,6 +73,7 @@ class Teacher(Frozen):
         self.weights |= {self.head: balance.head_input} if self.head else {}
         super().__init__(original, structure.graph, example, watched=self.places)
         self.student_maps: dict[str, Tensor] = {}
+        self.sides, self.student_sees = first_tensor(example).shape[2:], WHOLE
         self.cache: dict[bytes, list[Tensor]] = {}
         self.room, self.original = _CACHED_BYTES, original
 
@@ -82,6 +84,7 @@ class Teacher(Frozen):
 
     @contextmanager
     def watching(self, student: nn.Module) -> Iterator[None]:
+        self.student_sees = shares_seen(student, self.sides)
         with _collecting(student, self.places, self.student_maps), head_inputs(student, self.head) as seen:
             yield
         self.student_maps |= {self.head: seen[-1]} if self.head else {}
@@ -129,12 +132,23 @@ class Teacher(Frozen):
         loss = self.task.distillation_loss(real_rows(output, mask), teacher_output, self.balance.temperature)
         for (place, weight), wanted in zip(self.weights.items(), maps, strict=True):
             own = real_rows(self.student_maps.pop(place), mask).float()
-            if own.ndim == 4 and own.shape[:2] == wanted.shape[:2] and own.shape != wanted.shape:
-                wanted = functional.interpolate(wanted, own.shape[2:], mode="bilinear", antialias=True)
+            if own.ndim == 4 and own.shape[:2] == wanted.shape[:2]:
+                wanted = _as_seen(wanted, own.shape, self.student_sees)
             if own.shape == wanted.shape:  # Tokens of a smaller image, or fewer channels, have no match.
                 variance = (wanted.square().mean() - wanted.mean().square()).clamp(min=1e-12)
                 loss = loss + functional.mse_loss(own, wanted) * (weight / variance)
         return loss
+
+
+def _as_seen(maps: Tensor, shape: torch.Size, shares: Shares) -> Tensor:
+    """The part of the teacher's maps that lies under the student's, on the student's grid."""
+    if shares != WHOLE:
+        window = maps.new_tensor([[shares[1], 0, 0], [0, shares[0], 0]]).expand(len(maps), 2, 3)
+        grid = functional.affine_grid(window, list(shape), align_corners=False)
+        return functional.grid_sample(maps, grid, padding_mode="border", align_corners=False)
+    if maps.shape == shape:
+        return maps
+    return functional.interpolate(maps, shape[2:], mode="bilinear", antialias=True)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from toys import macs_of
 import infoprune
 from infoprune.saved.records import Result
 from infoprune.stages import run
+from infoprune.stages.steps import recovery
 from infoprune.stages.steps.target import CostTarget
 
 
@@ -47,7 +48,7 @@ def mixed(photos, tmp_path_factory):
 def test_the_result_is_what_the_run_reports(mixed, cli):
     start, first, last = summary(mixed)["stages"]
     model, plan = infoprune.load(mixed), read(mixed / "stage_02/plan.json")
-    size = [cut["changes"]["input"] for cut in plan if cut["move"] == "size"][-1]
+    size = [each for cut in plan if cut["move"] == "size" for each in cut["changes"].values()][-1]
     assert macs_of(model, torch.zeros(1, 3, *size)) == last["macs"] and last["params"] == sum(
         map(torch.numel, model.parameters())
     )
@@ -167,12 +168,18 @@ def test_a_try_that_fails_is_left_behind(trained, tmp_path, counted_clock):
     )
 
 
-@pytest.mark.parametrize(("cut", "given", "share"), [(0.4, None, 0.216), (0.68, None, 1), (0.4, 0.01, 1)])
-def test_a_lighter_cut_of_photos_gets_a_lower_rate(photos, tmp_path, cut, given, share):
+@pytest.mark.parametrize(
+    ("cut", "given", "haste", "share"),
+    [(0.4, None, 1, 0.216), (0.4, None, 2, 0.432), (0.68, None, 2, 1), (0.4, 0.01, 1, 1)],
+)
+def test_a_lighter_cut_of_photos_gets_a_lower_rate_unless_steps_are_few(
+    photos, tmp_path, monkeypatch, cut, given, haste, share
+):
+    monkeypatch.setattr(recovery, "_AMPLE_STEPS", haste**2)  # The run takes one step.
     settings = QUICK | {"image_size": 64, "train_epochs": 0, "rounds": 1, "round_size": 12, "lr": given}
     out = run("resnet20", photos, out=tmp_path / "run", shrink="width", cut_macs=cut, warmup=0, **settings)
     start, end = summary(out)["stages"]
     depth = math.log(start["macs"] / end["macs"], 3)
     rate = np.genfromtxt(out / "stage_01/train_log.csv", delimiter=",", names=True, ndmin=1)["lr"][0]
-    assert rate == pytest.approx(0.01 * (depth**2 if share < 1 else 1), 1e-4)
+    assert rate == pytest.approx(0.01 * (haste * depth**2 if share < 1 else 1), 1e-4)
     assert rate == pytest.approx(0.01 * share, 0.3)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from infoprune.forward.resizing import input_size
+from infoprune.forward.resizing import WHOLE, input_size, shares_seen
 from infoprune.saved.records import Preprocessing, Resize, Signature
 from infoprune.sources.resizing import hub_resized
 
@@ -17,9 +17,22 @@ Taken = TypeVar("Taken", Preprocessing, Preprocessing | Signature)
 
 
 def taken_by(model: nn.Module, whole: Taken) -> Taken:
-    """The same view of an image, with as few pixels as a shrunk model takes."""
+    """The part of that view which a model with a smaller input looks at, at the size that it takes."""
     size = input_size(model)
     if size is None or isinstance(whole, Signature) or size == whole.size:
+        return whole
+    shares = shares_seen(model, whole.size)
+    view = _shrunk(whole, (round(size[0] / shares[0]), round(size[1] / shares[1])))
+    if shares == WHOLE:
+        return view
+    # `crop` alone would pass over an image that has the smaller size by chance, and cannot follow a stretch.
+    plain = Resize(view.size, "shortest" if view.crop else "exact", "torchvision")
+    resize = view.resize or scaled(plain, view.size, view.size, view.crop and min(1, view.crop))
+    return replace(view, size=size, crop=view.crop and view.crop * max(shares), resize=resize)
+
+
+def _shrunk(whole: Preprocessing, size: tuple[int, int]) -> Preprocessing:
+    if size == whole.size:
         return whole
     if whole.resize:
         return replace(whole, size=size, resize=scaled(whole.resize, whole.size, size, whole.crop))
@@ -55,7 +68,8 @@ def _resized(images: Tensor, wanted: Preprocessing) -> Tensor:
 
     mode = InterpolationMode.BICUBIC if wanted.interpolation == "bicubic" else InterpolationMode.BILINEAR
     if wanted.crop is None:
-        return transforms.resize(images, list(wanted.size), mode)
+        stretched = transforms.resize(images, list(wanted.resize.to if wanted.resize else wanted.size), mode)
+        return transforms.center_crop(stretched, list(wanted.size))
     # Cropping first gives the same view, and a long thin image is never blown up whole.
     scale = min(have / want for have, want in zip(images.shape[2:], wanted.size, strict=True))
     window = [max(1, round(side * scale * min(wanted.crop, 1))) for side in wanted.size]
