@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -23,7 +22,7 @@ from ..store.stage import Stage
 from ..tasks import Task
 from ..tasks.evaluation import Evaluation, evaluate, evaluate_file
 from .changes import changed_samples
-from .quantisation import Quantisation
+from .quantisation import Quantisation, SpeedLimits
 from .recovery import Training
 from .target import Target
 
@@ -54,7 +53,7 @@ class Measurement:
         int8 = None
         if self.quantise and earlier:
             same = None if plan else earlier[0]
-            files["model.onnx"], timing, measured, int8 = self._quantised(stage, model, feeds, same)
+            files["model.onnx"], timing, measured, int8 = self._quantised(stage, model, feeds, earlier, same)
         else:
             measured = self._evaluated(stage, model, feeds)
             clock, example = self.target.stopwatch.clock, self.target.stopwatch.example
@@ -114,14 +113,23 @@ class Measurement:
             return stopwatch.against_start(served, 20 * TIMING_SECONDS)
         return timing
 
-    def _meets_speedup(self, stage: Stage, inputs: Inputs, content: bytes) -> bool:
-        if self.target.kind != "speedup" or math.isinf(self.target.amount):
-            return False
-        key = f"{self.target.stopwatch.conditions} as {checksum(content)[:16]}"
-        return stage.timing(key, lambda: self._timing(Served(content, inputs)).speedup) >= self.target.amount
+    def _speed_limits(self, stage: Stage, inputs: Inputs, earlier: list[Result]) -> SpeedLimits:
+        def speedup_of(content: bytes) -> float:
+            key = f"{self.target.stopwatch.conditions} as {checksum(content)[:16]}"
+            return stage.timing(key, lambda: self._timing(Served(content, inputs)).speedup)
+
+        is_set = self.target.kind == "speedup" and math.isfinite(self.target.amount)
+        return SpeedLimits(
+            speedup_of, self.target.amount if is_set else 0, self.target.least_speedup(earlier)
+        )
 
     def _quantised(
-        self, stage: Stage, model: nn.Module, feeds: dict[str, Feed], same: Result | None
+        self,
+        stage: Stage,
+        model: nn.Module,
+        feeds: dict[str, Feed],
+        earlier: list[Result],
+        same: Result | None,
     ) -> tuple[bytes, Timing, dict[str, Evaluation], Int8 | None]:
         """The file to serve, and its figures. It stays in float where int8 is no faster.
 
@@ -129,7 +137,7 @@ class Measurement:
         """
         assert self.quantise
         workers, inputs = stage.workers, self.target.stopwatch.clock.batch_like(feeds["val"].example())
-        content, file = self.quantise(stage, model, feeds["val"], partial(self._meets_speedup, stage, inputs))
+        content, file = self.quantise(stage, model, feeds["val"], self._speed_limits(stage, inputs, earlier))
         before, after = workers.on_first(
             lambda: [self._timing(Served(each, inputs)) for each in (content, file.content)]
         )

@@ -47,6 +47,21 @@ class Int8File(NamedTuple):
     fine_tuned: bool
 
 
+class SpeedLimits(NamedTuple):
+    """What layers in float may cost a file. Each is a speed-up, or 0 for none."""
+
+    speedup_of: Callable[[bytes], float]
+    target: float  # Given up only to mend a file that is far off.
+    least: float  # Never given up: the stage would be for nothing.
+
+    def allow(self, content: bytes, slower: bytes, is_bearable: bool) -> bool:
+        if self.least and self.speedup_of(slower) < self.least:
+            return False
+        return not (
+            is_bearable and self.target and self.speedup_of(content) >= self.target > self.speedup_of(slower)
+        )
+
+
 @dataclass(frozen=True)
 class Quantisation:
     seed: int
@@ -65,7 +80,7 @@ class Quantisation:
         return TOLERANCE * max(1, math.log(max(1, len(self.task.classes))) / 2)
 
     def __call__(
-        self, stage: Stage, model: nn.Module, val: Feed, meets_target: Callable[[bytes], bool]
+        self, stage: Stage, model: nn.Module, val: Feed, limits: SpeedLimits
     ) -> tuple[bytes, Int8File]:
         """The model's float file and its int8 file. `val` is at the size that those take."""
         from infoprune.quantise.int8 import integer_kernels  # ONNX is optional.
@@ -76,7 +91,7 @@ class Quantisation:
         inputs = val.batch(chosen)[0]
         wanted = real_rows(file_logits(exact, self.squashed)(inputs), mask_of(inputs))
         divergence = partial(self._divergence, inputs, wanted)
-        content, worst = self._sparing_the_frailest(stage, quantiser, ranges, divergence, meets_target)
+        content, worst = self._sparing_the_frailest(stage, quantiser, ranges, divergence, limits)
         in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
         tuned = None
@@ -118,7 +133,7 @@ class Quantisation:
         quantiser: "Quantiser",
         ranges: "Ranges",
         divergence: Callable[..., float],
-        meets_target: Callable[[bytes], bool],
+        limits: SpeedLimits,
     ) -> tuple[bytes, dict[str, float]]:
         """The file, and the layers that it leaves in float, each with its loss."""
         workers, names = stage.workers, list(quantiser.layers)
@@ -146,7 +161,7 @@ class Quantisation:
         while error > self.tolerance and count < most:
             more = min(most, count + 1 + count // 2)
             slower, left = workers.on_first(partial(attempt, ranked[:more]))
-            if error <= _BEARABLE * self.tolerance and meets_target(content) and not meets_target(slower):
+            if not limits.allow(content, slower, error <= _BEARABLE * self.tolerance):
                 break
             content, error, count = slower, left, more
         return content, {name: losses[name] for name in ranked[:count]}

@@ -40,6 +40,10 @@ class Target(ABC):
         """Whether the next stage cuts at all. One that does not is there to be quantised."""
         return True
 
+    def least_speedup(self, results: list[Result]) -> float:
+        """Below which the stage after these is not worth having, however accurate."""
+        return 0
+
     def epochs(self, total: float, stage: Stage, removed: list[str], earlier: list[Result]) -> float:
         """An equal part of the total; a stage that meets the whole target gets all that is left."""
         left = total - sum(result.epochs for result in earlier[1:])
@@ -121,6 +125,11 @@ class CostTarget(Target):
             return done * (self.amount / done) ** (1 / left)
         lost_nothing = base in tries and (base.val_steady or 0) >= (results[0].val_steady or 0)
         return done * (_BOLD_STRIDE if lost_nothing else _STRIDE)
+
+    def least_speedup(self, results: list[Result]) -> float:
+        """A try keeps half of the gain that it aims for."""
+        is_try = self.is_guarded and self.kind == "speedup" and self.cuts_after(results)
+        return math.sqrt(last_held(results).speedup * aim) if is_try and (aim := self.aim(results)) else 0
 
     def reached(self, result: Result, start: Result) -> float:
         if self.kind == "speedup":

@@ -211,6 +211,29 @@ def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, be
     assert results[-1]["speedup"] >= 1.5
 
 
+def test_layers_in_float_never_make_a_try_slower_than_the_stage_before(frail, tmp_path, monkeypatch):
+    monkeypatch.setattr(Clock, "time_served", timed_by_weights(4))
+    monkeypatch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.params / 4e4 for each in layers])
+    sparing = quantisation.Quantisation._sparing_the_frailest
+
+    def frail_once_cut(self, stage, quantiser, ranges, divergence, limits):
+        return sparing(
+            self, stage, quantiser, ranges, divergence if stage.number > 1 else lambda _: 0, limits
+        )
+
+    monkeypatch.setattr(quantisation.Quantisation, "_sparing_the_frailest", frail_once_cut)
+    settings = {
+        "remove": None,
+        "max_drop": 99,
+        "stages": 1,
+        "shrink": "width",
+        "keep": ["layers.4", "layers.6"],
+    }
+    out = toys.prune(frail, tmp_path / "run", quantize="int8", train_epochs=0, epochs=0, **settings)
+    _, uncut, cut = summary(out)["stages"]
+    assert cut["int8"]["divergence"] > quantisation.TOLERANCE and cut["speedup"] > 1.2 * uncut["speedup"]
+
+
 @pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardswish])
 @torch.no_grad()
 def test_fake_quantisation_computes_what_the_file_does(activation):
