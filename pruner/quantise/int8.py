@@ -6,8 +6,10 @@ can overflow the 16 bits that x86 without VNNI holds it in.
 """
 
 import tempfile
+from collections import Counter
 from collections.abc import Collection, Mapping
 from functools import cached_property
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +61,14 @@ class Quantiser:
             for name in readers.keys() & node.input:
                 readers[name].add(node.op_type)
         return readers
+
+    def rectified_terms(self) -> dict[str, str]:
+        """Each tensor that only goes into a sum that only a ReLU reads, with the sum's other term."""
+        nodes, readers = self.model.graph.node, self.tensors()
+        uses = Counter(name for node in nodes for name in node.input)
+        sums = [node for node in nodes if node.op_type == "Add" and readers.get(node.output[0]) == {"Relu"}]
+        pairs = (pair for node in sums for pair in permutations(node.input))
+        return {term: other for term, other in pairs if uses[term] == 1 and {term, other} <= readers.keys()}
 
     def layer_ranges(self, ranges: Ranges, in_float: Collection[str]) -> dict[str, tuple[Any, Any]]:
         """As `Faking` takes them. A layer that is fused with its ReLU has no output range of its own."""

@@ -28,12 +28,19 @@ def calibrate(
     inner = [name for name in names if name not in given]
     session = session_of(quantiser.showing(inner), torch.get_num_threads())
     floors = {name: _FLAT_BELOW.get(tuple(sorted(each)), -np.inf) for name, each in readers.items()}
+    beside = quantiser.rectified_terms()
+
+    def felt(name: str, found: dict[str, np.ndarray]) -> np.ndarray:
+        """A term that has taken its sum below zero could as well be clipped there."""
+        if name in beside and found[name].shape == found[beside[name]].shape:
+            return np.maximum(found[name], -found[beside[name]].clip(min=0))
+        return found[name].clip(min=floors[name])
 
     def activations() -> Iterator[tuple[int, Any]]:
         for batch in batches:
             found = arrays_of(batch)
             found |= zip(inner, session.run(inner, found), strict=True)
-            yield from enumerate(found[name].clip(min=floors[name]) for name in names)
+            yield from enumerate(felt(name, found) for name in names)
 
     extremes = np.zeros((len(names), 2))  # Zero must be a level, for padding.
     for index, values in activations():

@@ -186,6 +186,25 @@ def frail():
     return Frail(model)
 
 
+@pytest.mark.parametrize(("after", "lowest"), [(torch.relu, -1), (torch.sigmoid, -100)])
+def test_no_levels_go_to_values_that_a_relu_would_wipe_out(after, lowest):
+    class Summing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.branch, self.head = nn.Conv2d(1, 1, 1, bias=False), nn.Conv2d(1, 2, 1)
+            nn.init.constant_(self.branch.weight, -100)
+            self.skip = nn.Conv2d(1, 1, 1, bias=False)
+            nn.init.ones_(self.skip.weight)
+
+        def forward(self, images):
+            return self.head(after(self.branch(images) + self.skip(images))).mean((2, 3))
+
+    images = torch.rand(16, 1, 8, 8, generator=torch.Generator().manual_seed(0))
+    quantiser = Quantiser(RUNTIMES["onnx"].write(Summing().eval(), images[:1], {}))
+    ranges = calibrate(quantiser, [images], lambda array: array[None])
+    assert quantiser.layer_ranges(ranges, ())["branch"][1][0] == pytest.approx(lowest, 0.02)
+
+
 def test_the_layers_that_lose_most_are_left_in_float(frail, tmp_path, monkeypatch, cli):
     monkeypatch.setattr(Clock, "time_served", timed_by_weights(3))
     out = toys.prune(frail, tmp_path / "run", remove=0, quantize="int8", train_epochs=0)
