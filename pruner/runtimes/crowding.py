@@ -20,8 +20,15 @@ def thread_times() -> ThreadTimes:
     return times
 
 
+def queued_seconds() -> float:
+    """How long this thread has waited for a core."""
+    with suppress(OSError):
+        return int(Path("/proc/thread-self/schedstat").read_bytes().split()[1]) / 1e9
+    return 0.0
+
+
 def was_crowded(before: ThreadTimes, after: ThreadTimes) -> bool:
-    """A lone thread never is: some of its passes still run undisturbed."""
+    """A lone thread never is: its waits are simply taken off its passes."""
     ran, queued = np.reshape([each - before.get(name, 0) for name, each in after.items()], (-1, 2)).T
     working = ran > _WORKING_SHARE * ran.sum()
     return bool(working.sum() > 1 and queued[working].sum() > _MOST_QUEUED * ran[working].sum())

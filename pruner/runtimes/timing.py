@@ -20,7 +20,7 @@ from ..forward.modes import measuring
 from ..forward.resizing import as_taken
 from ..structure.layers import Layer
 from . import RUNTIMES
-from .crowding import thread_times, was_crowded
+from .crowding import queued_seconds, thread_times, was_crowded
 
 _WARM_UP_TURNS = 2
 _SPELLS = 5  # The turns are split into this many, and the interval spans what each alone would give.
@@ -153,11 +153,16 @@ def _summary(turns: np.ndarray) -> Timing:
 
 
 def _turn(tasks: Sequence[Callable[[], object]]) -> list[float]:
-    marks = [_now()]
-    for task in tasks:
-        task()
-        marks.append(_now())
-    return np.diff(marks).tolist()
+    return [_seconds_for(task) for task in tasks]
+
+
+def _seconds_for(task: Callable[[], object]) -> float:
+    """Less any wait for a core: beside a busy process, a long pass always has one and a short pass none."""
+    queued, worked, began = queued_seconds(), time.thread_time(), _now()
+    task()
+    taken, worked, queued = _now() - began, time.thread_time() - worked, queued_seconds() - queued
+    # A wait may have fallen just outside the pass.
+    return max(taken - queued, min(taken, worked))
 
 
 def _now() -> float:

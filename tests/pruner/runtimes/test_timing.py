@@ -4,7 +4,9 @@ import hashlib
 import itertools
 import json
 import os
+import subprocess
 import sys
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -24,6 +26,7 @@ def simulated(monkeypatch):
     """Times tasks of 4 and 2 ms. `delay` gives what other work adds to a pass."""
     now = [0.0]
     monkeypatch.setattr(timing, "_now", lambda: now[0])
+    monkeypatch.setattr(timing, "queued_seconds", lambda: 0)
 
     def timed(delay):
         def task(seconds):
@@ -59,6 +62,26 @@ def test_threads_that_queue_for_one_core_are_noticed_and_a_lone_one_is_not():
         assert not pinned.submit(timed, 1).result().crowded
         with pytest.warns(NoisyTiming, match="queue for cores"):
             assert pinned.submit(timed, 3).result().is_noisy
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux tells how long threads queue")
+@pytest.mark.filterwarnings("ignore:Timing was noisy")
+def test_a_busy_process_on_the_same_core_does_not_favour_the_shorter_task():
+    def work(seconds):
+        end = time.thread_time() + seconds
+        while time.thread_time() < end:
+            pass
+
+    def timed():
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
+        with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as busy:
+            try:
+                return timing.in_turns([lambda: work(0.02), lambda: work(0.001)], 0.5)
+            finally:
+                busy.kill()
+
+    with ThreadPoolExecutor(1) as pinned:
+        assert pinned.submit(timed).result().speedup == pytest.approx(20, 0.2)  # Waits would double it.
 
 
 def test_noise_is_said_once_and_kept_with_the_result(trained, tmp_path, cli, counted_clock, monkeypatch):
