@@ -37,23 +37,31 @@ class Knapsack:
         Sets that leave at least `floor` are preferred.
         """
         banned = np.zeros(len(self.options), dtype=bool)
-        best = self._filled(budget, floor, banned)
+        best = self._filled(budget, floor, banned, self.start)
         dearest = sorted(best[best != _NONE], key=lambda row: -self.losses[row])
         for row in dearest[:_RECONSIDERED]:
             deeper = (self.place_of == self.place_of[row]) & (np.arange(len(banned)) >= row)
             for ban in (deeper, self.place_of == self.place_of[row]):
-                other = self._filled(budget, floor, banned | ban)
+                other = self._filled(budget, floor, banned | ban, self.start)
                 if self._merit(other, budget, floor) < self._merit(best, budget, floor):
                     best, banned = other, banned | ban
+        for row in self._passed_over(best):
+            other = self._filled(budget, floor, np.zeros_like(banned), self._with(self.start, row))
+            best = min(best, other, key=lambda each: self._merit(each, budget, floor))
         return [self.options[row] for row in best if row != _NONE]
+
+    def _passed_over(self, state: np.ndarray) -> np.ndarray:
+        """The largest options that are not taken, though each alone loses less than all that are."""
+        rows = np.setdiff1d(np.flatnonzero(self.losses[:-1] < self.losses[state].sum()), state)
+        return rows[np.argsort(self.factors[rows] @ self.costs, kind="stable")][:_RECONSIDERED]
 
     def _merit(self, state: np.ndarray, budget: float, floor: float) -> tuple[float, float, float]:
         left = 1 - self.costs @ (1 - self.factors[state].prod(0))
         return max(0.0, left - budget), max(0.0, floor - left), self.losses[state].sum()
 
-    def _filled(self, budget: float, floor: float, banned: np.ndarray) -> np.ndarray:
+    def _filled(self, budget: float, floor: float, banned: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Takes the best loss for its saving each time, and notes each chance to finish in one step."""
-        state, finished = self.start, []
+        finished = []
         while len(self.options) and self._merit(state, budget, floor)[0]:
             left, saved, lost = self._neighbours(state)
             useful = self._allowed(state) & ~banned & (saved > 1e-9)
