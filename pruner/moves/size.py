@@ -75,8 +75,16 @@ class Size(Move):
         return self.size[0]
 
     def effect(self, name: str, level: int) -> Effect:
-        height, width = self.change(name, level)
-        model, ops = self.apply({name: [height, width]}), self.structure.graph.ops
+        return self._effects[level]
+
+    @cached_property
+    def _effects(self) -> dict[int, Effect]:
+        """Both ways leave the same shapes, so each level's pass is recorded once."""
+        return {level: self._effect_of(level) for level in self.levels(INPUT)}
+
+    def _effect_of(self, level: int) -> Effect:
+        height, width = self.change(INPUT, level)
+        model, ops = self.apply({INPUT: [height, width]}), self.structure.graph.ops
         graph = record_graph(model, as_taken(model, self.example))
         smaller = {op.module: layer for op, layer in find_layers(model, graph).items()}
         share = height * width / math.prod(self.size)

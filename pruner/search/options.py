@@ -125,7 +125,7 @@ class Menu:
         return 1 - float(self.costs @ (1 - left))
 
     def clash(self, first: Place, second: Place) -> bool:
-        """A factored layer's levels and price hold only for the channels that it has now."""
+        """Rivals clash. So does a factored layer: its price holds only for its present channels."""
         are_rivals = first.move == second.move and self.moves[first.move].is_one_choice
         shared = self.reshaped[first] & self.reshaped[second]
         return first != second and (are_rivals or bool(shared and {first, second} & self.splits))

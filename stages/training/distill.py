@@ -19,6 +19,7 @@ from infoprune.forward.resizing import WHOLE, Shares, shares_seen
 from infoprune.forward.tokens import Padded, mask_of, real_rows
 from infoprune.structure.branches import Structure
 
+from ..data.images.views import viewed
 from ..tasks import Task
 
 
@@ -143,9 +144,8 @@ class Teacher(Frozen):
 def _as_seen(maps: Tensor, shape: torch.Size, shares: Shares) -> Tensor:
     """The part of the teacher's maps that lies under the student's, on the student's grid."""
     if shares != WHOLE:
-        window = maps.new_tensor([[shares[1], 0, 0], [0, shares[0], 0]]).expand(len(maps), 2, 3)
-        grid = functional.affine_grid(window, list(shape), align_corners=False)
-        return functional.grid_sample(maps, grid, padding_mode="border", align_corners=False)
+        centred = maps.new_tensor([shares[1], shares[0], 0, 0, 1]).expand(len(maps), -1)
+        return viewed(maps, centred, (shape[2], shape[3]))
     if maps.shape == shape:
         return maps
     return functional.interpolate(maps, shape[2:], mode="bilinear", antialias=True)

@@ -60,9 +60,8 @@ def test_the_served_preprocessing_shows_what_training_showed(way, steps, floats)
     model, whole = nn.Identity(), Preprocessing((64, 64), (0.0, 0.0), (1.0, 1.0), **way)
     for side, share in steps:
         set_input_size(model, (side, side), (share, share))
-    for sides in [(200, 300), (64, 64)] + [(48, 48)] * (
-        not floats
-    ):  # A ready tensor of its size is left alone.
+    by_chance = [] if floats else [(48, 48)]  # A ready tensor of its size is left alone.
+    for sides in [(200, 300), (64, 64), *by_chance]:
         if sides == whole.size and way.get("crop") and (floats or "resize" not in way):
             continue  # The starting model takes these uncropped.
         ramps = torch.stack(torch.meshgrid(*(torch.linspace(0, 255, each) for each in sides), indexing="ij"))
