@@ -35,7 +35,6 @@ class Move(ABC):
 
     changes_weights = True
     is_one_choice = False  # Whether its candidates are ways to the same end, of which a stage takes one.
-    lasting_loss = 1.0  # How much of what a trial loses is left after retraining, relative to other moves.
 
     def __init__(self, model: nn.Module, example: Inputs, structure: Structure | None = None) -> None:
         self.model, self.example = model, example
@@ -45,6 +44,11 @@ class Move(ABC):
     @cached_property
     def layers(self) -> dict[Op, Layer]:
         return find_layers(self.model, self.structure.graph)
+
+    @property
+    def lasting_loss(self) -> float:
+        """How much of what a trial loses is left after retraining, relative to other moves."""
+        return 1.0
 
     @abstractmethod
     def candidates(self) -> dict[str, str | None]:

@@ -25,6 +25,7 @@ CANDIDATES = INPUT, MARGINS
 _SMALLEST_SHARE = 0.5  # Of the side.
 _SIZE_SETTINGS = ("image_size", "img_size")  # Models check their input against these.
 _SMALLEST_PATCH = 7
+_ROOMY_SIDE = 64
 
 
 class Size(Move):
@@ -32,7 +33,11 @@ class Size(Move):
 
     changes_weights = False
     is_one_choice = True
-    lasting_loss = 0.75  # Part of the loss is only that things look smaller, which is soon learnt.
+
+    @property
+    def lasting_loss(self) -> float:
+        """In a photo, things mostly just look different, which is soon learnt. A thumbnail loses content."""
+        return 0.75 if min(self.size) >= _ROOMY_SIDE else 2.0
 
     @cached_property
     def size(self) -> tuple[int, int]:

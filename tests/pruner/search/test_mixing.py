@@ -122,6 +122,16 @@ def test_a_trial_equals_running_the_cut_model(resnet, score):
         assert place.move == "size" or sorted(levels, key=lambda level: losses[place, level]) == levels
 
 
+@pytest.mark.parametrize(("side", "factor"), [(32, 2), (64, 0.75)])
+def test_for_the_same_trial_a_smaller_input_is_dear_in_a_thumbnail_and_cheap_in_a_photo(side, factor):
+    menu = menu_of(toys.net(), torch.zeros(1, 3, side, side))
+    options = trial_options(menu)
+    losses = prices(menu, options, np.full((len(options), 2), 0.1))
+    assert {"size", "depth"} <= {option.place.move for option in options}
+    for option in options:
+        assert losses[option] == pytest.approx(0.1 * (factor if option.place.move == "size" else 1))
+
+
 def test_distortions_add_up_and_ignore_shift_and_scale():
     whole, first, second = torch.randn(3, 4000, 20, generator=torch.Generator().manual_seed(0))
     once = (whole + first) / 2**0.5
