@@ -19,7 +19,8 @@ from .forecast import Forecast, searched_with
 
 _FEWEST_STEPS = 20  # For a training to be worth its set-up.
 _EFFORTS = (1.0, 0.5, 0.25)
-_SEARCH_SHARE = 0.3  # Of the time. A longer search is made on fewer samples, or in fewer tries.
+# Of the time, alone and with the measuring. A longer search is made on fewer samples, or in fewer tries.
+_SEARCH_SHARE, _MEASURED_SEARCH_SHARE = 0.2, 0.3
 _START_SHARE = 0.3  # Of the time for training.
 _REPORT_SECONDS = 2.0
 _SHAPING = ("stage 0 training", "scoring", "selection")
@@ -50,10 +51,12 @@ def allot(forecast: Forecast, minutes: float, spent: float) -> Allotment:
         for stages in range(target.stages, 0 if is_free else target.stages - 1, -1)
         for effort in _EFFORTS
     ]
-    stages, effort = next(
-        (each for each in choices if each[0] * forecast.per_cut(each[1]) <= _SEARCH_SHARE * seconds),
-        choices[-1],
-    )
+
+    def fits(stages: int, effort: float) -> bool:
+        needed = forecast.search(effort) / _SEARCH_SHARE, forecast.per_cut(effort) / _MEASURED_SEARCH_SHARE
+        return stages * max(needed) <= seconds
+
+    stages, effort = next((each for each in choices if fits(*each)), choices[-1])
     trainings = stages + bool(recovery.shifting)
     fixed = spent + forecast.before_cuts() + stages * forecast.per_cut(effort) + _REPORT_SECONDS
     fixed += bool(recovery.shifting) * forecast.measurement(forecast.share, False)

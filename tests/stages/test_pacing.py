@@ -9,6 +9,7 @@ from harness import differences, flags, summary
 
 from infoprune.errors import RunError
 from infoprune.runtimes.timing import Clock
+from infoprune.saved.files import RunFiles
 from infoprune.stages import run
 from infoprune.stages.pacing import budget, progress, schedule
 from infoprune.stages.pacing.rates import Rates
@@ -47,6 +48,15 @@ def test_a_budget_is_used_and_kept(trained, tmp_path, clock, changes):
     folder = run(out=tmp_path / "run", **trained | {"epochs": None, "minutes": 4} | changes)
     assert 0.9 * 240 < clock.seconds <= 240
     assert all(stage["epochs"] for stage in summary(folder)["stages"][0 if "weights" in changes else 1 :])
+
+
+@pytest.mark.parametrize(("seconds", "rounds"), [(45, 16), (60, 4), (120, 1)])
+def test_a_search_that_would_take_over_a_fifth_of_the_budget_gets_fewer_samples(
+    trained, tmp_path, clock, monkeypatch, seconds, rounds
+):
+    monkeypatch.setattr(budget.Forecast, "search", lambda _, effort=1: seconds * effort)
+    settings = trained | {"epochs": None, "minutes": 4, "remove": 1, "rounds": 16, "stop_after": "score"}
+    assert len(RunFiles(run(out=tmp_path / "run", **settings)).array(1, "scores.npy")) == rounds
 
 
 def test_a_resumed_run_keeps_its_decisions_and_counts_its_finished_stages(trained, tmp_path, clock):
