@@ -105,10 +105,6 @@ class Peers:
         """The whole view with as many pixels as are fast enough, fine-tuned on the labels."""
         return self._trained(self._fast_enough(self.original, INPUT, speedup), None, FINE_TUNING_PACE)
 
-    def longer(self) -> str:
-        """Nothing is cut: this shows what the further training alone is worth."""
-        return self._trained(copy.deepcopy(self.original), None, FINE_TUNING_PACE)
-
     def distilled(self, student_settings: dict[str, Any], speedup: float) -> str:
         """A smaller model that is already fine-tuned, shrunk or trimmed as does best on validation."""
         student = method_of(student_settings, self.stage.workers)[0].original

@@ -36,7 +36,6 @@ ROWS: dict[str, dict[str, Any]] = {
 }
 PEERS = [
     "plain-int8",
-    "longer",
     *(f"{peer}-{times}" for peer in ("torch-pruning", "smaller-input", "distilled") for times in (2, 3, 4)),
 ]
 
@@ -81,8 +80,6 @@ def peer_row(name: str, options: argparse.Namespace) -> str:
     peers = Peers(settings_of(options.model, options), options.minutes or 0)
     if name == "plain-int8":
         return peers.plain_int8()
-    if name == "longer":
-        return peers.longer()
     if peer == "distilled":
         return peers.distilled(student, float(times))
     return (peers.torch_pruning if peer == "torch-pruning" else peers.smaller_input)(float(times))

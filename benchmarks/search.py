@@ -17,6 +17,10 @@ from infoprune.stages import run
 CASES = {"resnet20": 32, "resnet56": 32, "resnet110": 32, "timm:resnet50.a1_in1k": 224}
 
 
+def peak() -> str:
+    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
+
+
 def measure(model: str, data: Path) -> None:
     """From the scores to the confirmed plan, for `--shrink all --runtime onnx --speedup 2`."""
     lists = lists_in(data)
@@ -24,10 +28,10 @@ def measure(model: str, data: Path) -> None:
     settings = lists | {"image_size": CASES[model], "train_epochs": 0, "out": tempfile.mkdtemp()}
     settings |= {"shrink": "all", "runtime": "onnx", "latency_threads": 1, "speedup": 2}
     run(model, stop_after="score", **settings)
+    print(f"{model}, until it is scored: {peak()}", flush=True)
     began = time.monotonic()
     run(model, stop_after="select", **settings)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
-    print(f"{model}: {time.monotonic() - began:.0f} s, {peak:.2f} GB", flush=True)
+    print(f"{model}: {time.monotonic() - began:.0f} s, {peak()}", flush=True)
 
 
 if __name__ == "__main__":

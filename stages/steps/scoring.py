@@ -16,6 +16,7 @@ from ..console import progress
 from ..data.feed import Feed
 from ..data.rounds import draw_round
 from ..store.stage import Stage
+from ..workers.process import return_freed_memory
 from ..workers.seeds import Draw, generator
 
 
@@ -49,6 +50,7 @@ class Scoring:
             return draw_round(feed.labels, self.settings.round_size, chance)
 
         def score(positions: np.ndarray) -> np.ndarray:
+            return_freed_memory()
             images, labels = feed.batch(positions)
             return scorer(as_taken(scorer.model, images), labels)
 

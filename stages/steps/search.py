@@ -37,6 +37,7 @@ from ..config.settings import PruningSettings
 from ..console import progress, say
 from ..data.rounds import draw_round
 from ..store.stage import Stage
+from ..workers.process import return_freed_memory
 from ..workers.seeds import Draw, generator
 from .cutting import Cutter
 from .selection import policy_of
@@ -179,6 +180,7 @@ class Search:
         rows = saved["rows"].numpy() if saved else np.zeros((0, 2))
         with progress(f"Stage {stage.number}: pricing", len(options), "trial", len(rows)) as bar:
             while len(rows) < len(options):
+                return_freed_memory()
                 some = options[len(rows) :][: _TRIALS_PER_SAVE * workers.count]
                 rows = np.concatenate([rows, workers.share(some, trials, 2)])
                 checkpoints.save(len(rows), {"rows": torch.from_numpy(rows)})

@@ -5,7 +5,7 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 
@@ -65,6 +65,16 @@ def keep_freed_memory() -> None:
     It cannot be undone, so only the command line does it.
     """
     trim_threshold, mmap_threshold = -1, -3
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+    if mallopt := _glibc("mallopt"):
         mallopt(mmap_threshold, 32 * 2**20)
         mallopt(trim_threshold, 2**30)
+
+
+def return_freed_memory() -> None:
+    """Before work with large blocks, which glibc maps anew however much it holds in smaller ones."""
+    if trim := _glibc("malloc_trim"):
+        trim(0)
+
+
+def _glibc(name: str) -> Callable[..., int] | None:
+    return getattr(ctypes.CDLL(None), name, None) if sys.platform == "linux" else None
