@@ -86,8 +86,8 @@ def train_steps(
     trainer.train(stage, model, Recipe(epochs, optimizer, 0.001), teacher)
 
 
-def top1(method: Method, stage: Stage, model: nn.Module) -> float:
-    return evaluate(model, method.measure.task, method.measure.feeds["test"], stage.workers, "Testing").metric
+def top1(method: Method, stage: Stage, model: nn.Module, split: str = "test") -> float:
+    return evaluate(model, method.measure.task, method.measure.feeds[split], stage.workers, split).metric
 
 
 def seconds(task: Callable[[], object]) -> float:

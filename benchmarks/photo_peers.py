@@ -16,7 +16,7 @@ from onnxruntime.quantization import CalibrationMethod, QuantType, quantize_dyna
 from torch import nn
 
 from infoprune.moves.size import CANDIDATES, INPUT, Size
-from infoprune.stages.tasks.evaluation import evaluate, evaluate_file
+from infoprune.stages.tasks.evaluation import evaluate_file
 from infoprune.stages.training.distill import PHOTOS, Teacher
 from infoprune.stages.training.pace import step_seconds
 from infoprune.stages.training.recipe import Recipe, default_rate
@@ -122,8 +122,7 @@ class Peers:
         return Teacher(self.original, self.structure, self.method.example, self.measure.task, PHOTOS)
 
     def _validated(self, model: nn.Module) -> float:
-        feed = self.measure.feeds["val"]
-        return evaluate(model, self.measure.task, feed, self.stage.workers, "Validating").metric
+        return top1(self.method, self.stage, model, "val")
 
     def _trained(self, model: nn.Module, teacher: Teacher | None, pace: float) -> str:
         trainer, rate = self.method.recovery.trainer, pace * default_rate("muon", self.original)

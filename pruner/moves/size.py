@@ -22,10 +22,10 @@ from .base import Effect, Move, Trial, failures
 
 INPUT = "input"
 CANDIDATES = INPUT, MARGINS
+SMALLEST_PHOTO = 64  # An image with a shorter side is a thumbnail.
 _SMALLEST_SHARE = 0.5  # Of the side.
 _SIZE_SETTINGS = ("image_size", "img_size")  # Models check their input against these.
 _SMALLEST_PATCH = 7
-_ROOMY_SIDE = 64
 
 
 class Size(Move):
@@ -37,7 +37,7 @@ class Size(Move):
     @property
     def lasting_loss(self) -> float:
         """In a photo, things mostly just look different, which is soon learnt. A thumbnail loses content."""
-        return 0.75 if min(self.size) >= _ROOMY_SIDE else 2.0
+        return 0.75 if min(self.size) >= SMALLEST_PHOTO else 2.0
 
     @cached_property
     def size(self) -> tuple[int, int]:

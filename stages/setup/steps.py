@@ -4,6 +4,7 @@ from torch import nn
 
 from infoprune.errors import InputError, some
 from infoprune.moves.depth import Depth
+from infoprune.moves.size import SMALLEST_PHOTO
 from infoprune.saved.records import Run
 
 from ..config.settings import Config
@@ -24,8 +25,6 @@ from ..training.trainer import Trainer
 from ..workers.group import Workers
 from .task import for_scoring, with_reference
 
-_SMALLEST_PHOTO = 64
-
 
 def method_for(
     config: Config,
@@ -45,7 +44,7 @@ def method_for(
     }
     scored, texts = for_scoring(train, original, run.matches, config.seed, workers), run.noun == "texts"
     # A run that began in format 1 goes on as it began.
-    photos = min(train.image_size or (0,)) >= _SMALLEST_PHOTO and run.first_format > 1
+    photos = min(train.image_size or (0,)) >= SMALLEST_PHOTO and run.first_format > 1
     if (photos or texts) and config.precision == "auto" and train.device.type == "cpu" and cpu_has_bf16():
         config = config.model_copy(update={"precision": "bf16"})  # On small images it gains little.
     trainer = Trainer(
