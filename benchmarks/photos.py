@@ -105,5 +105,7 @@ if __name__ == "__main__":
             continue
         try:
             own_row(row, options)
-        except InputError as refusal:  # One move alone may not reach the speed.
+        except InputError as refusal:
+            if ROWS[row].get("shrink", "all") == "all":
+                raise  # Only one move alone is expected to fall short of the speed.
             print(f"{row}: {refusal}", flush=True)
