@@ -6,7 +6,7 @@ from typing import Any
 
 from common import cifar_settings, options_with_out, print_hardware
 
-from infoprune.saved.files import RunFiles
+from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
 
 SHORT = {"remove": 15, "epochs": 0.35}

@@ -19,7 +19,7 @@ from infoprune.stages.setup.assembly import assemble
 from infoprune.stages.store.stage import Stage
 from infoprune.stages.tasks.evaluation import evaluate
 from infoprune.stages.training.distill import SMALL_IMAGES, Balance, Teacher
-from infoprune.stages.training.recipe import Recipe
+from infoprune.stages.training.optimizers import Schedule
 from infoprune.stages.workers.group import Workers, pick_device
 from infoprune.stages.workers.process import keep_freed_memory
 
@@ -83,7 +83,7 @@ def train_steps(
     trainer = method.recovery.trainer
     stage.workers.on_first(lambda: stage.folder.drop_progress(stage.number))
     epochs = steps / (len(trainer.feed) // trainer.settings.batch_size)
-    trainer.train(stage, model, Recipe(epochs, optimizer, 0.001), teacher)
+    trainer.train(stage, model, Schedule(epochs, optimizer, 0.001), teacher)
 
 
 def top1(method: Method, stage: Stage, model: nn.Module, split: str = "test") -> float:

@@ -11,8 +11,8 @@ import torch
 from common import print_hardware
 
 from infoprune import find_units, remove_units
+from infoprune.backends.clock import Clock
 from infoprune.errors import NoisyTiming
-from infoprune.runtimes.timing import Clock
 from infoprune.sources.cifar import ResNet
 
 REPEATS = 8

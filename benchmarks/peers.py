@@ -25,7 +25,7 @@ from latency import milliseconds
 from torch import nn
 
 from infoprune import remove_units
-from infoprune.saved.files import RunFiles
+from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
 from infoprune.stages.method import Method
 from infoprune.stages.store.stage import Stage

@@ -18,8 +18,8 @@ from torch import nn
 from infoprune.moves.size import CANDIDATES, INPUT, Size
 from infoprune.stages.tasks.evaluation import evaluate_file
 from infoprune.stages.training.distill import PHOTOS, Teacher
-from infoprune.stages.training.pace import step_seconds
-from infoprune.stages.training.recipe import Recipe, default_rate
+from infoprune.stages.training.optimizers import Schedule, default_rate
+from infoprune.stages.training.step_timing import step_seconds
 from infoprune.stages.workers.group import Workers
 
 FINE_TUNING_PACE = 0.5  # Of retraining's rate, as in stage 0.
@@ -126,9 +126,9 @@ class Peers:
 
     def _trained(self, model: nn.Module, teacher: Teacher | None, pace: float) -> str:
         trainer, rate = self.method.recovery.trainer, pace * default_rate("muon", self.original)
-        step = step_seconds(trainer, self.stage, model, Recipe(1, "muon", rate), teacher)[0]
+        step = step_seconds(trainer, self.stage, model, Schedule(1, "muon", rate), teacher)[0]
         epochs = (self.deadline - time.monotonic()) / (step * trainer.steps_per_epoch)
-        trainer.train(self.stage, model, Recipe(epochs, "muon", rate), teacher)
+        trainer.train(self.stage, model, Schedule(epochs, "muon", rate), teacher)
         return (
             f"{self.stopwatch.speedup(model):.2f}×, validation {self._validated(model):.2f}, "
             f"test {top1(self.method, self.stage, model):.2f}, after {epochs:.1f} epochs"

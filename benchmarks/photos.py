@@ -13,8 +13,8 @@ from common import print_hardware
 from photo_peers import Peers
 
 from infoprune.errors import InputError
-from infoprune.saved.files import RunFiles
-from infoprune.saved.records import last_held
+from infoprune.runs.reader import RunFiles
+from infoprune.runs.records import last_held
 from infoprune.stages import run
 
 MODELS = {

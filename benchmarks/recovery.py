@@ -18,7 +18,7 @@ from infoprune import remove_units
 from infoprune.stages.config.settings import usual_optimizer
 from infoprune.stages.method import Method
 from infoprune.stages.training.distill import PHOTOS, TEXTS, Teacher
-from infoprune.stages.training.recipe import Recipe
+from infoprune.stages.training.optimizers import Schedule
 from infoprune.stages.workers.group import Workers
 
 WORKERS = Workers(torch.device("cpu"))
@@ -40,7 +40,7 @@ def steps_of(
     """Takes these steps with a student that has a third of the units. `resident` repeats one ready batch."""
     trainer, units = method.recovery.trainer, method.score.units
     student = remove_units(method.original, set(units) - set(units[::3]), method.example)
-    recipe = Recipe(1, usual_optimizer(trainer.reads_texts), 1e-5)
+    recipe = Schedule(1, usual_optimizer(trainer.reads_texts), 1e-5)
     stepper, layout = stack.enter_context(trainer.stepping(student, recipe, teacher, WORKERS))
     batches = trainer.batches(1)
     stream = trainer.stream(replace(batches, blends=True), WORKERS, layout)

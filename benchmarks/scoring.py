@@ -16,7 +16,7 @@ from infoprune import find_units, remove_units, score_units
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.modes import batch_statistics
 from infoprune.search import ESTIMATORS
-from infoprune.search.scoring import Scorer
+from infoprune.search.unit_scores import Scorer
 from infoprune.sources.cifar import ResNet
 from infoprune.stages.data.rounds import draw_round
 from infoprune.stages.method import Method

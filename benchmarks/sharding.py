@@ -20,7 +20,7 @@ from infoprune.stages.config.parsing import make_config
 from infoprune.stages.config.settings import IN_MEMORY
 from infoprune.stages.setup.assembly import assemble
 from infoprune.stages.training.distill import Teacher
-from infoprune.stages.training.recipe import Recipe
+from infoprune.stages.training.optimizers import Schedule
 from infoprune.stages.workers.group import joined
 from infoprune.stages.workers.parallel import is_shard
 
@@ -38,7 +38,7 @@ def main(options: argparse.Namespace) -> None:
         _, _, method = assemble(make_config(settings), {"data": data}, workers)
         trainer, student = method.recovery.trainer, copied(method.original)
         teacher = Teacher(method.original, trainer.structure, method.example, trainer.task)
-        with trainer.stepping(student, Recipe(1, "adamw", 1e-4), teacher, workers) as (stepper, layout):
+        with trainer.stepping(student, Schedule(1, "adamw", 1e-4), teacher, workers) as (stepper, layout):
             held, stream, (optimizer,) = (
                 {},
                 trainer.stream(trainer.batches(1), workers, layout),

@@ -22,8 +22,8 @@ from torch import Tensor, nn
 from transformers import AutoTokenizer
 
 from infoprune import load
-from infoprune.saved.files import RunFiles
-from infoprune.saved.records import last_held
+from infoprune.runs.reader import RunFiles
+from infoprune.runs.records import last_held
 from infoprune.stages import run
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.reading import read_data

@@ -3,12 +3,13 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-__all__ = ["Unit", "find_units", "load", "remove_units", "score_units"]
+__version__ = "0.2.0"
+__all__ = ["Unit", "choose_cut", "find_units", "load", "remove_units", "score_units"]
 
 if TYPE_CHECKING:
-    from .saved.loading import load
-    from .search.scoring import score_units
+    from .runs.loading import load
+    from .search.knapsack import choose_cut
+    from .search.unit_scores import score_units
     from .units import Unit, find_units, remove_units
 
 # Exported lazily: the command line must be able to answer without importing torch.
@@ -16,8 +17,9 @@ _HOMES = {
     "Unit": "units",
     "find_units": "units",
     "remove_units": "units",
-    "score_units": "search.scoring",
-    "load": "saved.loading",
+    "score_units": "search.unit_scores",
+    "choose_cut": "search.knapsack",
+    "load": "runs.loading",
 }
 
 

@@ -37,6 +37,10 @@ def some(items: Iterable[object], most: int = 3) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def counted(number: float, noun: str) -> str:
+    return f"{number:g} {noun}{'' if number == 1 else 's'}"
+
+
 def first_line(error: BaseException) -> str:
     text = re.sub(r"\x1b\[[\d;]*m", "", str(error))  # Colour codes.
     return f"{type(error).__name__}: {(text.strip().splitlines() or [''])[0]}"[:300]

@@ -7,6 +7,7 @@ from torch import nn
 
 from .forward.inputs import Inputs
 from .moves.depth import Depth
+from .structure.graph import check_main_output
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,30 @@ class Unit:
 
 
 def find_units(model: nn.Module, example: Inputs) -> list[Unit]:
-    """The model's units in forward order. `example` is a batch that the model accepts."""
-    return units_of(Depth(model, example))
+    """List a model's units in forward order.
+
+    Args:
+        model: Any module with skip connections. It is left unchanged.
+        example: A batch that the model accepts: a tensor, or a tuple or dict of them.
+    """
+    return units_of(_depth(model, example))
 
 
 def remove_units(model: nn.Module, names: Iterable[str], example: Inputs) -> nn.Module:
-    """A smaller, trainable copy of `model`, checked against the original with these units silenced."""
-    return Depth(model, example).apply_checked([names] if isinstance(names, str) else list(names))
+    """Return a smaller, trainable copy, checked against the original with these units silenced.
+
+    Args:
+        model: It is left unchanged.
+        names: Of the units to remove, as `find_units` gives them.
+        example: A batch that the model accepts.
+    """
+    return _depth(model, example).apply_checked([names] if isinstance(names, str) else list(names))
+
+
+def _depth(model: nn.Module, example: Inputs) -> Depth:
+    move = Depth(model, example)
+    check_main_output(move.structure.graph)
+    return move
 
 
 def units_of(move: Depth) -> list[Unit]:

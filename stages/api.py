@@ -9,9 +9,9 @@ from torch import nn
 
 from infoprune.errors import InputError, RunError
 
+from .config.fields import IN_MEMORY
 from .config.forms import as_flags, default_folder
 from .config.parsing import make_config, overridden, read_toml
-from .config.settings import IN_MEMORY
 from .data.feed import MAIN_GUARD
 from .session import execute
 from .workers.launch import launch
@@ -42,7 +42,7 @@ def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = Non
     file = settings.pop("config", None)
     settings |= named | dict.fromkeys(objects, IN_MEMORY)
     config = make_config(overridden(read_toml(Path(file)) if file else {}, settings))
-    if config.nproc == 1 or "RANK" in os.environ:
+    if config.workers.nproc == 1 or "RANK" in os.environ:
         with process_restored():
             return execute(config, objects)
     if objects:
@@ -50,7 +50,7 @@ def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = Non
             "nproc cannot hand objects to other processes. Start your script with torchrun instead, "
             "or pass the model as 'file.py:factory' and the data as a path."
         )
-    if status := launch(["run", *as_flags(config)], config.nproc):
+    if status := launch(["run", *as_flags(config)], config.workers.nproc):
         kind = {1: RunError, 2: InputError}.get(status, KeyboardInterrupt)
         raise kind("The workers stopped; their message is above.")
-    return Path(config.out or default_folder(config))
+    return Path(config.run.out or default_folder(config))

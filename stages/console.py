@@ -71,9 +71,5 @@ def count(value: float) -> str:
     return f"{value:.0f}"
 
 
-def counted(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'' if number == 1 else 's'}"
-
-
 def figure(value: float | None, form: str) -> str | None:
     return None if value is None else format(value, form)

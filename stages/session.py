@@ -9,17 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from infoprune.errors import InputError, RunError, explaining_memory, first_line
-from infoprune.saved.records import Run, Status
+from infoprune.runs.records import EXPORTS, Run, Status
 
-from .config.settings import IN_MEMORY, Config
+from .config.fields import IN_MEMORY
+from .config.settings import Config
 from .console import say, warn
 from .method import Method
 from .pacing.outlook import Outlook, outlook
 from .pacing.schedule import decided, paced
 from .report.overview import overview
 from .setup.assembly import assemble
-from .setup.look import describe_input, warn_if_seen, warn_of_overlap
-from .setup.target import check_reach
+from .setup.briefing import describe_input, warn_if_seen, warn_of_overlap
+from .setup.reach import can_export, check_reach
 from .store.continuity import check_contents, warn_if_inexact, work_begun
 from .store.folder import RunFolder
 from .store.stage import Stage
@@ -34,14 +35,15 @@ from .workers.signals import Interrupted, deferring_signals
 def execute(config: Config, objects: dict[str, Any]) -> Path:
     began = time.monotonic()
     with _joined(config) as workers:
-        folder, run, method = assemble(config, objects, workers)
+        config, folder, run, method = assemble(config, objects, workers)
         if workers.on_first(lambda: folder.exists() and folder.is_complete()):
             say(f"{folder.path} is already finished.")
             return folder.path
-        if "selection" not in workers.on_first(lambda: work_begun(folder)):
-            workers.on_first(lambda: check_reach(method.target, config))
         first = Stage(0, folder, workers)
-        with _holding(first, config, run, decided(method, config, first, began, measure=False)):
+        found = _tried_export(method, run, first)
+        if "selection" not in workers.on_first(lambda: work_begun(folder)):
+            workers.on_first(lambda: check_reach(method.target, config, method.clock))
+        with _holding(first, config, run, found | decided(method, config, first, began, measure=False)):
             method, overall = paced(method, config, first, began)
             with closing(overall):
                 status = _work(method, run, config, replace(first, overall=overall))
@@ -54,23 +56,30 @@ def look_ahead(config: Config) -> Outlook:
     """Opens the run's folder and leaves its timings there, but begins none of its work."""
     began = time.monotonic()
     with _joined(config) as workers:
-        folder, run, method = assemble(config, {}, workers)
+        config, folder, run, method = assemble(config, {}, workers)
         if "scoring" in workers.on_first(lambda: work_begun(folder)):
             raise InputError(
                 f"The run in {folder.path} has begun. See it with inspect, or choose another --out."
             )
         spent, first = time.monotonic() - began, Stage(0, folder, workers)
-        with _holding(first, config, run, decided(method, config, first, began, measure=True), "Planning"):
-            describe_input(run, config)
-            found = outlook(method, config, first, spent)
+        timings = _tried_export(method, run, first) | decided(method, config, first, began, measure=True)
+        with _holding(first, config, run, timings, "Planning"):
+            describe_input(run, config.source, method.measure.task)
+            found = outlook(method, first, config.target.speedup, config.run.minutes, spent)
             workers.on_first(lambda: folder.write_summary("paused"))
         return found
+
+
+def _tried_export(method: Method, run: Run, first: Stage) -> dict[str, float]:
+    if EXPORTS in first.manifest().timings:
+        return {}
+    return {EXPORTS: float(first.workers.on_first(lambda: can_export(method.clock, run)))}
 
 
 @contextmanager
 def _joined(config: Config) -> Iterator[Workers]:
     with (
-        joined(config.device, config.timeout) as workers,
+        joined(config.workers.device, config.workers.timeout) as workers,
         globals_restored(),
         repeatable(workers.device.type == "cuda"),
     ):
@@ -85,7 +94,7 @@ def _holding(
     folder, workers = first.folder, first.workers
     with ExitStack() as stack, deferring_signals(workers.stop):
         workers.on_first(lambda: _take(folder, config, run, stack, doing))
-        with _noting_failure(folder, workers, IN_MEMORY not in vars(config).values()):
+        with _noting_failure(folder, workers, IN_MEMORY not in config.flat().values()):
             if timings != (stored := first.manifest().timings):
                 first.add({}, timings=timings | stored)
             yield
@@ -104,19 +113,19 @@ def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack, doing: 
 
 
 def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
-    describe_input(run, config)
-    task, trainer = method.measure.task, method.recovery.trainer
+    task, trainer = method.measure.task, method.train.trainer
+    describe_input(run, config.source, task)
     if not (results := first.workers.on_first(first.folder.results)):
         warn_of_overlap({"train": trainer.feed} | method.measure.feeds, run)
-        if run.origin == "trained" and config.train_epochs:  # Fine-tuning would hide a mistake in the input.
+        if run.origin == "trained" and method.train.epochs:  # Fine-tuning would hide a mistake in the input.
             metric = evaluate(method.original, task, trainer.val, first.workers, "Starting accuracy").metric
-            say(f"Before fine-tuning: validation {task.metric_name} {metric:.2f}")
+            say(f"Before fine-tuning: validation {task.metric} {metric:.2f}")
             task.warn_of_start(metric)
     start = method.start(first)
-    task.warn_of_start(start.val_top1)
+    task.warn_of_start(start.val)
     warn_if_seen(start, run)
     results = results or [start]
-    return method.prune(replace(first, number=len(results) - 1), results, config.stop_after)
+    return method.prune(first.numbered(len(results) - 1), results, config.run.stop_after)
 
 
 @contextmanager

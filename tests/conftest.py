@@ -7,19 +7,20 @@ import pytest
 import torch
 from harness import QUICK, write_digits
 from hypothesis import settings
+from shortcuts import take_shortcuts
 from toys import macs_of
 
-from infoprune.runtimes.timing import Clock, Timing
+from infoprune.backends.clock import Clock
+from infoprune.backends.timing import Timing
 from infoprune.stages import run
 from infoprune.stages.cli import main
-from infoprune.stages.steps import measurement
 from infoprune.stages.workers.process import keep_freed_memory
 
 settings.register_profile("seeded", derandomize=True, max_examples=20, deadline=None, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 keep_freed_memory()
-measurement.TIMING_SECONDS = 0  # The fewest passes: no test judges a speed.
+take_shortcuts()
 
 
 def pytest_collection_finish():

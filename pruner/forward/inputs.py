@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
-from ..saved.records import Preprocessing, Signature
-from .tokens import MASK, Padded, mask_of, trimmed
+from ..runs.records import Preprocessing, Signature
+from .padding import MASK, Padded, mask_of, trimmed
 
 Inputs = Any
 
@@ -60,23 +61,20 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(item)
 
 
-def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
-    """Apply `function` to the leaves of nested lists, tuples, dicts and slices."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([map_nested(function, item) for item in value])
-    if isinstance(value, dict):
-        items = {key: map_nested(function, item) for key, item in value.items()}
-        return items if kind is dict else kind(**items)
-    if kind is slice:
-        return slice(*map_nested(function, (value.start, value.stop, value.step)))
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return kind(*map_nested(function, tuple(value)))
-    return function(value)
-
-
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    return map_nested(lambda leaf: function(leaf) if isinstance(leaf, Tensor) else leaf, value)
+    return pytree.tree_map_only(Tensor, function, value)
+
+
+def as_container(kind: type) -> None:
+    """Have pytree look inside this subclass of dict."""
+    pytree.register_pytree_node(
+        kind,
+        lambda given: (list(given.values()), list(given)),
+        lambda values, keys: kind(zip(keys, values, strict=True)),
+    )
+
+
+as_container(Padded)
 
 
 def cloned(value: Any) -> Any:

@@ -7,7 +7,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .inputs import Inputs, call
-from .outputs import main_output
+from .outputs import Outputs, gives_logits, selected_output
 
 SQUASHES = {"softmax", "log_softmax", "sigmoid", "sigmoid_", "log_sigmoid", "special_expit"}
 _KEEPS_MEANING = {"log", "exp", "clamp", "clip", "clamp_min"}
@@ -19,27 +19,37 @@ class Logits(nn.Module):
     """A classifier's logits as `[samples, classes]`, whatever form the model gives them.
 
     If the model is `squashed`, its last softmax or sigmoid is passed by. One logit stands for two classes.
+    What is no logits, such as a score or several tensors, stays as it is.
     """
 
     def __init__(self, model: nn.Module, squashed: bool) -> None:
         super().__init__()
         self.model, self.squashed = model, squashed
 
-    def forward(self, inputs: Inputs) -> Tensor:
-        return as_logits(self._unsquashed(inputs) if self.squashed else main_output(call(self.model, inputs)))
+    def forward(self, inputs: Inputs) -> Any:
+        if self.squashed and gives_logits(self.model):
+            return _with_two_classes(self._unsquashed(inputs))
+        return self.from_output(selected_output(self.model, call(self.model, inputs)))
+
+    def from_output(self, output: Tensor | Outputs) -> Any:
+        """The same, where only the output is at hand, as that of an exported file."""
+        if isinstance(output, Outputs):
+            return output
+        if not gives_logits(self.model):
+            return output[:, None] if output.ndim == 1 else output
+        return _with_two_classes(_undone(output) if self.squashed else output)
 
     def _unsquashed(self, inputs: Inputs) -> Tensor:
         with _SquashWatcher() as watcher:
-            output = main_output(call(self.model, inputs))
+            output = selected_output(self.model, call(self.model, inputs))
+        assert isinstance(output, Tensor)
         if output in watcher.before:
             return watcher.before[output]
         # Some models squash in eval mode only. Others do it by hand, or take a mean of several.
         return _undone(output) if output.numel() in watcher.sizes else output
 
 
-def as_logits(output: Tensor, squashed: bool = False) -> Tensor:
-    """As `Logits`, where only the output is at hand."""
-    output = _undone(output) if squashed else output
+def _with_two_classes(output: Tensor) -> Tensor:
     return nn.functional.pad(output.reshape(-1, 1), (1, 0)) if output.shape[1:] in ((), (1,)) else output
 
 

@@ -5,13 +5,66 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from .inputs import Inputs, call, cloned, tensors_in
+from ..runs.records import EVERY_OUTPUT
+from .inputs import Inputs, as_container, call, cloned, tensors_in
 
 _MAIN_NAMES = ("logits", "out", "output", "main")
+_SELECTION = "_infoprune_output"
 _SIDE_NAMES = re.compile("aux|feat|embed|hidden|att|loss", re.IGNORECASE)
+
+
+class Outputs(dict[str, Tensor]):
+    """Several tensors that all count, by name. Each has a row per sample."""
+
+
+as_container(Outputs)
+
+
+def select_output(model: nn.Module, part: str | None, is_logits: bool = True) -> None:
+    """Say for a model and its copies which part of what it returns counts, and whether that is logits.
+
+    `part` is a name, a number from 1, `EVERY_OUTPUT`, or None for the main output.
+    """
+    vars(model)[_SELECTION] = part, is_logits
+
+
+def selected_part(model: nn.Module) -> str | None:
+    return vars(model).get(_SELECTION, (None, True))[0]
+
+
+def gives_logits(model: nn.Module) -> bool:
+    return vars(model).get(_SELECTION, (None, True))[1]
+
+
+def selected_output(model: nn.Module, output: Any) -> Tensor | Outputs:
+    """What counts of the `output` that `model` has returned."""
+    if (part := selected_part(model)) is None:
+        return main_output(output)
+    listed = output if isinstance(output, (tuple, list)) else [output]
+    parts = _named_parts(output) or {f"output_{number}": each for number, each in enumerate(listed, 1)}
+    if part == EVERY_OUTPUT:
+        found = Outputs({str(name): each for name, each in parts.items() if isinstance(each, Tensor)})
+        return found if len(found) > 1 else main_output(output)
+    parts |= {str(number): each for number, each in enumerate(parts.values(), 1)}
+    if part not in parts:
+        raise InputError(f"--main-output must be one of {', '.join(map(str, parts))}, not {part}.")
+    return main_output(parts[part])
+
+
+def joined(output: Tensor | Outputs) -> Tensor:
+    """Several outputs as one row per sample, to compare or score them together."""
+    if isinstance(output, Tensor):
+        return output
+    return torch.cat([each.reshape(len(each), -1) for each in output.values()], 1)
+
+
+def is_by_position(output: Any) -> bool:
+    """Whether only its coming first makes the main output that."""
+    return isinstance(output, (tuple, list)) and not _named_parts(output).keys() & {*_MAIN_NAMES}
 
 
 def main_output(output: Any) -> Tensor:
@@ -26,7 +79,7 @@ def main_output(output: Any) -> Tensor:
         if not names or (len(names) > 1 and not isinstance(output, tuple)):
             raise InputError(
                 f"The model returns {', '.join(map(str, parts))}, and it is not clear which is the main "
-                "output. Name that one logits, or return it alone."
+                "output. Name that one with --main-output, or return it alone."
             )
         return main_output(parts[names[0]])
     if (first := next(_floats_in(output), None)) is None:
@@ -50,7 +103,7 @@ def _named_parts(output: Any) -> dict[Any, Any]:
 
 def output_for(model: nn.Module, inputs: Inputs) -> Tensor:
     """The model gets a copy, since it may write into its input."""
-    return main_output(call(model, cloned(inputs)))
+    return joined(selected_output(model, call(model, cloned(inputs))))
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:

@@ -2,12 +2,21 @@
 
 from typing import TYPE_CHECKING
 
-from ..table import Table
+from ..registry import Registry
 
 if TYPE_CHECKING:
-    from .base import Move
+    from .move import Move
 
 # In the order that they are applied.
-MOVES: "Table[type[Move]]" = Table(
-    __name__, {"size": "size:Size", "width": "width:Width", "rank": "rank:Rank", "depth": "depth:Depth"}
+MOVES: "Registry[type[Move]]" = Registry(
+    "moves",
+    __name__,
+    {
+        "size": "size:Size",
+        "margins": "size:Margins",
+        "width": "width:Width",
+        "rank": "rank:Rank",
+        "depth": "depth:Depth",
+    },
 )
+ALL_MOVES = ("size", "width", "rank", "depth")  # What `all` means. None makes a model blind to some input.

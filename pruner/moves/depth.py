@@ -14,11 +14,13 @@ from ..structure.branches import Branch, Cost
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import cut_out
 from ..structure.taps import masked
-from .base import Effect, Move, Trial
+from .move import Effect, Move, Trial
 
 
 class Depth(Move):
     """The only level is 0: nothing of the unit is left."""
+
+    interacts = True
 
     def candidates(self) -> dict[str, str | None]:
         """Tries every removal, in two halves so that each unit also has to survive its block's other one."""
@@ -58,9 +60,9 @@ class Depth(Move):
     def apply(self, changes: Iterable[str]) -> nn.Module:
         return cut_out(self.model, self.structure, self._branches(list(changes)), self.example)
 
-    def apply_checked(self, names: Sequence[str]) -> nn.Module:
+    def apply_checked(self, changes: Iterable[str]) -> nn.Module:
         """As `apply`, and compared with the original with these units silenced."""
-        branches = self._branches(names)
+        branches = self._branches(names := list(changes))
         try:
             return self._checked_cut(branches)
         except UnrecordableError as error:

@@ -1,19 +1,18 @@
 """Means and covariances of what layers read and write, from which a cut is repaired in closed form."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..forward.inputs import Inputs, first_tensor
 from ..forward.modes import measuring
 from ..forward.outputs import output_for
-from ..forward.tokens import mask_of, real_rows
+from ..forward.padding import mask_of, real_rows
 from ..structure.graph import Graph, Op
 
 PLACES_PER_SAMPLE = 48  # Neighbouring pixels say much the same, so more add only time.
@@ -41,13 +40,7 @@ class Moments:
         return products - self.mean.outer(self.mean) if centred else products
 
 
-def gather(
-    model: nn.Module,
-    probes: Sequence[Probe],
-    batches: Iterable[Inputs],
-    total: Callable[[np.ndarray], np.ndarray] = lambda array: array,
-) -> dict[Probe, Moments]:
-    """`total` adds up the sums of workers that each have some of the batches."""
+def gather(model: nn.Module, probes: Sequence[Probe], batches: Iterable[Inputs]) -> dict[Probe, Moments]:
     if not probes:
         return {}
     sums, samples, mask = dict[Probe, Tensor](), 0, None
@@ -70,9 +63,7 @@ def gather(
         for inputs in batches:
             samples, mask = len(first_tensor(inputs)), mask_of(inputs)
             output_for(model, inputs)
-    return {
-        probe: Moments(torch.from_numpy(total(each.cpu().numpy())).to(each)) for probe, each in sums.items()
-    }
+    return {probe: Moments(each) for probe, each in sums.items()}
 
 
 def norm_after(model: nn.Module, graph: Graph, op: Op) -> nn.modules.batchnorm._BatchNorm | None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ..forward.inputs import Inputs
 from ..forward.resizing import as_taken
-from ..saved.records import Cut
+from ..runs.records import Cut
 from . import MOVES
 
 

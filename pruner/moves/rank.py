@@ -19,8 +19,8 @@ from ..structure.graph import Op, ancestors
 from ..structure.layers import CONVOLUTIONS, Layer, Weighted
 from ..structure.placeholders import replace_module
 from ..structure.surgery import mark_as_cut
-from .base import Effect, Move, Trial, aligned_levels, failures
 from .moments import Probe, output_scales
+from .move import Effect, Move, Trial, Work, aligned_levels, failures
 
 _SHARES = np.array([0.75, 0.6, 0.45, 0.3, 0.15])  # Of the layer's weights.
 
@@ -36,6 +36,12 @@ def widens(layer: Layer) -> bool:
 
 class Rank(Move):
     """A level is the number of channels between the two layers."""
+
+    @classmethod
+    def work(cls, units: int, layers: Sequence[Layer]) -> Work:
+        return Work(
+            0.85 * len(layers), [each.inputs if widens(each) else each.outputs for each in layers], 14
+        )
 
     @cached_property
     def ops(self) -> dict[str, Op]:

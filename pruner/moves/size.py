@@ -13,15 +13,12 @@ from ..forward.inputs import first_tensor, tensors_in, varied_pair
 from ..forward.modes import measuring
 from ..forward.outputs import output_for
 from ..forward.resizing import WHOLE, as_taken, middle, resized, set_input_size
-from ..saved.records import MARGINS
 from ..structure.graph import Op, ancestors, record_graph
-from ..structure.layers import find_layers
+from ..structure.layers import Layer, find_layers
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import mark_as_cut
-from .base import Effect, Move, Trial, failures
+from .move import Effect, Move, Trial, Work, failures
 
-INPUT = "input"
-CANDIDATES = INPUT, MARGINS
 SMALLEST_PHOTO = 64  # An image with a shorter side is a thumbnail.
 _SMALLEST_SHARE = 0.5  # Of the side.
 _SIZE_SETTINGS = ("image_size", "img_size")  # Models check their input against these.
@@ -29,10 +26,15 @@ _SMALLEST_PATCH = 7
 
 
 class Size(Move):
-    """A level is the height. A plan holds the height and the width."""
+    """Shrinks the whole view. A level is the height. A plan holds the height and the width."""
 
     changes_weights = False
-    is_one_choice = True
+    rivalry = "resolution"
+    place, trims = "input", False
+
+    @classmethod
+    def work(cls, units: int, layers: Sequence[Layer]) -> Work:
+        return Work(5)
 
     @property
     def lasting_loss(self) -> float:
@@ -61,13 +63,13 @@ class Size(Move):
         """Each smaller height, with the reason why the model cannot take it, or None."""
         below = range((self.size[0] - 1) // self._step * self._step, 0, -self._step)
         heights = [height for height in below if height >= _SMALLEST_SHARE * self.size[0]]
-        return {each: failures([INPUT], partial(self._check, each)).get(INPUT) for each in heights}
+        return {each: failures([self.place], partial(self._check, each)).get(self.place) for each in heights}
 
     def candidates(self) -> dict[str, str | None]:
         if [each.ndim for each in tensors_in(self.example)] != [4]:
-            return {INPUT: "it is no single image"}
-        reason = None if self.levels(INPUT) else next(iter(self._heights.values()), "it is too small")
-        return dict.fromkeys(CANDIDATES, reason)
+            return {self.place: "it is no single image"}
+        reason = None if self.levels(self.place) else next(iter(self._heights.values()), "it is too small")
+        return {self.place: reason}
 
     def levels(self, name: str) -> list[int]:
         return [height for height, reason in self._heights.items() if not reason]
@@ -80,16 +82,8 @@ class Size(Move):
         return self.size[0]
 
     def effect(self, name: str, level: int) -> Effect:
-        return self._effects[level]
-
-    @cached_property
-    def _effects(self) -> dict[int, Effect]:
-        """Both ways leave the same shapes, so each level's pass is recorded once."""
-        return {level: self._effect_of(level) for level in self.levels(INPUT)}
-
-    def _effect_of(self, level: int) -> Effect:
-        height, width = self.change(INPUT, level)
-        model, ops = self.apply({INPUT: [height, width]}), self.structure.graph.ops
+        height, width = self.change(self.place, level)
+        model, ops = self.apply({self.place: [height, width]}), self.structure.graph.ops
         graph = record_graph(model, as_taken(model, self.example))
         smaller = {op.module: layer for op, layer in find_layers(model, graph).items()}
         share = height * width / math.prod(self.size)
@@ -105,8 +99,7 @@ class Size(Move):
         yield Trial(self.apply({name: self.change(name, level)}))
 
     def apply(self, changes: Mapping[str, Sequence[int]]) -> nn.Module:
-        ((candidate, (height, width)),) = changes.items()
-        model, trims = copied(self.model), candidate == MARGINS
+        (height, width), model, trims = changes[self.place], copied(self.model), self.trims
         for name, grid in self._position_tables().items():
             table = model.get_parameter(name)
             wanted = grid[0] * height // self.size[0], grid[1] * width // self.size[1]
@@ -151,10 +144,16 @@ class Size(Move):
         }
 
     def _check(self, height: int, _names: Sequence[str]) -> None:
-        model, pair = self.apply({INPUT: self.change(INPUT, height)}), varied_pair(self.example)
+        model, pair = self.apply({self.place: self.change(self.place, height)}), varied_pair(self.example)
         with measuring(model):
             if output_for(model, pair).shape != (2, *self.structure.graph.output.shape[1:]):
                 raise UnrecordableError("the shape of the model's output follows that of its input")
+
+
+class Margins(Size):
+    """Keeps the middle at its own resolution, so the model no longer sees the rest."""
+
+    place, trims = "margins", True
 
 
 def _extra_tokens(table: Tensor, grid: tuple[int, int]) -> int | None:

@@ -16,18 +16,23 @@ from ..forward.modes import measuring
 from ..forward.outputs import agree, output_for
 from ..structure.coupling import Group, find_groups
 from ..structure.graph import Op
+from ..structure.layers import Layer
 from ..structure.narrowing import narrow
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import mark_as_cut
-from .base import Effect, Move, Trial, aligned_levels, failures
 from .elimination import elimination_errors, regularised
 from .moments import Probe, norm_after, output_scales
+from .move import Effect, Move, Trial, Work, aligned_levels, failures
 
 _SHARES = np.arange(1, 8) / 8
 
 
 class Width(Move):
     """A level is the number of a group's slices that stay. A plan lists them."""
+
+    @classmethod
+    def work(cls, units: int, layers: Sequence[Layer]) -> Work:
+        return Work(units, [each.inputs for each in layers], 8)
 
     @cached_property
     def groups(self) -> dict[str, Group]:

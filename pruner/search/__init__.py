@@ -1,12 +1,13 @@
-"""Finding what to cut: scores, and the rules that choose by them."""
+"""Finding what to cut: the options, their costs and losses, and the choice among them."""
 
 from collections.abc import Callable
 
-from ..table import Table
+from ..registry import Registry
 
 Estimator = Callable[..., float]  # Takes features and labels.
 
-ESTIMATORS: Table[Estimator] = Table(
+ESTIMATORS: Registry[Estimator] = Registry(
+    "estimators",
     "infoprune.metrics",
     {
         "energy": "energy:energy_distance",

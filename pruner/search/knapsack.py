@@ -4,39 +4,52 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from .options import Menu, Option
-
 _RECONSIDERED = 6
 _NONE = -1
 
 
-class Knapsack:
+def choose_cut(losses: np.ndarray, costs: Mapping[str, np.ndarray]) -> list[int]:
+    """Choose the options that lose least for the cost that has to go. A stage makes its cut with this.
+
+    Args:
+        losses: A stage's `losses.npy`, as `[rounds, options]`. Their means count.
+        costs: Its `costs.npz`. That has a `count` of options to take, or else a `budget`: the most and the
+            least of the model's cost that should be left, as shares.
+
+    Returns:
+        The positions of the chosen options in `prices.json`, with the least loss per cost saved first.
+    """
+    means, saved = losses.mean(0), (1 - costs["factors"]) @ costs["operations"]
+    order = np.argsort(means / saved.clip(min=1e-12), kind="stable").tolist()
+    if "count" in costs:
+        return order[: int(costs["count"])]
+    chosen = _Knapsack(means, costs).cheapest(*costs["budget"])
+    return [row for row in order if row in chosen]
+
+
+class _Knapsack:
     """Losses add up and costs multiply, so the search is greedy, and then reconsiders its dearest choices.
 
     A state holds the row of each place's option, or `_NONE`, which is the row that changes nothing.
     """
 
-    def __init__(self, menu: Menu, losses: Mapping[Option, float]) -> None:
-        self.options, places = list(menu.factors), list(menu.places)
-        self.costs = menu.costs
-        self.factors = np.stack([*menu.factors.values(), np.ones(len(menu.costs))])
-        self.losses = np.array([*(losses[each] for each in self.options), 0.0])
-        self.place_of = np.array([places.index(each.place) for each in self.options], dtype=int)
-        self.start = np.full(len(places), _NONE)
-        changed = np.zeros((len(places), len(self.costs)), dtype=np.float32)
+    def __init__(self, losses: np.ndarray, costs: Mapping[str, np.ndarray]) -> None:
+        self.costs, self.place_of, self.clashes = costs["operations"], costs["places"], costs["clashes"]
+        self.factors = np.concatenate([costs["factors"], np.ones((1, len(self.costs)))])
+        self.losses = np.append(losses, 0.0)
+        self.start = np.full(len(self.clashes), _NONE)
+        changed = np.zeros((len(self.start), len(self.costs)), dtype=np.float32)
         np.maximum.at(changed, self.place_of, self.factors[:-1] != 1)
         # By option and place: whether the option removes all that the place would change.
         self.voids = (self.factors[:-1] != 0).astype(np.float32) @ changed.T == 0
-        self.voids[np.arange(len(self.options)), self.place_of] = False
-        clashes = [menu.clash(first, second) for first in places for second in places]
-        self.clashes = np.array(clashes, dtype=bool).reshape(len(places), len(places))
+        self.voids[np.arange(len(self.place_of)), self.place_of] = False
 
-    def cheapest(self, budget: float, floor: float = 0) -> list[Option]:
+    def cheapest(self, budget: float, floor: float) -> set[int]:
         """`budget` is the share of the cost that may be left; out of reach, it gives the deepest cut.
 
         Sets that leave at least `floor` are preferred.
         """
-        banned = np.zeros(len(self.options), dtype=bool)
+        banned = np.zeros(len(self.place_of), dtype=bool)
         best = self._filled(budget, floor, banned, self.start)
         dearest = sorted(best[best != _NONE], key=lambda row: -self.losses[row])
         for row in dearest[:_RECONSIDERED]:
@@ -48,7 +61,7 @@ class Knapsack:
         for row in self._passed_over(best):
             other = self._filled(budget, floor, np.zeros_like(banned), self._with(self.start, row))
             best = min(best, other, key=lambda each: self._merit(each, budget, floor))
-        return [self.options[row] for row in best if row != _NONE]
+        return set(best[best != _NONE].tolist())
 
     def _passed_over(self, state: np.ndarray) -> np.ndarray:
         """The largest options that are not taken, though each alone loses less than all that are."""
@@ -62,7 +75,7 @@ class Knapsack:
     def _filled(self, budget: float, floor: float, banned: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Takes the best loss for its saving each time, and notes each chance to finish in one step."""
         finished = []
-        while len(self.options) and self._merit(state, budget, floor)[0]:
+        while len(self.place_of) and self._merit(state, budget, floor)[0]:
             left, saved, lost = self._neighbours(state)
             useful = self._allowed(state) & ~banned & (saved > 1e-9)
             if (finishing := useful & (floor <= left) & (left <= budget)).any():

@@ -1,23 +1,24 @@
 """Every change that the moves offer, and what each does to the model's cost."""
 
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import nn
 
 from ..forward.inputs import Inputs
 from ..moves import MOVES
-from ..moves.base import Effect, Move
-from ..saved.records import Cut
+from ..moves.move import Effect, Move
+from ..runs.records import Cut
 from ..structure.discovery import analyse
-from ..structure.graph import Graph, Op
+from ..structure.graph import Op
 from ..structure.layers import Layer
+from .costs import Costs
+from .protection import is_protected
 
 _LEAST_SAVING = 0.001  # Of the model's cost. A place that cannot save this much is not worth pricing.
-_LEAST_BESIDE_LAYERS = 0.1  # The share of a model's time that goes to all but its layers.
-_MACS_PER_VALUE = 32  # About as slow as passing once over a value.
 
 
 class Place(NamedTuple):
@@ -30,27 +31,28 @@ class Option(NamedTuple):
     level: int
 
 
-class Costs(NamedTuple):
-    of_ops: np.ndarray  # As shares of the whole.
-    of_layer: Callable[[Layer], float]  # On any scale.
-    counts_weights: bool = False
-
-
 def moves_on(model: nn.Module, example: Inputs, names: Iterable[str]) -> dict[str, Move]:
     structure = analyse(model, example)
     return {name: MOVES[name](model, example, structure) for name in names}
 
 
-def open_effects(moves: Mapping[str, Move], is_kept: Callable[[str], bool]) -> dict[Option, Effect]:
-    """Of every option that can be taken, and that changes no unit or layer that is to be kept."""
+def open_effects(moves: Mapping[str, Move], keep: Sequence[str]) -> dict[Option, Effect]:
+    """The effect of every option that can be taken, and that leaves alone what the patterns protect."""
     structure, effects = next(iter(moves.values())).structure, {}
-    kept = {op for op in structure.graph.ops if is_kept(op.module)}
-    kept |= {op for name, branch in structure.branches.items() if is_kept(name) for op in branch.ops}
+    units = {
+        op for name, branch in structure.branches.items() if is_protected(name, keep) for op in branch.ops
+    }
+    # A pattern for units, such as *.0, does not also hold back each unit with a layer of that name in it.
+    of_layers = [each for each in keep if not any(is_protected(name, [each]) for name in structure.branches)]
+    fixed, needed = (
+        units | {op for op in structure.graph.ops if is_protected(op.module, patterns)}
+        for patterns in (keep, of_layers)
+    )
     for move_name, move in moves.items():
         for name, reason in move.candidates().items():
-            for level in [] if reason or is_kept(name) else move.levels(name):
+            for level in [] if reason or is_protected(name, keep) else move.levels(name):
                 effect = move.effect(name, level)
-                if not kept & (_reshaped(effect, move.layers) | {op for op in effect if effect[op] == 0}):
+                if not fixed & _reshaped(effect, move.layers) and all(effect.get(op) != 0 for op in needed):
                     effects[Option(Place(move_name, name), level)] = effect
     return effects
 
@@ -71,29 +73,13 @@ def shapes_in(layers: Mapping[Op, Layer], effects: Mapping[Option, Effect]) -> l
     return list(dict.fromkeys(layer for each in shapes.values() for layer in each))
 
 
-def counted_costs(graph: Graph, kind: str) -> Costs:
-    """In `macs` or `params`."""
-    params = [sum(graph.sizes[name] / graph.uses[name] for name in op.parameters) for op in graph.ops]
-    counts = np.array([op.macs for op in graph.ops] if kind == "macs" else params)
-    return Costs(counts / max(1, getattr(graph, kind)), lambda layer: getattr(layer, kind), kind == "params")
-
-
-def timed_costs(
-    graph: Graph, layers: Mapping[Op, Layer], ms: Mapping[Layer, float], whole_ms: float
-) -> Costs:
-    """The time that the layers leave unexplained is spread over the other operations by their size."""
-    own = np.array([ms[layers[op]] if op in layers else 0.0 for op in graph.ops])
-    sizes = np.array([math.prod(op.shape) + op.macs / _MACS_PER_VALUE for op in graph.ops])
-    sizes *= [op.from_input and op not in layers for op in graph.ops]
-    beside = max(whole_ms - own.sum(), _LEAST_BESIDE_LAYERS * own.sum())
-    costs = own + beside * sizes / sizes.sum()
-    return Costs(costs / costs.sum(), lambda layer: max(ms[layer], 1e-4))
-
-
 class Menu:
     """The options that are worth having. A set of them leaves each operation the product of their factors."""
 
-    def __init__(self, moves: Mapping[str, Move], effects: Mapping[Option, Effect], costs: Costs) -> None:
+    def __init__(
+        self, moves: Mapping[str, Move], effects: Mapping[Option, Effect], costs: Costs, every: bool = False
+    ) -> None:
+        """With `every`, options that save next to nothing stay too."""
         self.moves, self.costs = moves, costs.of_ops
         self.factors: dict[Option, np.ndarray] = {}
         self.splits: set[Place] = set()  # Those that put two layers for one.
@@ -109,35 +95,46 @@ class Menu:
                     self.splits.add(option.place)
             self.reshaped[option.place] = _reshaped(effect, layers)
             counts = moves[option.place.move].changes_weights or not costs.counts_weights
-            if counts and self.costs @ (1 - factors) > 0:
+            if every or (counts and self.costs @ (1 - factors) > 0):
                 self.factors[option] = factors
-        worthy = {option.place for option in self.factors if self.saving(option) >= _LEAST_SAVING}
-        self.factors = {option: each for option, each in self.factors.items() if option.place in worthy}
+        worthy = {option.place for option in self.factors if every or self.saving(option) >= _LEAST_SAVING}
+        self.options = [option for option in self.factors if option.place in worthy]
         self.places: dict[Place, list[int]] = {}  # Each with its levels, from most to least.
-        for place, level in self.factors:
+        for place, level in self.options:
             self.places.setdefault(place, []).append(level)
+
+    @cached_property
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The costs as `choose_cut` takes them, less the target."""
+        places, count = list(self.places), len(self.places)
+        return {
+            "operations": self.costs,
+            "factors": np.reshape([self.factors[each] for each in self.options], (-1, len(self.costs))),
+            "places": np.array([places.index(each.place) for each in self.options], dtype=np.int64),
+            "clashes": np.array([self._clash(*pair) for pair in product(places, places)], bool).reshape(
+                count, count
+            ),
+        }
 
     def saving(self, option: Option) -> float:
         return float(self.costs @ (1 - self.factors[option]))
 
-    def share_left(self, options: Iterable[Option]) -> float:
-        left = math.prod((self.factors[each] for each in options), start=np.ones(len(self.costs)))
-        return 1 - float(self.costs @ (1 - left))
+    def share_left(self, rows: Iterable[int]) -> float:
+        return 1 - float(self.costs @ (1 - self.arrays["factors"][list(rows)].prod(0)))
 
-    def clash(self, first: Place, second: Place) -> bool:
-        """Rivals clash. So does a factored layer: its price holds only for its present channels."""
-        are_rivals = first.move == second.move and self.moves[first.move].is_one_choice
-        shared = self.reshaped[first] & self.reshaped[second]
-        return first != second and (are_rivals or bool(shared and {first, second} & self.splits))
-
-    def cuts(self, options: Sequence[Option]) -> list[Cut]:
-        chosen = [each for each in self.factors if each in options]
-        changes = {
-            name: {
-                place.name: self.moves[name].change(place.name, level)
-                for place, level in chosen
-                if place.move == name
-            }
-            for name in MOVES
-        }
+    def cuts(self, rows: Iterable[int]) -> list[Cut]:
+        """The plan for the options at these positions."""
+        changes: dict[str, dict[str, Any]] = {name: {} for name in MOVES}
+        # Those that interact keep their order. Others go forward, as one's repair may reach the next.
+        for row in sorted(
+            rows, key=lambda row: 0 if self.moves[self.options[row].place.move].interacts else row
+        ):
+            (move, name), level = self.options[row]
+            changes[move][name] = self.moves[move].change(name, level)
         return [Cut(name, each) for name, each in changes.items() if each]
+
+    def _clash(self, first: Place, second: Place) -> bool:
+        """Rivals clash. So does a factored layer: its price holds only for its present channels."""
+        own, other = (self.moves[each.move].rivalry for each in (first, second))
+        shared = self.reshaped[first] & self.reshaped[second]
+        return first != second and bool((own and own == other) or (shared and {first, second} & self.splits))

@@ -1,27 +1,16 @@
 """What each option loses, in the estimator's measure of information about the label."""
 
-import math
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from ..forward.inputs import Inputs, chunks, first_tensor
-from ..forward.modes import batch_statistics, head_inputs, measuring
-from ..forward.outputs import output_for
-from ..forward.tokens import by_length, mask_of, pooled
-from ..moves.base import Move, Trial
-from ..structure.segments import split_into_segments
-from . import Estimator
 from .options import Menu, Option, Place
-from .scoring import NonFiniteError
 
-_CHUNK = 50  # Enough for BatchNorm's statistics.
-_TEXT_CHUNK = 24  # Fewer are closer in length.
-_MOST_DISTORTION = 5.0
+# Gives the rows of `Trials` for the second options, on the model as the first ones leave it.
+Measure = Callable[[Sequence[Option], Sequence[Option]], np.ndarray]
+
 _OWN_WEIGHT = 0.5  # Of a trial's own information loss, beside what its distortion predicts.
+_SHORTLIST = 6
 
 
 def trial_options(menu: Menu) -> list[Option]:
@@ -33,110 +22,81 @@ def trial_options(menu: Menu) -> list[Option]:
     return options
 
 
-class Trials:
-    """Runs a sample through the model with one option at a time. The moves must share one model."""
+def price(menu: Menu, measure: Measure, choose: Callable[[np.ndarray], list[int]]) -> np.ndarray:
+    """Return the losses as `[rounds, options]`. `choose` gives the cut for such losses, cheapest first.
 
-    def __init__(
-        self, moves: Mapping[str, Move], sample: tuple[Inputs, Tensor], estimator: Estimator
-    ) -> None:
-        first, (inputs, self.labels) = next(iter(moves.values())), by_length(*sample)
-        self.moves, self.estimator, self.model, self.head = (
-            moves,
-            estimator,
-            first.model,
-            first.structure.graph.head,
-        )
-        count = len(first_tensor(inputs))
-        most = _CHUNK if mask_of(inputs) is None else _TEXT_CHUNK
-        self.chunks = chunks(inputs, math.ceil(count / math.ceil(count / most)))
-        self.segments = split_into_segments(self.model, first.structure, first.example)
-        self.states, self.reached = [self.segments.start(each) for each in self.chunks], 0
-        self.whole = self._features(None)
-        self.information = estimator(self.whole, self.labels)
-
-    def position(self, option: Option) -> int:
-        """The first step that the option changes. Tried in this order, the steps before it run only once."""
-        move, name = self.moves[option.place.move], option.place.name
-        return self.segments.step_of(min(move.touched(name), key=lambda op: op.index).module)
-
-    def __call__(self, option: Option) -> np.ndarray:
-        """The information lost at the head, and how distorted the head's input is."""
-        features = self._features(option)
-        if not features.isfinite().all():
-            return np.array([self.information, _MOST_DISTORTION])
-        return np.array(
-            [self.information - self.estimator(features, self.labels), distortion(features, self.whole)]
-        )
-
-    def _features(self, option: Option | None) -> Tensor:
-        with measuring(self.model), batch_statistics(self.model):
-            self._advance(self.position(option) if option else 0)
-        change = self.moves[option.place.move].tried(option.place.name, option.level) if option else None
-        with (
-            change or nullcontext(Trial(self.model)) as trial,
-            measuring(trial.model),
-            batch_statistics(trial.model),
-            head_inputs(trial.model, self.head) as seen,
-        ):
-            if trial.model is self.model:
-                outputs = [self.segments.finish(state, self.reached) for state in self.states]
-            else:
-                outputs = [output_for(trial.model, each) for each in self.chunks]
-        parts = zip(seen if len(seen) == len(outputs) else outputs, map(mask_of, self.chunks), strict=True)
-        features = torch.cat([pooled(*each) for each in parts]).reshape(len(self.labels), -1)
-        features[:, sorted(trial.unread)] = 0
-        if option is None and not features.isfinite().all():
-            raise NonFiniteError("The model puts out NaN or infinite values.")
-        return features
-
-    def _advance(self, step: int) -> None:
-        if step < self.reached:
-            self.states, self.reached = [self.segments.start(each) for each in self.chunks], 0
-        for index in range(self.reached, step):
-            for state in self.states:
-                self.segments.advance(state, index)
-        self.reached = step
-
-
-def distortion(changed: Tensor, whole: Tensor) -> float:
-    """`−log ρ²` between two sets of features. A shift or a scale is free, and independent noises add up."""
-    first, second = ((each - each.mean(0)).double().flatten() for each in (changed, whole))
-    cosine = float(torch.cosine_similarity(first, second, 0, 1e-30))
-    return -math.log(min(1, max(max(cosine, 0) ** 2, math.exp(-_MOST_DISTORTION))))
-
-
-def prices(menu: Menu, tried: Sequence[Option], results: np.ndarray) -> dict[Option, float]:
-    """From the rows that `Trials` gave, a loss for every option.
-
-    One trial's information loss is noisy, and misses what the model knows beyond the sample. So it is
-    blended with the trial's distortion, at the rate at which distortion costs information in all trials.
+    Every place is tried on the model as it is. Where a cut takes several options that interact, each is then
+    priced again with the cheaper ones taken. One more changes the others' losses little, so only those
+    that look best are tried again, until the best of all has a fresh price.
     """
-    lost, distorted = results[:, 0], results[:, 1].clip(min=1e-9)
-    rate = max(lost.sum(), 0) / distorted.sum() or 1.0
-    expected = rate * distorted
-    blended = _OWN_WEIGHT * lost.clip(0, 3 * expected) + (1 - _OWN_WEIGHT) * expected
-    blended *= [menu.moves[option.place.move].lasting_loss for option in tried]
-    losses = dict(zip(tried, blended.tolist(), strict=True))
-    for (place, level), loss in list(losses.items()):
-        if errors := _errors(menu, place):
-            losses |= {
-                Option(place, each): loss * errors[each] / errors[level] for each in menu.places[place]
-            }
+    tried = trial_options(menu)
+    results = measure([], tried)
+    lost, distorted = results.sum(0)
+    rates = np.where(lost > 0, lost / distorted.clip(min=1e-9), 1.0)
+    losses = np.zeros((results.shape[2] - 1, len(menu.options)))
+
+    def note(options: Sequence[Option], results: np.ndarray) -> None:
+        for (place, level), result in zip(options, results, strict=True):
+            rounds = _jackknifed(_blended(result, rates)) * menu.moves[place.move].lasting_loss
+            errors = _errors(menu, place) or {level: 1.0}
+            for each, error in errors.items():
+                losses[:, menu.options.index(Option(place, each))] = rounds * error / errors[level]
+
+    note(tried, results)
+    interacting = [row for row, each in enumerate(menu.options) if menu.moves[each.place.move].interacts]
+    taken, stale = list[int](), list[int]()
+    while pending := [row for row in choose(losses) if row in interacting and row not in taken]:
+        if pending[0] not in stale:
+            taken.append(pending[0])
+            stale = [row for row in interacting if row not in taken]
+            continue
+        stale.sort(
+            key=lambda row: (
+                row != pending[0],
+                losses[:, row].mean() / max(menu.saving(menu.options[row]), 1e-12),
+            )
+        )
+        shortlist, stale = [menu.options[row] for row in stale[:_SHORTLIST]], stale[_SHORTLIST:]
+        note(shortlist, measure([menu.options[row] for row in taken], shortlist))
     return losses
 
 
-def channel_scores(menu: Menu, losses: Mapping[Option, float]) -> dict[str, np.ndarray]:
+def _blended(result: np.ndarray, rates: np.ndarray) -> np.ndarray:
+    """One trial's information loss is noisy, and misses what the model knows beyond the sample.
+
+    So it is blended with the trial's distortion, at the rate at which that costs information in all trials.
+    """
+    expected = rates * result[1].clip(min=1e-9)
+    return _OWN_WEIGHT * result[0].clip(0, 3 * expected) + (1 - _OWN_WEIGHT) * expected
+
+
+def _jackknifed(values: np.ndarray) -> np.ndarray:
+    """From a value on all samples, and then less each round, to Tukey's pseudo-value for each round.
+
+    They are centred on the first, since an estimator is far steadier on all samples than on one round's few.
+    """
+    whole, without = values[0], values[1:]
+    return whole + (len(without) - 1) * (without.mean() - without)
+
+
+def channel_scores(menu: Menu, losses: np.ndarray) -> dict[str, np.ndarray]:
     """For each place that is made of parts, the loss once a part and all that score less are gone."""
-    scores = {}
+    scores, means = {}, dict(zip(menu.options, losses.T, strict=True))
     for place, levels in menu.places.items():
         if (parts := menu.moves[place.move].parts(place.name)) is not None:
-            scores[place.name] = parts * losses[Option(place, levels[-1])] / _errors(menu, place)[levels[-1]]
+            scores[place.name] = (
+                parts * means[Option(place, levels[-1])].mean() / _errors(menu, place)[levels[-1]]
+            )
     return scores
 
 
 def _errors(menu: Menu, place: Place) -> dict[int, float]:
+    """Of the levels on the menu; empty if the move cannot work them out."""
     move = menu.moves[place.move]
     if (errors := move.errors(place.name)) is None:
         return {}
     # Dead channels have no error at all, and would leave nothing to scale by.
-    return dict(zip(move.levels(place.name), (errors + 1e-6 * errors.max() + 1e-30).tolist(), strict=True))
+    by_level = dict(
+        zip(move.levels(place.name), (errors + 1e-6 * errors.max() + 1e-30).tolist(), strict=True)
+    )
+    return {level: by_level[level] for level in menu.places[place]}

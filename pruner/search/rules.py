@@ -7,15 +7,15 @@ import numpy as np
 Rule = Callable[[np.ndarray, int, np.random.Generator], list[int]]
 
 
-def lowest_scores(scores: np.ndarray, count: int, _chance: np.random.Generator) -> list[int]:
+def lowest_scores(scores: np.ndarray, count: int, _rng: np.random.Generator) -> list[int]:
     return np.argsort(scores, kind="stable")[:count].tolist()
 
 
-def at_random(scores: np.ndarray, count: int, chance: np.random.Generator) -> list[int]:
-    return chance.permutation(len(scores))[:count].tolist()
+def at_random(scores: np.ndarray, count: int, rng: np.random.Generator) -> list[int]:
+    return rng.permutation(len(scores))[:count].tolist()
 
 
-def all_but_one_per_cluster(scores: np.ndarray, count: int, _chance: np.random.Generator) -> list[int]:
+def all_but_one_per_cluster(scores: np.ndarray, count: int, _rng: np.random.Generator) -> list[int]:
     """Cluster the scores, and keep the unit nearest the input in each cluster."""
     kept = {int(cluster.min()) for cluster in optimal_clusters(scores, len(scores) - count)}
     return [position for position in range(len(scores)) if position not in kept]

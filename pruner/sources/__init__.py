@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from ..errors import InputError, suggestion
-from .base import Built, Request
 from .cifar import BUILT_IN
 from .code import from_code
 from .hubs import from_timm, from_torchvision, torchvision_names
 from .hugging_face import from_hugging_face
+from .request import Built, Request
 
 HUBS: dict[str, Callable[[str, Request], Built]] = {"timm": from_timm, "hf": from_hugging_face}
 

@@ -10,7 +10,7 @@ from types import ModuleType
 from torch import nn
 
 from ..errors import InputError, first_line, suggestion
-from .base import Built, Request
+from .request import Built, Request
 
 
 def from_code(source: str, request: Request) -> Built:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..forward.tokens import MASK, mask_of, pooled
+from ..forward.padding import MASK, mask_of, pooled
 
 POOLINGS = ("mean", "cls", "max", "mean_sqrt_len_tokens")
 

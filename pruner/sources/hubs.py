@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..errors import InputError, import_extra, suggestion
-from ..saved.records import Resize
-from .base import Built, Request, fetching
+from ..runs.records import Resize
+from .request import Built, Request, fetching
 
 _SET_BY_WEIGHTS = ("image_size", "transform_input", "aux_logits")  # Arguments of torchvision's builders.
 

@@ -10,13 +10,13 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError, import_extra
-from ..saved.records import Output
-from .base import Built, Request, fetching
+from ..runs.records import Output
 from .embedding import POOLINGS, Embedder
 from .hubs import timm_preprocessing
 from .processors import preprocessing_of
+from .request import Built, Request, fetching
 
-_FORM_KEY = "_infoprune"  # In the stored config. Format 1 has none, and knew only image classifiers.
+_FORM_KEY = "_infoprune"  # In the stored config. Without it, the model is an image classifier.
 _POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}  # In older configs.
 _NO_LIMIT = 100_000  # A tokenizer that knows of none says 1e30.
 

@@ -14,7 +14,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..saved.records import Preprocessing, Resize
+from ..runs.records import Preprocessing, Resize
 from .resizing import hub_resized
 
 _PROBE_SIZES = ((203, 331), (310, 249))

@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from ..saved.records import Preprocessing, Resize
+from ..runs.records import Preprocessing, Resize
 
 _LONGEST_RATIO = 32  # A thinner image loses its ends first, or it would be blown up whole.
 

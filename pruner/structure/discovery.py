@@ -9,14 +9,14 @@ from ..forward.inputs import Inputs
 from .branches import Branch, Site, Spill, Structure
 from .channels import UnsliceableError, readers_of
 from .graph import Call, Graph, Op, ancestors, record_graph
-from .naming import has_first_rules, named_afresh, recalled
+from .naming import has_minimal_units, named_afresh, recalled
 from .placeholders import NoChannels
 
 
 def analyse(model: nn.Module, example: Inputs) -> Structure:
     graph = record_graph(model, example)
     live = ancestors(graph.output)
-    spilling = not has_first_rules(model)
+    spilling = not has_minimal_units(model)
     found: dict[Op, Branch] = {}
     for op in graph.ops:
         if op in live and op.is_addition and (branch := _residual_branch(graph, op, live, spilling)):
@@ -30,7 +30,7 @@ def analyse(model: nn.Module, example: Inputs) -> Structure:
     if named is None:
         named = named_afresh(graph, _without_nested(branches))
         _mark_dependent(graph, [branch for branch in named.values() if not branch.is_dense])
-    return Structure(graph, named, drops_jointly_dead=not has_first_rules(model))
+    return Structure(graph, named, drops_jointly_dead=not has_minimal_units(model))
 
 
 def _residual_branch(graph: Graph, addition: Op, live: set[Op], spilling: bool) -> Branch | None:

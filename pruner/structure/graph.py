@@ -1,7 +1,6 @@
 """The dataflow graph of one real forward pass."""
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -17,7 +16,7 @@ from ..errors import InputError, first_line, raise_if_out_of_memory
 from ..forward.inputs import Inputs, call, map_tensors, tensors_in
 from ..forward.logits import SQUASHES
 from ..forward.modes import measuring
-from ..forward.outputs import main_output
+from ..forward.outputs import Outputs, is_by_position, joined, selected_output, selected_part
 from .macs import MacCounter
 
 _ADDITIONS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
@@ -95,6 +94,7 @@ class Graph:
     output: Op
     calls: Counter[str]  # How often each module ran.
     sizes: dict[str, int]  # The number of values in each parameter.
+    later_outputs: list[Op] = field(default_factory=list)  # If `output` counts only for coming first.
 
     @property
     def macs(self) -> int:
@@ -116,9 +116,14 @@ class Graph:
         return (1, 2) if math.prod(self.output.shape) == 1 else self.output.shape
 
     @cached_property
+    def ending(self) -> set[str]:
+        """The names of the operations that follow the last layer."""
+        return {op.name for op in ancestors(self.output, lambda op, _: op.macs > 0)}
+
+    @property
     def squashed(self) -> bool:
         """Whether a softmax or the like follows the last layer."""
-        return any(op.name in {*SQUASHES, "exp"} for op in ancestors(self.output, lambda op, _: op.macs > 0))
+        return bool(self.ending & {*SQUASHES, "exp"})
 
     @cached_property
     def uses(self) -> Counter[str]:
@@ -173,22 +178,33 @@ def record_graph(model: nn.Module, example: Inputs) -> Graph:
             raise_if_out_of_memory(error)
             shape = "×".join(map(str, given[0].shape[1:]))
             raise InputError(f"The model fails on an input of {shape} ({first_line(error)}).") from error
-    graph = recorder.graph(main_output(output))
-    _warn_of_deeper_output(graph, [recorder.producers.get(id(each)) for each in tensors_in(output)])
+    graph = recorder.graph(selected_output(model, output))
+    if is_by_position(output) and selected_part(model) is None:
+        floats = (each for each in tensors_in(output) if each.is_floating_point() and each.ndim)
+        graph.later_outputs = [
+            recorder.producers[id(each)] for each in floats if id(each) in recorder.producers
+        ][1:]
     return graph
 
 
-def _warn_of_deeper_output(graph: Graph, outputs: list[Op | None]) -> None:
-    def macs(output: Op) -> int:
-        return sum(op.macs for op in ancestors(output))
+def check_main_output(graph: Graph) -> None:
+    """Refuse a tuple whose first tensor may be features, or a side head.
 
-    alike = [op for op in outputs if op and op is not graph.output and op.shape == graph.output.shape]
-    if any(macs(op) > 1.1 * macs(graph.output) for op in alike):
-        warnings.warn(
-            "Another of the model's outputs has the same shape as the one that is used, and comes from more "
-            "of the model. If that is the main one, return it first, or name it logits.",
-            stacklevel=1,
-        )
+    It is the main one if each other is made by its layers, or is a map, or a head on less of the model.
+    """
+
+    def layers(output: Op) -> set[Op]:
+        return {op for op in ancestors(output) if op.macs}
+
+    own, shape = layers(graph.output), graph.output.shape
+    for other in graph.later_outputs:
+        is_shallow = other.shape == shape and len(own - layers(other)) > len(layers(other) - own)
+        if not (layers(other) <= own or is_shallow or len(other.shape) > max(2, len(shape))):
+            shapes = ", ".join(str(list(each.shape[1:])) for each in (graph.output, *graph.later_outputs))
+            raise InputError(
+                f"The model returns several tensors ({shapes} for a sample), and the first may not be its "
+                "main output. Give that one's number with --main-output, or return it alone or named logits."
+            )
 
 
 class _Recorder(TorchFunctionMode):
@@ -249,12 +265,19 @@ class _Recorder(TorchFunctionMode):
         # Writing into a view also writes into the tensor that it is a view of.
         yield from (tensor._base for tensor in changed if tensor._base is not None)
 
-    def graph(self, logits: Tensor) -> Graph:
+    def graph(self, output: Tensor | Outputs) -> Graph:
         for op, tensor, version in self.results:
             op.overwritten |= _version(tensor) != version
-        if id(logits) not in self.producers:
+        if any(id(each) not in self.producers for each in tensors_in(output)):
             raise InputError("The model's output is not computed from its input by torch operations.")
-        return Graph(self.ops, self.producers[id(logits)], self.calls, self.sizes)
+        ends = [self.producers[id(each)] for each in tensors_in(output)]
+        if len(ends) > 1:  # One last operation reads them all, and so keeps every head alive.
+            self.ops.append(
+                Op(len(self.ops), "outputs", ends, tuple(joined(output).shape), (), from_input=True)
+            )
+            for each in ends:
+                each.consumers.append(self.ops[-1])
+        return Graph(self.ops, self.ops[-1] if len(ends) > 1 else ends[0], self.calls, self.sizes)
 
 
 def _version(tensor: Tensor) -> int:

@@ -10,7 +10,7 @@ from .branches import Branch, Site
 from .graph import Graph
 
 _MEMORY = "_infoprune_units"
-_FIRST_RULES = "_infoprune_first_rules"
+_MINIMAL = "_infoprune_minimal_units"
 
 
 class _Remembered(NamedTuple):
@@ -20,16 +20,16 @@ class _Remembered(NamedTuple):
     reason: str | None
 
 
-def keep_first_rules(model: nn.Module) -> None:
-    """Have this model, and its copies, analysed and cut as for run folders of format 1.
+def keep_units_minimal(model: nn.Module) -> None:
+    """In this model and its copies, a unit is only what its own sum alone reads.
 
-    Those knew no spills and kept layers that are only jointly dead, so their names and weights differ.
+    So it has no spills, and layers that several removed units shared stay.
     """
-    setattr(model, _FIRST_RULES, True)
+    setattr(model, _MINIMAL, True)
 
 
-def has_first_rules(model: nn.Module) -> bool:
-    return hasattr(model, _FIRST_RULES)
+def has_minimal_units(model: nn.Module) -> bool:
+    return hasattr(model, _MINIMAL)
 
 
 def remember(model: nn.Module, survivors: Iterable[Branch], renamed: Mapping[str, set[str]]) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import nn
 
-from ..forward.inputs import map_nested
 from .arguments import Assumed, check_arguments
 
 MODULE, ARGS, KWARGS = range(3)  # The slots that are filled before the first step.
@@ -114,3 +113,21 @@ def slots_in(template: Any) -> set[int]:
     slots: set[int] = set()
     map_nested(lambda leaf: slots.add(leaf.slot) if type(leaf) is Ref else leaf, template)
     return slots
+
+
+def map_nested(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply `function` to the leaves of a step's arguments.
+
+    pytree sees into neither slices nor a user's own dicts, and would slow every pass of a pruned block.
+    """
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([map_nested(function, item) for item in value])
+    if isinstance(value, dict):
+        items = {key: map_nested(function, item) for key, item in value.items()}
+        return items if kind is dict else kind(**items)
+    if kind is slice:
+        return slice(*map_nested(function, (value.start, value.stop, value.step)))
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return kind(*map_nested(function, tuple(value)))
+    return function(value)

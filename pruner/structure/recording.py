@@ -17,10 +17,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import raise_if_out_of_memory
-from ..forward.inputs import cloned, map_nested, tensors_in
+from ..forward.inputs import cloned, tensors_in
 from .arguments import absent, assumed_of, optional_argument
 from .graph import function_name, merge_operands
-from .program import ARGS, KWARGS, MODULE, Child, Method, Program, Ref, Step
+from .program import ARGS, KWARGS, MODULE, Child, Method, Program, Ref, Step, map_nested
 
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}
 _READS_VALUES |= {"allclose", "is_nonzero", "__array__", "__contains__"}

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import raise_if_out_of_memory
-from ..forward.inputs import Inputs, arguments, cloned, in_layout, rows, varied_pair
+from ..forward.inputs import Inputs, arguments, in_layout, rows, varied_pair
 from ..forward.modes import measuring
-from ..forward.outputs import agree, main_output, output_for
+from ..forward.outputs import agree, joined, output_for, selected_output
 from .branches import Branch, Structure
-from .program import ARGS, KWARGS, MODULE, Child, Program, Ref, Step, Values, fill, slots_in
+from .program import ARGS, KWARGS, MODULE, Child, Program, Ref, Step, Values, fill, map_nested, slots_in
 from .recording import record_program
 
 
@@ -44,10 +44,10 @@ class Segments:
 
     def finish(self, state: Values, index: int) -> Tensor:
         """The logits, from running steps `index` onwards on a copy of `state`."""
-        state = cloned(state)
+        state = map_nested(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, state)
         for later in range(index, len(self)):
             self.advance(state, later)
-        return main_output(fill(self.program.output, state))
+        return joined(selected_output(self.model, fill(self.program.output, state)))
 
 
 def split_into_segments(model: nn.Module, structure: Structure, example: Inputs) -> Segments:

@@ -5,22 +5,22 @@ from pathlib import Path
 
 import torch
 
+from infoprune.backends import BACKENDS
+from infoprune.backends.clock import Clock, Served
 from infoprune.errors import InputError, suggestion
 from infoprune.forward.inputs import example_of
 from infoprune.forward.resizing import input_size, shares_seen
-from infoprune.runtimes import FORMATS, RUNTIMES
-from infoprune.runtimes.timing import Clock, Served
-from infoprune.saved.files import RunFiles
-from infoprune.saved.loading import chosen_result, load_unwrapped
-from infoprune.saved.records import Signature
-from infoprune.saved.tokenizers import standalone_tokenizer
+from infoprune.runs.loading import chosen_result, load_unwrapped
+from infoprune.runs.reader import RunFiles
+from infoprune.runs.records import Signature
+from infoprune.runs.tokenizers import standalone_tokenizer
 
 from ..config.parsing import make_config
 from ..console import warn
 from ..data.images.preprocessing import taken_by
-from ..export.files import export
-from ..export.hugging_face import check_exportable, export_folder
-from ..setup.model import own_architecture
+from ..export.hf_folder import check_exportable, export_folder
+from ..export.model_file import checked_export
+from ..model.starting import own_architecture
 from ..store.atomic import write_atomically
 
 _SAME_SPEED = 1.15
@@ -32,30 +32,33 @@ def main(arguments: Namespace) -> None:
     form = arguments.format or path.suffix.lstrip(".")
     if form == "hf":
         return _export_folder(files, arguments.stage, path)
-    if form not in FORMATS:
-        raise InputError(
-            f"--format must be {', '.join(FORMATS)} or hf, not {form!r}.{suggestion(form, FORMATS)}"
-        )
+    if form not in BACKENDS or BACKENDS[form].suffix != form:
+        forms = [name for name in BACKENDS if BACKENDS[name].suffix == name]
+        raise InputError(f"--format must be {', '.join(forms)} or hf, not {form!r}.{suggestion(form, forms)}")
     if path.is_dir():
         raise InputError(f"--to {path} is a folder. Name a file, such as {path / f'model.{form}'}.")
     if path.exists() and path.suffix != f".{form}":
         raise InputError(f"{path} exists and is no .{form} file, so it is not overwritten.")
     given = make_config(arguments.settings)
-    run, runtime = files.run(), RUNTIMES[form]
-    architecture = own_architecture(given.architecture, run.architecture) if given.architecture else None
+    run, runtime = files.run(), BACKENDS[form]()
+    architecture = (
+        own_architecture(given.source.architecture, run.architecture) if given.source.architecture else None
+    )
     result = chosen_result(files, arguments.stage)
     pruned, original = (
         load_unwrapped(files, each, architecture) for each in (result, chosen_result(files, 0))
     )
     preprocessing = taken_by(pruned, run.preprocessing)
-    if result.int8 and form == "onnx":
-        content, note = files.read(result.stage, "model.onnx"), "it is the int8 file that the run measured"
-        write_atomically(path, content)
+    if result.int8 and result.file == f"model.{form}":
+        content, note = files.read(result.stage, result.file), "it is the int8 file that the run measured"
     else:
         if result.int8:
-            warn(f"A {form} file holds the float model. For the int8 one, export to an .onnx file.")
-        error, content = export(pruned, run, form, path, result.shift is not None)
+            warn(
+                f"A {form} file holds the float model. For the int8 one, export to a name like {result.file}."
+            )
+        content, error = checked_export(pruned, run, runtime, fold=not result.shift)
         note = f"its output is within {error:.1e} of PyTorch's"
+    write_atomically(path, content)
     print(f"Wrote {path} ({len(content) / 1e6:.1f} MB); {note}.")
     if size := input_size(pruned):
         seen = shares_seen(pruned)[0]
@@ -63,13 +66,9 @@ def main(arguments: Namespace) -> None:
         print(f"It takes images of {'×'.join(map(str, size))}{part}, as its metadata says.")
     if isinstance(preprocessing, Signature) and run.noun == "texts":
         _write_tokenizer(files, preprocessing, path.with_suffix(".tokenizer.json"))
-    clock = Clock(
-        form, run.config["latency_batch"], given.latency_threads or run.config.get("latency_threads")
-    )
-    start = clock.serve(original, example_of(run.preprocessing))
-    timing = clock.time_served(
-        [start, Served(content, clock.batch_like(example_of(preprocessing)))], seconds=1
-    )
+    threads = given.serving.latency_threads or run.config.get("latency_threads")
+    clock = Clock(original, example_of(run.preprocessing), form, run.config["latency_batch"], threads)
+    timing = clock.against_start(Served(content, clock.batch_like(example_of(preprocessing))))
     (before, after), (low, high) = timing.ms, timing.interval
     print(
         f"In {runtime.title} on this CPU, a batch of {clock.batch} takes {after:.2f} ms against "
@@ -94,7 +93,7 @@ def _export_folder(files: RunFiles, stage: int | None, folder: Path) -> None:
     check_exportable(files.run(), folder)
     result = chosen_result(files, stage)
     if result.int8:
-        warn("An hf folder holds the float model. For the int8 one, export to an .onnx file.")
+        warn(f"An hf folder holds the float model. For the int8 one, export to a name like {result.file}.")
     error, has_own_code = export_folder(load_unwrapped(files, result, None), files, folder)
     print(f"Wrote {folder}; its output is within {error:.1e} of the run's model.")
     print(

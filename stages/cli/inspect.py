@@ -4,19 +4,19 @@ import csv
 import json
 import sys
 from argparse import Namespace
-from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
+from pydantic_core import to_jsonable_python
 
 from infoprune.errors import InputError, first_line
-from infoprune.saved.records import Price
+from infoprune.runs.records import Price
+from infoprune.search.protection import is_protected
 from infoprune.search.rules import RULES
 
-from ..config.forms import is_protected
 from ..console import as_text, count, figure, table
-from ..report.comparison import as_json, as_table, compared
-from ..report.moves import CHANNEL_COLUMNS, PRICE_COLUMNS, channel_cells, price_cells, priced_stages
+from ..report.comparison import as_table, compared
+from ..report.losses import CHANNEL_COLUMNS, PRICE_COLUMNS, channel_cells, price_cells, priced_stages
 from ..report.overview import Overview, describe, overview
 from ..report.scores import Row, score_rows, scored_stages
 from ..store.folder import RunFolder
@@ -33,7 +33,7 @@ def main(arguments: Namespace) -> None:
         raise InputError("--csv, --stage and --remove are for one run at a time.")
     else:
         comparison = compared([RunFolder(each) for each in arguments.folders])
-        print(json.dumps(as_json(comparison)) if arguments.json else as_table(comparison))
+        print(json.dumps(to_jsonable_python(comparison)) if arguments.json else as_table(comparison))
 
 
 def _show_one(path: Path, arguments: Namespace) -> None:
@@ -41,6 +41,13 @@ def _show_one(path: Path, arguments: Namespace) -> None:
     keep: list[str] = []
     stages: dict[int | None, list[Row]]
     priced: dict[int, tuple[list[Price], dict[str, np.ndarray]]] = {}
+    if (
+        path.name == "losses.npy" and RunFolder(path.resolve().parents[1]).exists()
+    ):  # Its columns are named there.
+        path, arguments.stage = (
+            path.resolve().parents[1],
+            int(path.resolve().parent.name.removeprefix("stage_")),
+        )
     if path.is_file():
         stages = {None: _bare_scores(path)}
     else:
@@ -64,21 +71,24 @@ def _show_one(path: Path, arguments: Namespace) -> None:
         searches = [
             {
                 "stage": stage,
-                "options": [asdict(each) for each in prices],
+                "options": to_jsonable_python(prices),
                 "channels": {name: each.tolist() for name, each in channels.items()},
             }
             for stage, (prices, channels) in priced.items()
         ]
-        print(json.dumps((asdict(view) if view else {}) | {"scores": tables, "prices": searches}))
+        print(json.dumps((to_jsonable_python(view) or {}) | {"prices": searches, "scores": tables}))
     elif arguments.csv:
         _print_csv(stages)
     else:
-        parts = [(f"Stage {stage}\n" if stage else "") + _unit_table(rows) for stage, rows in stages.items()]
+        parts = []
         for stage, (prices, channels) in priced.items():
-            parts.append(
-                f"Stage {stage}'s prices\n{table(PRICE_COLUMNS, price_cells(prices), left=(0, 1, 6))}"
-            )
+            cells = table(PRICE_COLUMNS, price_cells(prices), left=(0, 1, 7))
+            parts.append(f"Stage {stage}'s losses, which chose the cut\n{cells}")
             parts += [table(CHANNEL_COLUMNS, channel_cells(channels))] if channels else []
+        for number, rows in stages.items():
+            parts.append(
+                (f"Stage {number}'s scores of each unit's own output\n" if number else "") + _unit_table(rows)
+            )
         print("\n\n".join(parts + ([describe(view)] if view else [])))
 
 

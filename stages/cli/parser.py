@@ -8,7 +8,9 @@ from infoprune import __version__
 from infoprune.errors import InputError, suggestion
 
 from ..config.forms import FIELDS, flag
-from ..config.settings import GROUPS, DataSettings, ModelSettings
+from ..config.settings import COMPONENTS
+from ..data.config import DataConfig
+from ..model.config import ModelConfig
 
 _COMMANDS = {
     "run": "prune a model stage by stage; with no flags, a demo on digits",
@@ -61,17 +63,23 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     _add_settings(commands["predict"], ["architecture", "input_column"])
     for name in ("run", "plan", "resume"):
         commands[name].add_argument("--config", metavar="FILE.toml", help="settings, which flags override")
-        for group in GROUPS:
+        for group in COMPONENTS:
             names = [each for each in group.model_fields if (name, each) != ("resume", "out")]
             _add_settings(commands[name].add_argument_group(group.__doc__), names)
-    _add_settings(commands["units"], ModelSettings.model_fields)
-    measuring = ["seed", "device", "latency_batch", "runtime", "latency_threads", "loader_workers"]
-    _add_settings(commands["evaluate"], [*ModelSettings.model_fields, *DataSettings.model_fields, *measuring])
+    _add_settings(commands["units"], ModelConfig.model_fields)
+    measuring = ["seed", "device", "latency_batch", "runtime", "latency_threads"]
+    _add_settings(
+        commands["evaluate"], [*ModelConfig.model_fields, *DataConfig.model_fields, "task", *measuring]
+    )
     _add_settings(commands["export"], ["architecture", "latency_threads"])
     for name in ("evaluate", "inspect", "export", "predict"):
         commands[name].add_argument("--stage", type=int, metavar="N", help="that stage only")
     for name in ("plan", "units", "evaluate", "inspect", "predict"):
         commands[name].add_argument("--json", action="store_true", help="print only JSON")
+    commands["report"].add_argument(
+        "--samples", action="store_true", help="add texts or thumbnails whose answer changed, from the data"
+    )
+    _add_settings(commands["report"], ["data", "val", "test"])
     commands["inspect"].add_argument("--csv", action="store_true", help="print the unit tables as CSV")
     commands["inspect"].add_argument(
         "--remove", dest="preview", type=int, metavar="N", help="preview what ckmeans and rank would remove"

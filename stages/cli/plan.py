@@ -12,7 +12,6 @@ from ..config.parsing import make_config, overridden, read_toml
 from ..console import is_first_worker, table
 from ..pacing.outlook import Outlook
 from ..pacing.progress import in_words
-from ..report.verdict import clock_of
 from ..session import look_ahead
 from ..store.folder import RunFolder
 
@@ -30,7 +29,7 @@ def _in_words(found: Outlook) -> str:
     rows = [(f"{each.speedup:.2f}×", f"{each.loss:#.3g}", each.moves) for each in found.options]
     form = ", in int8" if run.config["quantize"] == "int8" else ""
     lines = [
-        f"Timed in {clock_of(run)}, at a batch of {run.config['latency_batch']}{form}:",
+        f"Timed in {run.clock}, at a batch of {run.config['latency_batch']}{form}:",
         table(("speed-up", "price", "moves"), rows, left=(2,))
         if rows
         else "No move makes this model faster.",
@@ -49,7 +48,7 @@ def _in_words(found: Outlook) -> str:
             "Stage 0 will train the model first, so the run may choose other moves for the same speed."
         )
     if found.int8_alone:
-        lines.append(f"int8 alone gives {found.int8_alone:.2f}× in ONNX Runtime: --remove 0 --quantize int8")
+        lines.append(f"int8 alone gives {found.int8_alone:.2f}× when served: --remove 0 --quantize int8")
     bound = "up to" if found.is_upper_bound else "about"
     lines.append(f"With these settings, the run would take {bound} {in_words(60 * found.minutes)} here.")
     lines.append(

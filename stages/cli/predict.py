@@ -9,21 +9,25 @@ from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 from infoprune.errors import InputError
-from infoprune.saved.files import RunFiles
+from infoprune.runs.reader import RunFiles
 
 from ..config.parsing import make_config
 from ..console import as_text, say
+from ..model.starting import own_architecture
 from ..serving.predictor import Predictor
-from ..setup.model import own_architecture
 
 
 def main(arguments: Namespace) -> int:
     given, files, out = make_config(arguments.settings), RunFiles(arguments.folder), sys.stdout
     faults: list[InputError] = []
     with redirect_stdout(sys.stderr):  # The user's model may print.
-        own = own_architecture(given.architecture, files.run().architecture) if given.architecture else None
+        own = (
+            own_architecture(given.source.architecture, files.run().architecture)
+            if given.source.architecture
+            else None
+        )
         predictor = Predictor(files, arguments.stage, own)
-        rows = _rows(predictor, arguments.inputs, given.input_column, faults)
+        rows = _rows(predictor, arguments.inputs, given.dataset.input_column, faults)
         if arguments.json:
             print(json.dumps([dict(zip(predictor.columns, row, strict=True)) for row in rows]), file=out)
         else:

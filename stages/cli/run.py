@@ -22,8 +22,8 @@ def main(arguments: Namespace) -> int:
         settings = overridden(RunFolder(arguments.folder).run().config, settings | {"out": arguments.folder})
     config = make_config(settings)
     _import_torch()
-    if config.nproc > 1 and "RANK" not in os.environ:
-        return launch(arguments.words, config.nproc)
+    if config.workers.nproc > 1 and "RANK" not in os.environ:
+        return launch(arguments.words, config.workers.nproc)
 
     from ..session import execute
 

@@ -9,18 +9,22 @@ from typing import Any
 
 from infoprune.moves import MOVES
 from infoprune.moves.depth import Depth
+from infoprune.structure.graph import check_main_output
 from infoprune.units import units_of
 
 from ..config.parsing import make_config
 from ..console import count, say, table
-from ..setup.model import starting_model
-from ..setup.target import NO_UNITS, deepest_cut
+from ..data.reading import data_home
+from ..model.starting import starting_model
+from ..setup.reach import NO_UNITS, most_that_can_go
 
 
 def main(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # The user's model may print.
-        start = starting_model(make_config(arguments.settings), None)
+        config = make_config(arguments.settings)
+        start = starting_model(config.source, None, data_home(config.dataset))
         depth = Depth(start.model, start.example())
+        check_main_output(depth.structure.graph)
         structure, units = depth.structure, units_of(depth)
         others = [
             {
@@ -57,7 +61,8 @@ def main(arguments: Namespace) -> None:
         print(table(("unit", "MACs", "share", "params", "removable"), rows, left=(0, 4)))
         shape = "×".join(map(str, graph.ops[0].shape[1:])) + (" tokens" if start.tokenizer else "")
         print(f"\nThe model has {count(graph.macs)} MACs at {shape}, and {count(graph.params)} parameters.")
-        print(deepest_cut(structure, removable))
+        macs, params = structure.saving(removable)
+        print(most_that_can_go(graph, graph.macs - macs, graph.params - params, len(removable)))
     else:
         print(NO_UNITS)
     if not arguments.json and others:

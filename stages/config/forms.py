@@ -3,12 +3,10 @@
 import hashlib
 import json
 import re
-from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from .settings import Config, implied
+from .settings import COMPONENTS, Config, implied
 
 
 def _flattened(schema: dict[str, Any]) -> dict[str, Any]:
@@ -19,7 +17,12 @@ def _flattened(schema: dict[str, Any]) -> dict[str, Any]:
     return schema | item | {"several": "items" in value, "enum": choices}
 
 
-FIELDS = {name: _flattened(schema) for name, schema in Config.model_json_schema()["properties"].items()}
+FIELDS = {
+    name: _flattened(schema)
+    for kind in COMPONENTS
+    for name, schema in kind.model_json_schema()["properties"].items()
+}
+DEFAULTS = Config.of({})
 
 
 def flag(name: str) -> str:
@@ -32,21 +35,16 @@ def shown(value: Any) -> str:
     return " ".join(map(str, value)) if isinstance(value, (list, tuple)) else str(value)
 
 
-def is_protected(unit: str, patterns: Iterable[str]) -> bool:
-    """Whether `--keep` covers a unit. A block's or group's name covers all the units in it."""
-    return any(fnmatchcase(unit, pattern) or fnmatchcase(unit, f"{pattern}.*") for pattern in patterns)
-
-
 def as_record(config: Config) -> dict[str, Any]:
     """The settings as `run.json` stores them."""
-    return json.loads(json.dumps(config.model_dump() | {"stop_after": None, "out": None}))
+    return json.loads(json.dumps(config.flat() | {"stop_after": None, "out": None}))
 
 
 def as_flags(config: Config) -> list[str]:
     """The `run` flags that give this configuration."""
-    defaults = Config().model_dump() | implied(config.model_dump())
+    defaults = DEFAULTS.flat() | implied(config.flat())
     words = []
-    for name, value in config.model_dump().items():
+    for name, value in config.flat().items():
         if value == defaults[name]:
             continue
         if isinstance(value, bool):
@@ -59,10 +57,8 @@ def as_flags(config: Config) -> list[str]:
 def default_folder(config: Config, identity: str = "") -> Path:
     """Named from all that shapes the result, so that the same command finds its run again."""
     shaping = {name: value for name, value in as_record(config).items() if FIELDS[name]["used_by"]}
-    changed = {name: value for name, value in shaping.items() if value != as_record(Config())[name]}
-    if not config.optimizer:  # A default, too.
-        del changed["optimizer"]
+    changed = {name: value for name, value in shaping.items() if value != as_record(DEFAULTS)[name]}
     digest = hashlib.sha256((json.dumps(changed, sort_keys=True) + identity).encode()).hexdigest()[:8]
-    parts = (config.model or "resnet20", config.data or "digits")
+    parts = (config.source.model or "resnet20", config.dataset.data or "digits")
     label = "-".join(re.sub(r"[^\w.]+", "-", Path(part).name).strip("-")[-40:] for part in parts)
     return Path("output", f"{label}-{digest}").resolve()

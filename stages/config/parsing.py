@@ -10,15 +10,17 @@ from typing import Any
 from pydantic import ValidationError
 
 from infoprune.errors import InputError, suggestion
-from infoprune.moves import MOVES
+from infoprune.moves import ALL_MOVES, MOVES
 
+from ..data.config import NAMED_DATA
+from ..steps.config import TARGETS
 from ..text import read_text
+from .fields import IN_MEMORY
 from .forms import FIELDS, flag
-from .settings import IN_MEMORY, NAMED_DATA, PRESETS, Config, TargetSettings, implied
+from .settings import PRESETS, Config, implied, whole_units_flag
 
 MAX_CONFIG_BYTES = 2**20
 
-_TARGETS = list(TargetSettings.model_fields)
 _PATHS = ("model", "weights", "architecture", "data", "val", "test", "policy", "data_dir", "out")
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "exclusiveMaximum": "below"}
 _KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
@@ -29,68 +31,57 @@ def make_config(given: Mapping[str, Any]) -> Config:
         if name not in FIELDS:
             raise InputError(f"There is no setting {name!r}.{suggestion(name, FIELDS)}")
     values = {name: _shaped(name, value) for name, value in given.items() if value is not None}
-    if len(targets := [flag(name) for name in _TARGETS if name in values]) > 1:
+    if len(targets := [flag(name) for name in TARGETS if name in values]) > 1:
         raise InputError(f"Give one target, not {' and '.join(targets)}.")
     try:
-        checked = Config(**values).model_dump(exclude_unset=True)
+        checked = {name: value for name, value in Config.of(values).flat().items() if name in values}
     except ValidationError as error:
         fault = error.errors()[0]
         raise _refusal(str(fault["loc"][0]), fault["input"], "_than" in fault["type"]) from None
     if moves := checked.get("shrink"):
-        checked["shrink"] = tuple(name for name in MOVES if name in moves or "all" in moves)
-    config = Config(**implied(checked) | checked)
-    _check_conflicts(config)
-    if len(config.image_size or ()) > 2:
-        raise InputError("--image-size takes one side, or a height and a width.")
-    resolved: dict[str, Any] = {
+        checked["shrink"] = tuple(
+            name for name in MOVES if name in moves or ("all" in moves and name in ALL_MOVES)
+        )
+    checked |= {
         name: _absolute(name, values[name]) for name in _PATHS if values.get(name, IN_MEMORY) != IN_MEMORY
     }
-    if config.classes and len(config.classes) == 1:
-        lines = read_text(Path(config.classes[0]), MAX_CONFIG_BYTES).splitlines()
-        resolved["classes"] = tuple(filter(None, map(str.strip, lines)))
-        if len(resolved["classes"]) < 2:
-            raise InputError(
-                f"--classes {config.classes[0]} must name at least two classes, one on each line."
-            )
-    return config.model_copy(update=resolved)
+    if len(classes := checked.get("classes", ())) == 1:
+        lines = read_text(Path(classes[0]), MAX_CONFIG_BYTES).splitlines()
+        checked["classes"] = tuple(filter(None, map(str.strip, lines)))
+        if len(checked["classes"]) < 2:
+            raise InputError(f"--classes {classes[0]} must name at least two classes, one on each line.")
+    config = Config.of(implied(checked) | checked)
+    _check_conflicts(config)
+    return config
 
 
 def _check_conflicts(config: Config) -> None:
-    if config.remove == 0 and config.quantize == "none":
+    serving, training, moves = config.serving, config.training, config.search.shrink
+    if len(config.source.image_size or ()) > 2:
+        raise InputError("--image-size takes one side, or a height and a width.")
+    if config.target.remove == 0 and serving.quantize == "none":
         raise InputError(
             "--remove must be above 0, unless --quantize is given: the run would change nothing."
         )
-    if config.names_units and config.shrink != ("depth",):
-        given = (
-            "--policy"
-            if config.policy
-            else f"--select {config.select}"
-            if config.remove is None
-            else "--remove"
-        )
+    if (given := whole_units_flag(config.flat())) and moves != ("depth",):
         raise InputError(
-            f"{given} deals in whole units, so it cannot go with --shrink {' '.join(config.shrink)}. "
+            f"{given} deals in whole units, so it cannot go with --shrink {' '.join(moves)}. "
             "Leave one of them out; --speedup, --cut-macs, --cut-params and --max-drop suit every move."
         )
-    if config.quantize == "int8" and config.runtime != "onnx":
-        raise InputError(
-            "--quantize int8 makes a file for ONNX Runtime on a CPU, "
-            f"so it cannot go with --runtime {config.runtime}."
-        )
-    if config.minutes and config.epochs is not None:
+    if config.run.minutes and training.epochs is not None:
         raise InputError("Give --minutes or --epochs, not both: the budget sets the epochs.")
-    if config.adascale and config.optimizer != "sgd":
+    if training.adascale and training.optimizer != "sgd":
         raise InputError("--adascale needs --optimizer sgd: the others size their steps by themselves.")
-    if config.adascale and config.minutes:
+    if training.adascale and config.run.minutes:
         raise InputError("--adascale finds its number of steps as it goes, so it cannot keep to --minutes.")
-    if config.shift_layers and config.quantize != "shift":
+    if serving.shift_layers and serving.quantize != "shift":
         raise InputError("--shift-layers needs --quantize shift.")
 
 
 def overridden(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """`base` with `changes`. A new target replaces the old one, and a preset the settings it covers."""
     replaced = set(PRESETS.get(changes.get("preset") or "", {}))
-    replaced |= set(_TARGETS) if any(changes.get(name) is not None for name in _TARGETS) else set()
+    replaced |= set(TARGETS) if any(changes.get(name) is not None for name in TARGETS) else set()
     replaced |= {"epochs", "minutes"} if changes.keys() & {"epochs", "minutes"} else set()
     return {name: value for name, value in base.items() if name not in replaced} | dict(changes)
 
@@ -108,7 +99,7 @@ def _shaped(name: str, value: Any) -> Any:
         if (isinstance(item, str) and not item) or (type(item) is bool and FIELDS[name]["type"] != "boolean"):
             raise _refusal(name, item, False)
     items = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
-    if name.endswith("_column") and type(value) is int:
+    if name.endswith(("_column", "_output")) and type(value) is int:
         return str(value)
     return items if several else items[0]
 

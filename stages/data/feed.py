@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from infoprune.errors import InputError, first_line
 from infoprune.forward.inputs import Inputs, example_of, in_layout, map_tensors
-from infoprune.saved.records import Preprocessing, Signature
+from infoprune.runs.records import Preprocessing, Signature
 
 from ..workers.process import usable_cores
 from ..workers.seeds import Key
@@ -48,8 +48,8 @@ class Order(NamedTuple):
 class Blended(NamedTuple):
     """The labels of images that are each a mix of two."""
 
-    first: Tensor
-    second: Tensor
+    first: Any
+    second: Any
     share: float  # The second's.
 
 
@@ -68,6 +68,11 @@ class Feed:
     @property
     def labels(self) -> np.ndarray:
         return self.split.labels
+
+    @property
+    def targets(self) -> np.ndarray:
+        """The labels as the task takes them."""
+        return self.split.labels if self.split.targets is None else self.split.targets
 
     @property
     def lengths(self) -> np.ndarray | None:
@@ -103,7 +108,7 @@ class Feed:
         return replace(self, reader=reader, preprocessing=preprocessing)
 
     @cached_property
-    def roomy(self) -> Reader:
+    def with_margin(self) -> Reader:
         """Gives the images with a margin and, if they have the pixels, larger than the model takes."""
         own, shape = self.preprocessing, self.split.samples.shape()
         assert isinstance(own, Preprocessing)
@@ -118,9 +123,9 @@ class Feed:
         orders: Iterable[Order],
         layout: torch.memory_format = torch.contiguous_format,
         reader: Reader | None = None,
-    ) -> Iterator[tuple[Inputs, Tensor | Blended]]:
+    ) -> Iterator[tuple[Inputs, Any]]:
         reader = reader or self.reader
-        source = _Batches(reader.read, self.split.rows, self.split.labels)
+        source = _Batches(reader.read, self.split.rows)
         fetched: Iterable[_Fetched | InputError] = map(source.__getitem__, orders)
         if reader.streams and self.loader_workers:
             fetched = DataLoader(
@@ -147,22 +152,25 @@ class Feed:
             inputs = normalised(inputs, self.preprocessing)
         return in_layout(inputs, torch.contiguous_format), torch.from_numpy(self.labels[positions])
 
-    def _prepared(self, batch: "_Fetched", layout: torch.memory_format) -> tuple[Inputs, Tensor | Blended]:
+    def _prepared(self, batch: "_Fetched", layout: torch.memory_format) -> tuple[Inputs, Any]:
+        labels: Any = self.targets[batch.positions]
+        labels = torch.from_numpy(labels).to(self.device) if self.split.targets is None else labels
         if isinstance(self.preprocessing, Signature):
             inputs = tuple(batch.pixels) if isinstance(batch.pixels, list) else batch.pixels  # From a loader.
-            return in_layout(inputs, layout), batch.labels
+            return in_layout(inputs, layout), labels
         pixels = batch.pixels if batch.moves is None else augmented(batch.pixels, batch.moves)
         pixels = pixels if batch.views is None else viewed(pixels, batch.views, self.preprocessing.size)
         images = normalised(pixels, self.preprocessing)
         if not batch.blend:
-            return in_layout(images, layout), batch.labels
-        (own, other), (first, second) = images.chunk(2), batch.labels.chunk(2)
+            return in_layout(images, layout), labels
+        own, other = images.chunk(2)
+        first, second = labels[: len(own)], labels[len(own) :]
         return in_layout(own.lerp(other, batch.blend), layout), Blended(first, second, batch.blend)
 
 
 class _Fetched(NamedTuple):
     pixels: Inputs
-    labels: Tensor
+    positions: list[int]
     moves: Tensor | None
     views: Tensor | None
     blend: float
@@ -172,7 +180,6 @@ class _Fetched(NamedTuple):
 class _Batches(Dataset):
     read: Read
     rows: np.ndarray
-    labels: np.ndarray
 
     def __getitem__(self, order: Order) -> _Fetched | InputError:
         try:
@@ -182,7 +189,7 @@ class _Batches(Dataset):
         moves, views = (
             None if each is None else torch.from_numpy(each) for each in (order.moves, order.views)
         )
-        return _Fetched(pixels, torch.from_numpy(self.labels[order.positions]), moves, views, order.blend)
+        return _Fetched(pixels, order.positions.tolist(), moves, views, order.blend)
 
 
 def _explaining_loader_faults(batches: Iterable[T]) -> Iterator[T]:

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 
 from infoprune.errors import InputError, suggestion
-from infoprune.saved.migrations import FORMAT_VERSION
 
-from ..config.settings import NAMED_DATA, DataSettings
 from ..workers.seeds import Draw, generator
 from .classes import in_class_order, renumbered
+from .config import NAMED_DATA, DataConfig
 from .formats import FORMATS, Source
 from .formats.datasets import read_dataset
 from .formats.published import read_named
@@ -22,21 +21,21 @@ from .texts.reading import read_texts
 _MOST_VALIDATION_IMAGES = 5000
 
 
-def data_home(config: DataSettings) -> Path:
+def data_home(config: DataConfig) -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return Path(config.data_dir) if config.data_dir else cache / "infoprune"
 
 
 def read_data(
-    config: DataSettings,
+    config: DataConfig,
     datasets: dict[str, Any],
     role: str = "train",
-    first_format: int = FORMAT_VERSION,
+    task: str = "auto",
     texts: bool = False,
 ) -> Data:
     """The splits that `config` names. `datasets` may stand in for `data`, `val`, `test` and `model`.
 
-    Data that has no splits of its own is taken as `role`. `first_format` is that of a run being opened.
+    Data that has no splits of its own is taken as `role`.
     """
 
     def read(given: Any, role: str, wants_labels: bool) -> Data:
@@ -48,20 +47,21 @@ def read_data(
             found = read_named(given, data_home(config))
         else:
             columns = config.input_column, config.label_column
-            found = _read_path(Source(Path(given), role, *columns, first_format, wants_labels), texts)
+            found = _read_path(Source(Path(given), role, *columns, wants_labels), texts)
         return found if wants_labels else found.without_labels()
 
-    data = read(datasets.get("data", config.data or "digits"), role, config.task != "match")
-    if not data.classes and (config.task == "classify" or config.classes or config.label_column):
+    matches = task.startswith("match")
+    data = read(datasets.get("data", config.data or "digits"), role, not matches)
+    if not data.classes and (task == "classify" or config.classes or config.label_column):
         raise InputError(
             "--task match uses no labels. Leave out --classes and --label-column."
-            if config.task == "match"
+            if matches
             else "The data gives no labels, so --task classify, --classes and --label-column do not apply. "
             "Leave them out, or give class folders or a table of labels."
         )
     for name in ("val", "test"):
         if (given := datasets.get(name, getattr(config, name))) is not None:
-            data = _with_split(data, read(given, name, bool(data.classes)), name, given)
+            data = _with_split(data, read(given, name, data.has_labels), name, given)
     if len({split.samples.normalised for split in data.splits.values()}) > 1:
         raise InputError(
             "Some splits hold normalised floats and others raw pixels. Give them all in one form."

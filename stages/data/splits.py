@@ -1,8 +1,9 @@
 """What every data format is read into."""
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from infoprune.errors import InputError
 from infoprune.forward.inputs import Inputs
-from infoprune.saved.records import Preprocessing
+from infoprune.runs.records import Preprocessing
 
 from ..workers.seeds import Key
 
@@ -74,8 +75,9 @@ Images = Samples[Preprocessing]
 @dataclass(frozen=True)
 class Split:
     samples: Samples[Any]
-    labels: np.ndarray
+    labels: np.ndarray  # Class numbers; all 0 where there are no classes.
     rows: np.ndarray  # Positions in `samples`.
+    targets: np.ndarray | None = None  # For each row, a label that is no class: any object, or an array.
 
     @classmethod
     def whole(cls, samples: Samples[Any], labels: np.ndarray) -> "Split":
@@ -83,15 +85,28 @@ class Split:
             raise InputError(f"There are {len(samples):,} images but {len(labels):,} labels.")
         return cls(samples, np.asarray(labels, dtype=np.int64), np.arange(len(labels)))
 
+    @classmethod
+    def with_targets(cls, samples: Samples[Any], targets: Iterable[Any]) -> "Split":
+        kept = np.fromiter(targets, object)
+        return replace(cls.whole(samples, np.zeros(len(kept))), targets=kept)
+
     def __len__(self) -> int:
         return len(self.rows)
 
     def subset(self, chosen: np.ndarray) -> "Split":
-        return replace(self, labels=self.labels[chosen], rows=self.rows[chosen])
+        targets = None if self.targets is None else self.targets[chosen]
+        return replace(self, labels=self.labels[chosen], rows=self.rows[chosen], targets=targets)
 
     def fingerprint(self) -> str:
         numbers = np.concatenate([self.labels, self.rows]).astype("<i8")
-        return hashlib.sha256(self.samples.fingerprint().encode() + numbers.tobytes()).hexdigest()
+        targets = "" if self.targets is None else json.dumps(self.targets, default=_as_plain)
+        return hashlib.sha256(
+            self.samples.fingerprint().encode() + numbers.tobytes() + targets.encode()
+        ).hexdigest()
+
+
+def _as_plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else getattr(value, "__dict__", None) or repr(value)
 
 
 @dataclass(frozen=True)
@@ -102,11 +117,16 @@ class Data:
     numbered: bool = False  # The labels were numbers, and the classes are those that occur.
 
     @property
+    def has_labels(self) -> bool:
+        return bool(self.classes) or any(each.targets is not None for each in self.splits.values())
+
+    @property
     def any_samples(self) -> Samples[Any]:
         return next(iter(self.splits.values())).samples
 
     def without_labels(self) -> "Data":
         splits = {
-            name: replace(each, labels=np.zeros_like(each.labels)) for name, each in self.splits.items()
+            name: replace(each, labels=np.zeros_like(each.labels), targets=None)
+            for name, each in self.splits.items()
         }
         return Data([], splits)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from infoprune.errors import InputError
-from infoprune.saved.records import Preprocessing
+from infoprune.runs.records import Preprocessing
 from infoprune.sources.embedding import Embedder
 
 _RESAMPLING = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}

@@ -6,14 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from infoprune.errors import InputError
-from infoprune.saved.files import seal_of
+from infoprune.errors import InputError, counted
+from infoprune.runs.reader import seal_of
 
 from ..config.forms import FIELDS, as_record
 from ..config.settings import Config
-from ..console import counted, say
+from ..console import say
 from ..method import Method
-from ..steps.search import Search
 from ..store.stage import Stage
 from .forecast import Forecast, searched_with
 
@@ -42,10 +41,10 @@ def keys_for(config: Config) -> list[str]:
     return [f"budget {seal_of(shaping)[:8]}: {name}" for name in Allotment._fields]
 
 
-def allot(forecast: Forecast, minutes: float, spent: float) -> Allotment:
-    config, recovery, target = forecast.config, forecast.method.recovery, forecast.method.target
+def allot(forecast: Forecast, config: Config, minutes: float, spent: float) -> Allotment:
+    usual, recovery, target = forecast.method.train.epochs, forecast.method.recover, forecast.method.target
     seconds, fewest = 60 * minutes, _FEWEST_STEPS / recovery.trainer.steps_per_epoch
-    is_free = config.max_drop is not None and config.stages is None and config.mixes_moves
+    is_free = target.is_guarded and config.target.stages is None
     choices = [
         (stages, effort)
         for stages in range(target.stages, 0 if is_free else target.stages - 1, -1)
@@ -61,52 +60,52 @@ def allot(forecast: Forecast, minutes: float, spent: float) -> Allotment:
     fixed = spent + forecast.before_cuts() + stages * forecast.per_cut(effort) + _REPORT_SECONDS
     fixed += bool(recovery.shifting) * forecast.measurement(forecast.share, False)
     full_epoch = forecast.epoch(1, False)
-    least_start = min(fewest, recovery.start_epochs) if config.train_epochs is None else config.train_epochs
+    least_start = min(fewest, usual) if config.training.train_epochs is None else usual
     if (least := fixed + least_start * full_epoch + trainings * forecast.retraining(fewest)) > seconds:
         enough = math.ceil(1.2 * least / 6) / 10  # With room for the next measurement to differ.
         raise InputError(
             f"--minutes {minutes:g} is too short for this run here. Give it at least {enough:g}."
         )
     allowed = (_START_SHARE if trainings else 1) * (seconds - fixed) / full_epoch
-    start = min(recovery.start_epochs, max(least_start, round(allowed, 2)))
+    start = min(usual, max(least_start, round(allowed, 2)))
     epochs = (seconds - fixed - start * full_epoch) / forecast.retraining(1)
     return Allotment(start, round(epochs, 2), stages, effort)
 
 
-def budget_for(forecast: Forecast, allotment: Allotment, began: float, first: Stage) -> "Budget":
+def budget_for(
+    forecast: Forecast, minutes: float, allotment: Allotment, began: float, first: Stage
+) -> "Budget":
     """`began` is when this process took up the run."""
-    minutes = forecast.config.minutes
-    assert minutes
     finished = first.workers.on_first(first.folder.results)
     before = 0.0
     if finished:  # Only a stage that retrains has noted when it would end.
         forecast_end = forecast.before_cuts() + finished[0].epochs * forecast.epoch(1, False)
-        before = replace(first, number=len(finished) - 1).manifest().timings.get(_ENDS_AT, forecast_end)
+        before = first.numbered(len(finished) - 1).manifest().timings.get(_ENDS_AT, forecast_end)
     return Budget(forecast, 60 * minutes, began - before, allotment)
 
 
 def within_budget(budget: "Budget", first: Stage) -> Method:
     """The method with its schedules and search fitted."""
     forecast, allotment = budget.forecast, budget.allotment
-    method, stages = forecast.method, int(allotment.stages)
-    target = replace(method.target, stages=stages)
-    rounds, size = searched_with(forecast.config, allotment.effort)
-    settings = method.score.settings.model_copy(update={"rounds": rounds, "round_size": size})
-    recovery = replace(method.recovery, target=target, epochs=allotment.epochs, epochs_in_time=budget.epochs)
-    if recovery.start_epochs:  # Once stage 0 has begun, another --minutes must not change it.
-        start = first.timing("budget: epochs", lambda: allotment.start_epochs)
-        recovery = replace(recovery, start_epochs=start)
-    select = replace(method.select, settings=method.select.settings.model_copy(update={"round_size": size}))
-    if isinstance(select, Search):
-        select = replace(select, target=replace(select.target, stages=stages))
-    quantise = method.measure.quantise and replace(method.measure.quantise, recovery=recovery)
+    method, train, speed = forecast.method, forecast.method.train, forecast.method.measure.speed
+    target, price = replace(method.target, stages=int(allotment.stages)), method.select.price
+    rounds, size = searched_with(price.settings, allotment.effort)
+    scored = price.settings.model_copy(update={"rounds": rounds, "round_size": size})
+    price = replace(price, settings=price.settings.model_copy(update={"round_size": size}))
+    recover = replace(method.recover, target=target, epochs=allotment.epochs, epochs_in_time=budget.epochs)
+    if train.epochs:  # Once stage 0 has begun, another --minutes must not change it.
+        train = replace(train, epochs=first.timing("budget: epochs", lambda: allotment.start_epochs))
+    speed = replace(
+        speed, target=target, quantise=speed.quantise and replace(speed.quantise, recovery=recover)
+    )
     return replace(
         method,
         target=target,
-        score=replace(method.score, settings=settings),
-        select=select,
-        recovery=recovery,
-        measure=replace(method.measure, target=target, quantise=quantise),
+        train=train,
+        score=replace(method.score, settings=scored),
+        select=replace(method.select, price=price, target=target),
+        recover=recover,
+        measure=replace(method.measure, speed=speed),
     )
 
 
@@ -119,14 +118,14 @@ class Budget:
 
     def epochs(self, stage: Stage, later: int, step_seconds: Callable[[], tuple[float, float]]) -> float:
         """This stage's part of the time left, where `later` more will train. The step is timed now."""
-        forecast, trainer = self.forecast, self.forecast.method.recovery.trainer
+        forecast, trainer = self.forecast, self.forecast.method.recover.trainer
 
         def settle() -> list[float]:
             first, again = (
                 each * trainer.steps_per_epoch + forecast.validation(forecast.share)
                 for each in step_seconds()
             )
-            ending = forecast.measurement(forecast.share, forecast.method.target.stopwatch.int8)
+            ending = forecast.measurement(forecast.share, forecast.method.clock.int8)
             spent = time.monotonic() - self.began
             cuts = later * forecast.per_cut(self.allotment.effort)
             left = self.seconds - spent - ending - cuts - _REPORT_SECONDS

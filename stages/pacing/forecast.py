@@ -4,14 +4,14 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from infoprune.moves.rank import widens
-from infoprune.structure.layers import Layer, find_layers
+from infoprune.moves import MOVES
+from infoprune.moves.move import Work
+from infoprune.structure.layers import find_layers
 
-from ..config.settings import Config
 from ..method import Method
-from ..steps.cutting import observed_count
-from ..steps.search import trial_size
-from ..steps.target import CostTarget
+from ..steps.config import SearchConfig
+from ..steps.cut import observed_count
+from ..steps.price import trial_size
 from .rates import Rates
 
 _USUAL_INT8_GAIN = 2.4
@@ -24,13 +24,12 @@ _LANDINGS = 2.5
 _TIMING_SECONDS = 2.5
 _TABLE_PASSES = 500  # Of one sample.
 _CHECKED_PASSES = 1100  # Of one sample, to calibrate and check an int8 file.
-_SOLVING = {"rank": 14, "width": 8}  # MACs that take as long as solving for a layer, per cubed channel.
+_TRIALS_PER_UNIT = 8  # To price again what follows a unit that goes.
 
 
 @dataclass(frozen=True)
 class Forecast:
     method: Method
-    config: Config
     rates: Rates
     workers: int
     int8_gain: float = _USUAL_INT8_GAIN
@@ -38,19 +37,20 @@ class Forecast:
     @cached_property
     def share(self) -> float:
         """Of the starting model's cost, which a cut model keeps."""
-        target, graph = self.method.target, self.method.recovery.structure.graph
+        target = self.method.target
         if math.isinf(target.amount):
             return _GUARDED_SHARE
         if target.kind == "speedup":
-            return min(1, (self.int8_gain if target.stopwatch.int8 else 1) / target.amount)
-        if isinstance(target, CostTarget):
-            return 1 / target.amount
-        whole = len(self.method.score.units) if target.kind == "units" else getattr(graph, target.kind)
-        return 1 - target.amount / max(whole, 1)
+            return min(1, (self.int8_gain if self.method.clock.int8 else 1) / target.amount)
+        return (
+            1 - target.amount / max(len(self.method.score.units), 1)
+            if target.kind == "units"
+            else 1 / target.amount
+        )
 
     def epoch(self, share: float, taught: bool) -> float:
         """With its validation."""
-        trainer = self.method.recovery.trainer
+        trainer = self.method.recover.trainer
         step = self.rates.step * (_FIXED_IN_A_STEP + (1 - _FIXED_IN_A_STEP) * share)
         # In bf16 the teacher's pass is faster than the timed one, and still a third of a step.
         teacher = min(self.passes(len(trainer.feed)), trainer.steps_per_epoch * self.rates.step / 3)
@@ -61,33 +61,36 @@ class Forecast:
 
     def start(self, epochs: float) -> float:
         """Stage 0's training."""
-        recovery = self.method.recovery
+        recovery = self.method.recover
         fitted = min(len(recovery.trainer.feed), 50 * len(recovery.trainer.task.classes))
-        return self.passes(fitted * (recovery.origin == "new head")) + epochs * self.epoch(1, False)
+        return self.passes(fitted * (self.method.train.origin == "new head")) + epochs * self.epoch(1, False)
 
     def retraining(self, epochs: float) -> float:
-        taught, keeps = self.config.distill, self.method.recovery.trainer.reads_texts
+        taught, keeps = self.method.recover.trainer.settings.distill, self.method.recover.trainer.reads_texts
         first = min(1, epochs) if keeps else epochs
         return first * self.epoch(self.share, taught) + (epochs - first) * self.epoch(self.share, False)
 
+    def scoring(self, effort: float) -> float:
+        rounds, size = searched_with(self.method.score.settings, effort)
+        return self.passes(rounds * min(size, len(self.method.score.feed)) * _SCORING_PASSES)
+
     def search(self, effort: float = 1) -> float:
         """Scoring, selection and the cut, for one stage."""
-        rounds, size = searched_with(self.config, effort)
-        size = min(size, len(self.method.score.feed))
-        scoring = self.passes(rounds * size * _SCORING_PASSES)
-        units, target, rates = len(self.method.score.units), self.method.target, self.rates
-        timing = rates.export + (1 + target.stopwatch.int8) * 1.5 + rates.quantise * target.stopwatch.int8
-        if not isinstance(target, CostTarget):
-            removed = units * (1 - self.share) / target.stages
-            trials = (units + 7 * removed) * (self.config.select == "greedy" and not self.config.policy)
-            timings = removed if target.kind == "speedup" else 0
-            return scoring + self.passes(trials * size * _TRIAL_PASSES) + timings * timing
-        counts = {"depth": units, "width": units, "rank": 0.85 * len(self._layers), "size": 10}
-        trials = sum(counts[move] for move in self.config.shrink)
-        whole = self.method.recovery.trainer.reads_texts
-        pricing = self.passes(trials * trial_size(size, round(trials)) * (1 if whole else _TRIAL_PASSES))
-        landing = (1 + _LANDINGS) * timing + _TABLE_PASSES * rates.forward
-        return scoring + pricing + self._repairs() + landing * (target.kind == "speedup")
+        method, rates, settings = self.method, self.rates, self.method.select.price.settings
+        timing = rates.export + (1 + method.clock.int8) * 1.5 + rates.quantise * method.clock.int8
+        landing = ((1 + _LANDINGS) * timing + _TABLE_PASSES * rates.forward) * (
+            method.target.kind == "speedup"
+        )
+        if settings.select != "greedy":
+            return self.scoring(effort) + landing
+        trials = sum(each.trials for each in self._work)
+        size = trial_size(min(searched_with(settings, effort)[1], len(method.score.feed)), round(trials))
+        if method.target.only_units:
+            trials += (
+                _TRIALS_PER_UNIT * len(method.target.units) * (1 - self.share) / max(1, method.target.stages)
+            )
+        pricing = self.passes(trials * size * (1 if method.recover.trainer.reads_texts else _TRIAL_PASSES))
+        return self.scoring(effort) + pricing + self._repairs() + landing
 
     def measurement(self, share: float, int8: bool) -> float:
         return self._evaluation(share) + (
@@ -106,13 +109,13 @@ class Forecast:
 
     def per_cut(self, effort: float) -> float:
         """All of a stage but its retraining."""
-        return self.search(effort) + self.measurement(self.share, self.method.target.stopwatch.int8)
+        return self.search(effort) + self.measurement(self.share, self.method.clock.int8)
 
     def whole(self) -> float:
-        recovery, stages = self.method.recovery, self.method.target.stages
+        recovery, stages = self.method.recover, self.method.target.stages
         shifting = recovery.shifting.epochs if recovery.shifting else None
         ending = 0 if shifting is None else self.retraining(shifting) + self.measurement(self.share, False)
-        training = recovery.start_epochs * self.epoch(1, False)
+        training = self.method.train.epochs * self.epoch(1, False)
         training += self.retraining(recovery.epochs) if stages else 0
         return self.before_cuts() + training + stages * self.per_cut(1) + ending
 
@@ -123,34 +126,33 @@ class Forecast:
         return share * sum(map(self._held_out, self.method.measure.feeds))
 
     def _held_out(self, split: str) -> float:
-        feed, usual = self.method.measure.feeds[split], self.method.recovery.trainer.feed.lengths
+        feed, usual = self.method.measure.feeds[split], self.method.recover.trainer.feed.lengths
         if feed.lengths is None or usual is None:
             return self.passes(len(feed))
         return self.passes(feed.lengths.sum() / usual.mean())
 
     @cached_property
-    def _layers(self) -> list[Layer]:
-        recovery = self.method.recovery
-        return list(find_layers(recovery.original, recovery.structure.graph).values())
+    def _work(self) -> list[Work]:
+        method = self.method
+        layers = list(find_layers(method.original, method.measure.task.graph).values())
+        return [MOVES[name].work(len(method.score.units), layers) for name in method.score.settings.shrink]
 
     def _repairs(self) -> float:
         """Gathering moments and solving with them: once for all places, and again for the chosen half."""
-        feed, graph = self.method.score.feed, self.method.recovery.structure.graph
+        feed, graph = self.method.score.feed, self.method.measure.task.graph
         samples, rows, seconds_per_mac = *observed_count(feed), self.rates.forward / max(graph.macs, 1e6)
         if feed.lengths is not None:  # The graph is for the length that is timed.
             seconds_per_mac *= graph.ops[0].shape[1] / feed.lengths.mean()
-        sides = {
-            "rank": [each.inputs if widens(each) else each.outputs for each in self._layers],
-            "width": [each.inputs for each in self._layers],
-        }
-        moves = [move for move in self.config.shrink if move in sides]
+        solved = [each for each in self._work if each.channels]
         macs = sum(
-            rows * side**2 / self.workers + _SOLVING[move] * side**3 for move in moves for side in sides[move]
+            rows * side**2 / self.workers + each.solving * side**3
+            for each in solved
+            for side in each.channels
         )
-        return 1.5 * macs * seconds_per_mac + self.passes(samples * (bool(moves) + len(moves)))
+        return 1.5 * macs * seconds_per_mac + self.passes(samples * (bool(solved) + len(solved)))
 
 
-def searched_with(config: Config, effort: float) -> tuple[int, int]:
+def searched_with(config: SearchConfig, effort: float) -> tuple[int, int]:
     """The rounds and their size, for this share of the usual work."""
     size = min(config.round_size, max(_SMALLEST_ROUND, round(config.round_size * effort)))
     return max(1, round(config.rounds * effort**2)), size

@@ -1,20 +1,22 @@
 """What `infoprune plan` finds out: the speed-ups within reach, and how long the run would take."""
 
 from dataclasses import asdict, dataclass, replace
-from importlib.util import find_spec
+from functools import partial
 from typing import Any
 
-from infoprune.forward.copying import copied
-from infoprune.saved.records import INT8_ALONE
+from torch import nn
 
-from ..config.settings import Config
+from infoprune.backends import DEPLOYED
+from infoprune.backends.clock import Clock
+from infoprune.errors import InputError
+from infoprune.forward.copying import copied
+from infoprune.moves.attribution import plan_in_words
+from infoprune.runs.records import INT8_ALONE
+from infoprune.search.knapsack import choose_cut
+from infoprune.search.landing import with_budget
+
 from ..console import say
 from ..method import Method
-from ..report.moves import plan_in_words
-from ..steps.cutting import Cutter
-from ..steps.search import Search
-from ..steps.stopwatch import Stopwatch
-from ..steps.target import CostTarget
 from ..store.stage import Stage
 from ..training.head import fit_head
 from .schedule import forecast_for
@@ -37,51 +39,71 @@ class Reach:
 class Outlook:
     folder: str
     options: list[Reach]
-    int8_alone: float | None  # In ONNX Runtime. None if that is not installed.
+    int8_alone: float | None  # None if no installed runtime has int8.
     minutes: float
     is_upper_bound: bool  # The tries under --max-drop may end sooner.
     is_provisional: bool  # Stage 0 will train the model, and so change the prices.
 
 
-def outlook(method: Method, config: Config, first: Stage, spent: float) -> Outlook:
+def outlook(
+    method: Method, first: Stage, speedup: float | None, minutes: float | None, spent: float
+) -> Outlook:
     """Nothing is retrained, and the prices come from a small sample. `spent` is the time of the set-up."""
-    recovery, stopwatch, feed = method.recovery, method.target.stopwatch, method.score.feed
-    model, has_start = copied(method.original), first.manifest().result is not None
+    model, has_start, cut = copied(method.original), first.manifest().result is not None, method.cut
     if has_start:
         first.load_weights(model)
-    elif recovery.origin == "new head":
-        fit_head(model, recovery.structure.graph, feed, config.seed, first.workers, _HEAD_SAMPLES_PER_CLASS)
-    alone = _int8_alone(stopwatch, first)
-    base = max(1, alone or 1) if stopwatch.int8 else 1
+    elif method.train.origin == "new head":
+        fit_head(model, method.measure.task.graph, cut.feed, cut.seed, first.workers, _HEAD_SAMPLES_PER_CLASS)
+    alone = _int8_alone(method.clock, first)
+    base = max(1, alone or 1) if method.clock.int8 else 1
     aims = {round(base * stride, 1) for stride in _STRIDES}
-    if config.speedup:
-        aims = aims - {min(aims, key=lambda aim: abs(aim - (config.speedup or 0)))} | {config.speedup}
+    if speedup:
+        aims = aims - {min(aims, key=lambda aim: abs(aim - (speedup or 0)))} | {speedup}
     say("Pricing the moves")
-    settings = config.model_copy(update={"round_size": min(config.round_size, _ROUND_SIZE)})
-    cutter, target = Cutter(config.seed, feed, _SAMPLES), CostTarget("speedup", 1, 1, stopwatch)
-    found = Search(settings, config.seed, cutter, method.score.units, target).preview(
-        first, model, sorted(aims)
-    )
-    options = [
-        Reach(speedup, plan_in_words(cuts, len(method.score.units)), loss, list(map(asdict, cuts)))
-        for cuts, speedup, loss in found
-        if not any(other > speedup and price < loss for _, other, price in found)
-    ]
-    forecast = forecast_for(method, config, first.manifest().timings, first.workers.count)
+    found = _within_reach(method, first, model, sorted(aims))
     return Outlook(
         str(first.folder.path),
-        options,
+        [
+            each
+            for each in found
+            if not any(other.speedup > each.speedup and other.loss < each.loss for other in found)
+        ],
         alone,
-        config.minutes or (spent + forecast.whole()) / 60,
-        config.max_drop is not None,
-        not has_start and recovery.start_epochs > 0,
+        minutes or (spent + forecast_for(method, first.manifest().timings, first.workers.count).whole()) / 60,
+        method.target.is_guarded,
+        not has_start and method.train.epochs > 0,
     )
 
 
-def _int8_alone(stopwatch: Stopwatch, first: Stage) -> float | None:
-    if stopwatch.clock.runtime == "onnx":
-        return first.timing(INT8_ALONE, stopwatch.int8_alone)
-    if not all(map(find_spec, ("onnx", "onnxscript", "onnxruntime"))):
+def _within_reach(method: Method, stage: Stage, model: nn.Module, aims: list[float]) -> list[Reach]:
+    """For each speed-up that the moves come near: the cuts, as timed once, and their price."""
+    settings = method.select.price.settings
+    settings = settings.model_copy(update={"round_size": min(settings.round_size, _ROUND_SIZE), "rounds": 1})
+    price = replace(method.select.price, settings=settings, cutter=replace(method.cut, images=_SAMPLES))
+    select = replace(method.select, price=price, target=replace(method.target, kind="speedup"))
+    menu, _, now = select.offer(stage, model, None, is_uncut=True)
+    forget = partial(stage.workers.on_first, partial(stage.folder.drop_progress, stage.number, "pricing"))
+    forget()
+    losses = price(stage, menu, lambda _: [])
+    forget()
+    found = []
+    for rows in dict.fromkeys(
+        tuple(choose_cut(losses, with_budget(menu, now / aim))) for aim in aims if aim > now
+    ):
+        if cuts := menu.cuts(rows):
+            words, loss = plan_in_words(cuts, len(select.units)), float(losses[0, list(rows)].sum())
+            found.append(
+                Reach(select.gain(stage, model, None, 0, cuts), words, loss, list(map(asdict, cuts)))
+            )
+    return found
+
+
+def _int8_alone(clock: Clock, first: Stage) -> float | None:
+    if clock.backend.quantises:
+        return first.timing(INT8_ALONE, clock.int8_alone)
+    clock = replace(clock, runtime=DEPLOYED)
+    try:
+        clock.backend.check()
+    except InputError:
         return None
-    in_onnx = replace(stopwatch, clock=replace(stopwatch.clock, runtime="onnx"))
-    return first.timing(f"{INT8_ALONE}, in ONNX Runtime", in_onnx.int8_alone)
+    return first.timing(f"{INT8_ALONE}, in {clock.backend.title}", clock.int8_alone)

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..console import progress
 
-Phase = Literal["search", "training", "measurement"]
+Phase = Literal["scoring", "pricing", "training", "measuring"]
 Shares = dict[tuple[int, Phase], float]  # By stage and phase, in order, on any scale.
 
 

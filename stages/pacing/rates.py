@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from infoprune.backends.clock import Clock
 from infoprune.errors import RunError
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import in_layout
 
-from ..steps.recovery import Recovery
-from ..steps.stopwatch import Stopwatch, quantised_for_timing
+from ..steps.recover import Recovery
 from ..store.stage import Stage
 
 _USUAL_MACS_PER_SECOND = 4e10
@@ -32,17 +32,17 @@ class Rates(NamedTuple):
 KEYS = [f"seconds: {name}" for name in Rates._fields]
 
 
-def usual_rates(recovery: Recovery, stopwatch: Stopwatch, workers: int) -> Rates:
+def usual_rates(recovery: Recovery, clock: Clock, workers: int) -> Rates:
     """Unmeasured, and good only for the shares of a run's parts."""
-    graph, batch = recovery.structure.graph, recovery.trainer.settings.batch_size
+    graph, batch = recovery.trainer.structure.graph, recovery.trainer.settings.batch_size
     forward = max(graph.macs, 1e6) / _USUAL_MACS_PER_SECOND
-    export = 3 + graph.params / 1e7 if stopwatch.clock.runtime != "torch" else 0
-    return Rates(forward, 4 * forward * batch / workers, export, export * stopwatch.int8)
+    export = 3 + graph.params / 1e7 if clock.backend.suffix else 0
+    return Rates(forward, 4 * forward * batch / workers, export, export * clock.int8)
 
 
-def measured_rates(recovery: Recovery, stopwatch: Stopwatch, stage: Stage) -> Rates:
+def measured_rates(recovery: Recovery, clock: Clock, stage: Stage) -> Rates:
     feed, model = recovery.trainer.feed, recovery.original
-    frozen = Frozen(model, recovery.structure.graph, feed.example())
+    frozen = Frozen(model, recovery.trainer.structure.graph, feed.example())
     positions = np.arange(len(feed))
     if (lengths := feed.lengths) is not None:
         positions = np.argsort(abs(lengths - lengths.mean()), kind="stable")
@@ -54,13 +54,13 @@ def measured_rates(recovery: Recovery, stopwatch: Stopwatch, stage: Stage) -> Ra
     forward = float(np.median(passes[1:])) / len(positions[: frozen.chunk])
 
     began = time.perf_counter()
-    served = stopwatch.clock.serve(model, stopwatch.example)
+    served = clock.serve(model)
     export = time.perf_counter() - began
     quantise = 0.0
-    if stopwatch.clock.runtime == "onnx":
+    if clock.backend.quantises:
         # A float run only compares itself with int8, and can do without.
-        with nullcontext() if stopwatch.int8 else suppress(RunError):
-            quantise = _seconds(lambda: quantised_for_timing(served))
+        with nullcontext() if clock.int8 else suppress(RunError):
+            quantise = _seconds(lambda: clock.in_int8(served))
     return Rates(forward, recovery.step_seconds(stage, model, taught=False)[1], export, quantise)
 
 

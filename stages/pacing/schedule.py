@@ -3,7 +3,7 @@
 import time
 from dataclasses import replace
 
-from infoprune.saved.records import INT8_ALONE
+from infoprune.runs.records import INT8_ALONE
 
 from ..config.settings import Config
 from ..method import Method
@@ -17,34 +17,30 @@ from .rates import KEYS, Rates, measured_rates, usual_rates
 def decided(method: Method, config: Config, first: Stage, began: float, measure: bool) -> dict[str, float]:
     """Stage 0's timings, with the rates and the budget's allotment. Nothing is written yet."""
     timings = dict(first.manifest().timings)
-    if (measure or config.minutes) and not timings.keys() >= set(KEYS):
-        rates = first.workers.on_first(
-            lambda: measured_rates(method.recovery, method.target.stopwatch, first)
-        )
+    if (measure or config.run.minutes) and not timings.keys() >= set(KEYS):
+        rates = first.workers.on_first(lambda: measured_rates(method.recover, method.clock, first))
         timings |= zip(KEYS, rates, strict=True)
-    if (minutes := config.minutes) and not timings.keys() >= set(keys_for(config)):
-        forecast = forecast_for(method, config, timings, first.workers.count)
-        allotment = first.workers.on_first(lambda: allot(forecast, minutes, time.monotonic() - began))
+    if (minutes := config.run.minutes) and not timings.keys() >= set(keys_for(config)):
+        forecast = forecast_for(method, timings, first.workers.count)
+        allotment = first.workers.on_first(lambda: allot(forecast, config, minutes, time.monotonic() - began))
         timings |= zip(keys_for(config), allotment, strict=True)
     return timings
 
 
-def forecast_for(method: Method, config: Config, timings: dict[str, float], workers: int) -> Forecast:
+def forecast_for(method: Method, timings: dict[str, float], workers: int) -> Forecast:
     is_measured = timings.keys() >= set(KEYS)
-    usual = usual_rates(method.recovery, method.target.stopwatch, workers)
-    forecast = Forecast(
-        method, config, Rates(*(timings[key] for key in KEYS)) if is_measured else usual, workers
-    )
+    usual = usual_rates(method.recover, method.clock, workers)
+    forecast = Forecast(method, Rates(*(timings[key] for key in KEYS)) if is_measured else usual, workers)
     return replace(forecast, int8_gain=timings[INT8_ALONE]) if INT8_ALONE in timings else forecast
 
 
 def paced(method: Method, config: Config, first: Stage, began: float) -> tuple[Method, Overall]:
     timings = first.manifest().timings
-    forecast = forecast_for(method, config, timings, first.workers.count)
-    if not config.minutes:
+    forecast = forecast_for(method, timings, first.workers.count)
+    if not config.run.minutes:
         return method, Overall(_shares(forecast, 1))
     allotment = Allotment(*(timings[key] for key in keys_for(config)))
-    budget = budget_for(forecast, allotment, began, first)
+    budget = budget_for(forecast, config.run.minutes, allotment, began, first)
     method = within_budget(budget, first)
     shares = _shares(replace(forecast, method=method), allotment.effort)
     # Only retraining stretches to fill a budget.
@@ -52,15 +48,16 @@ def paced(method: Method, config: Config, first: Stage, began: float) -> tuple[M
 
 
 def _shares(forecast: Forecast, effort: float) -> Shares:
-    recovery, target = forecast.method.recovery, forecast.method.target
-    shares: Shares = {(0, "training"): forecast.start(recovery.start_epochs)}
-    shares[0, "measurement"] = forecast.measurement(1, False)
+    recovery, target = forecast.method.recover, forecast.method.target
+    shares: Shares = {(0, "training"): forecast.start(forecast.method.train.epochs)}
+    shares[0, "measuring"] = forecast.measurement(1, False)
     if target.first_cut > 1:
-        shares[1, "measurement"] = forecast.quantising(1)
+        shares[1, "measuring"] = forecast.quantising(1)
     for stage in range(target.first_cut, target.first_cut + target.stages):
-        shares[stage, "search"] = forecast.search(effort)
+        shares[stage, "scoring"] = forecast.scoring(effort)
+        shares[stage, "pricing"] = forecast.search(effort) - forecast.scoring(effort)
         shares[stage, "training"] = forecast.retraining(recovery.epochs) / target.stages
-        shares[stage, "measurement"] = forecast.measurement(forecast.share, target.stopwatch.int8)
+        shares[stage, "measuring"] = forecast.measurement(forecast.share, forecast.method.clock.int8)
     if recovery.shifting:
         shares[1 + target.stages, "training"] = forecast.retraining(recovery.shifting.epochs)
     return shares

@@ -10,9 +10,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from infoprune.saved.records import LogRow, Result
+from infoprune.moves.attribution import LayerShares
+from infoprune.runs.records import LogRow, Result
 
-from .layers import LayerShares
 from .scores import Row
 
 KEPT = "#3d6fa8"
@@ -49,7 +49,9 @@ def layers_chart(layers: list[LayerShares]) -> str:
     labels = [each.name.removeprefix(shared).lstrip(".") for each in layers]
     figure, (axes,) = _panels(1, 1, 2.6 + 0.06 * max(map(len, labels)))
     below = np.zeros(len(layers))
-    for move, colour in _MOVES.items():
+    for move, colour in (
+        _MOVES | {move: _MOVES.get(move, _REMOVED[3]) for each in layers for move in each.macs}
+    ).items():
         if (heights := np.array([each.macs[move] / 1e6 for each in layers])).any():
             axes.bar(range(len(layers)), heights, bottom=below, color=colour, label=move)
             below += heights
@@ -90,7 +92,7 @@ def trade_off_chart(results: list[Result], metric: str) -> str:
         "latency (ms)": [results[0].latency_ms / result.speedup for result in results],
     }
     for axes, (label, cost) in zip(panels, costs.items(), strict=True):
-        for key, name, colour in (("val_top1", "validation", "#98a4b3"), ("test_top1", "test", KEPT)):
+        for key, name, colour in (("val", "validation", "#98a4b3"), ("test", "test", KEPT)):
             if getattr(results[0], key) is not None:
                 accuracies = [getattr(result, key) for result in results]
                 held = [(cost[each.stage], getattr(each, key)) for each in results if each.held]
@@ -110,8 +112,8 @@ def training_chart(logs: dict[int, list[LogRow]], results: list[Result], metric:
         parts = np.array_split([(row.epoch, row.loss) for row in log], min(len(log), 150))
         bins = np.array([part.mean(0) for part in parts])
         losses.plot(*bins.T, "-" if len(bins) > 1 else "o", color=stage_colour(stage), label=f"stage {stage}")
-        points = {log[-1].epoch: results[stage].val_top1}
-        points |= {row.epoch: row.val_top1 for row in log if row.val_top1 is not None}
+        points = {log[-1].epoch: results[stage].val}
+        points |= {row.epoch: row.val for row in log if row.val is not None}
         accuracies.plot(*zip(*sorted(points.items()), strict=True), ".-", color=stage_colour(stage))
     losses.set(xlabel="epoch of the stage", ylabel="training loss", yscale="log")
     accuracies.set(xlabel="epoch of the stage", ylabel=f"validation {metric} (%)")

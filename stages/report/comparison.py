@@ -1,12 +1,10 @@
 """Runs side by side."""
 
-from dataclasses import asdict
 from typing import Any
 
-from infoprune.saved.records import last_held
+from infoprune.runs.records import last_held
 
-from ..config.forms import FIELDS, as_record, flag, shown
-from ..config.settings import Config
+from ..config.forms import DEFAULTS, FIELDS, as_record, flag, shown
 from ..console import count, figure, table
 from ..store.folder import RunFolder
 from .overview import Overview, overview
@@ -15,7 +13,7 @@ from .overview import Overview, overview
 def compared(folders: list[RunFolder]) -> dict[str, Any]:
     """Each run's overview, the settings that differ, and what makes their figures hard to compare."""
     runs = [folder.run() for folder in folders]
-    configs = [as_record(Config()) | run.config for run in runs]
+    configs = [as_record(DEFAULTS) | run.config for run in runs]
     settings = {name: [each[name] for each in configs] for name in FIELDS if FIELDS[name]["used_by"]}
     cautions: dict[str, list[Any]] = {
         "They were measured on different data.": [
@@ -25,7 +23,7 @@ def compared(folders: list[RunFolder]) -> dict[str, Any]:
             (each["runtime"], each["latency_batch"], each["latency_threads"], run.environment["device"])
             for each, run in zip(configs, runs, strict=True)
         ],
-        "Some give agreement and others top-1.": [run.metric for run in runs],
+        "They have different metrics.": [run.metric for run in runs],
     }
     return {
         "runs": [overview(folder) for folder in folders],
@@ -36,10 +34,6 @@ def compared(folders: list[RunFolder]) -> dict[str, Any]:
 
 def _differ(values: list[Any]) -> bool:
     return any(each != values[0] for each in values)
-
-
-def as_json(comparison: dict[str, Any]) -> dict[str, Any]:
-    return comparison | {"runs": [asdict(view) for view in comparison["runs"]]}
 
 
 def as_table(comparison: dict[str, Any]) -> str:
@@ -61,8 +55,8 @@ def _figures(view: Overview) -> dict[str, str | None]:
         "latency ms": f"{end.latency_ms:.2f}",
         "MACs": count(end.macs),
         "parameters": count(end.params),
-        f"val {view.metric}": f"{end.val_top1:.2f}",
-        f"test {view.metric}": figure(end.test_top1, ".2f"),
+        f"val {view.metric}": f"{end.val:.2f}",
+        f"test {view.metric}": figure(end.test, ".2f"),
     }
     if change := view.change:
         figures["change"] = "{:+.2f} ({:+.2f} to {:+.2f})".format(change.top1, *change.interval)

@@ -3,12 +3,14 @@
 import shlex
 from dataclasses import dataclass
 
-from infoprune.saved.records import Result, Status, Summary, last_held
+from infoprune.errors import counted
+from infoprune.moves.attribution import plan_in_words
+from infoprune.runs.records import Result, Status, Summary, last_held
 
 from ..console import count, figure, table
+from ..judge.change import Change, change_of
+from ..judge.verdict import Verdict, collapse_of, verdict_of
 from ..store.folder import RunFolder
-from .moves import plan_in_words, quantisation_in_words
-from .verdict import Change, Verdict, change_of, clock_of, collapse_of, verdict_of
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,17 @@ class Overview:
             self.unit_count - len(stage.removed),
             count(stage.macs),
             count(stage.params),
-            figure(stage.val_top1, ".2f"),
-            figure(stage.test_top1, ".2f"),
+            figure(stage.val, ".2f"),
+            figure(stage.test, ".2f"),
             f"{stage.latency_ms:.2f}{beside}",
             f"{stage.speedup:.2f}×",
-            f"{mark}, collapsed" if mark and self.collapse else mark if stage.held else "past --max-drop",
+            f"{mark}, collapsed"
+            if mark and self.collapse
+            else mark
+            if stage.held
+            else "collapsed"
+            if stage.failure
+            else "past --max-drop",
         )
 
 
@@ -60,7 +68,7 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
     summary = Summary(status) if status else folder.summary()
     if summary.status == "running" and not folder.is_being_written():
         summary = Summary("interrupted")
-    served = chosen and folder.has(chosen, "model.onnx")
+    served = chosen and results[chosen].file
     change = change_of(folder, results[0], results[chosen]) if chosen else None
     return Overview(
         folder=str(folder.path),
@@ -69,13 +77,13 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
         next=None if summary.status == "finished" else _next_work(folder, len(results)),
         result_stage=chosen,
         latency_batch=run.config["latency_batch"],
-        clock=clock_of(run),
+        clock=run.clock,
         unit_count=len(run.units),
         stages=results,
         change=change,
-        collapse=collapse_of(run, results[0], results[chosen]) if chosen else None,
+        collapse=collapse_of(folder, results[0], results[chosen]) if chosen else None,
         notes=_notes(folder, results) if chosen else [],
-        file=str(folder.stage_path(chosen) / "model.onnx") if chosen and served else None,
+        file=str(folder.stage_path(chosen) / served) if chosen and served else None,
         metric=run.metric,
         noun=run.noun,
         verdict=verdict_of(folder, results, change) if summary.status == "finished" else None,
@@ -84,13 +92,32 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
 
 def _notes(folder: RunFolder, results: list[Result]) -> list[str]:
     run, start, result = folder.run(), results[0], last_held(results)
-    plan, config = folder.plan(result), run.config
-    notes = [quantisation_in_words(result, start)]
+    plan, config = folder.plan(result.stage), run.config
+    notes = [_quantisation_in_words(result, start)]
     if any(cut.move != "depth" for cut in plan):
         notes.insert(0, f"The moves: {plan_in_words(plan, len(run.units))}.")
     if config.get("quantize") == "int8" and not result.int8:
         notes.append("int8 was no faster for this model on this machine, so the file is float32.")
     return [note for note in notes if note]
+
+
+def _quantisation_in_words(result: Result, start: Result) -> str | None:
+    if shift := result.shift:
+        return (
+            f"Weights are zero or powers of two in {counted(len(shift.layers), 'layer')}: {shift.bits} bits "
+            f"each, and {shift.mean_bits:.1f} over all parameters. That brings no speed on an ordinary CPU."
+        )
+    if not (int8 := result.int8):
+        return None
+    first, cut, final = start.reported, int8.float_reported, result.reported
+    left = f" Left in float: {', '.join(int8.in_float)}." if int8.in_float else ""
+    gain = result.speedup / int8.float_speedup
+    own = f"{gain:.2f}× and {final - cut:+.2f} points, in {counted(int8.layers, 'layer')}"
+    if result.macs == start.macs:
+        return f"int8 gives {own}.{left}"
+    return (
+        f"The cut gives {int8.float_speedup:.2f}× and {cut - first:+.2f} points; int8 a further {own}.{left}"
+    )
 
 
 def _next_work(folder: RunFolder, stage: int) -> str:

@@ -1,32 +1,37 @@
 """`report.html`: one self-contained page about a run. Its text and layout are in `page.html`."""
 
 import os
+import re
 import shlex
+from collections.abc import Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 import jinja2
 import numpy as np
 
-from infoprune.saved.records import Status
+from infoprune.errors import counted
+from infoprune.moves.attribution import layer_shares
+from infoprune.runs.records import Status
 
-from ..config.forms import as_flags
-from ..config.settings import IN_MEMORY, Config
-from ..console import count, counted
+from ..config.fields import IN_MEMORY
+from ..config.forms import DEFAULTS, as_flags
+from ..config.settings import Config
+from ..console import count
 from ..store.atomic import write_atomically
 from ..store.folder import RunFolder
 from . import charts
-from .layers import layer_shares
-from .moves import PRICE_COLUMNS, price_cells, priced_stages
+from .losses import PRICE_COLUMNS, price_cells, priced_stages
 from .overview import overview
-from .scores import Row, scored_stages
+from .scores import scored_stages
 
 _MOST_CLASSES = 10
 
 
-def write_report(folder: RunFolder, status: Status | None = None) -> Path:
+def write_report(folder: RunFolder, status: Status | None = None, changed: Sequence[object] = ()) -> Path:
     run, view, scores = folder.run(), overview(folder, status), scored_stages(folder)
-    config, names = Config(**run.config), [unit.name for unit in run.units]
+    config, names = Config.of(run.config), [unit.name for unit in run.units]
     shared = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""  # noqa: RUF071
     labels = [name[len(shared) :].lstrip(".") for name in names]
     undone = {result.stage for result in view.stages if not result.held}
@@ -41,16 +46,19 @@ def write_report(folder: RunFolder, status: Status | None = None) -> Path:
     page = templates.get_template("page.html").render(
         run=run,
         view=view,
-        config=config,
-        model=Path(config.model or "resnet20").name.replace(IN_MEMORY, "Your model"),
-        data=Path(config.data or "digits").name.replace(IN_MEMORY, "your data"),
+        without_folders=partial(
+            _without_folders,
+            [folder.path.resolve(), folder.path, run.architecture.source, *run.config.values()],
+        ),
+        config=config.flat(),
+        model=Path(config.source.model or "resnet20").name.replace(IN_MEMORY, "Your model"),
+        data=Path(config.dataset.data or "digits").name.replace(IN_MEMORY, "your data"),
         scores=scores,
         labels=labels,
         prices={stage: price_cells(folder.prices(stage)) for stage in priced_stages(folder)},
         price_columns=PRICE_COLUMNS,
-        greedy=_greedy_steps(scores),
-        layers=layer_shares(folder, view.stages[stage]) if stage else [],
-        changed=folder.changed(stage) if stage and folder.has(stage, "changed.json") else [],
+        layers=layer_shares(folder, stage) if stage else [],
+        changed=changed,
         groups=groupby(units, lambda unit: unit[1].rpartition(".")[0]),
         logs={each.stage: log for each in view.stages if (log := folder.log(each.stage))},
         class_losses=_class_losses(folder, stage, run.classes) if stage else None,
@@ -58,12 +66,6 @@ def write_report(folder: RunFolder, status: Status | None = None) -> Path:
     )
     write_atomically(folder.path / "report.html", page.encode("utf-8", "backslashreplace"))
     return folder.path / "report.html"
-
-
-def _greedy_steps(scores: dict[int, list[Row]]) -> list[tuple[object, ...]]:
-    steps = [(stage, row) for stage, rows in scores.items() for row in rows if row["greedy_step"]]
-    steps.sort(key=lambda each: (each[0], each[1]["greedy_step"]))
-    return [(row["name"], stage, count(row["macs"]), f"{row['greedy_loss']:#.3g}") for stage, row in steps]
 
 
 def _class_losses(folder: RunFolder, stage: int, classes: list[str]) -> list[tuple[object, ...]] | None:
@@ -88,9 +90,17 @@ def _class_losses(folder: RunFolder, stage: int, classes: list[str]) -> list[tup
     ]
 
 
+def _without_folders(places: Sequence[object], text: str) -> str:
+    """A report gets passed around, so a path in it keeps only its last part. `places` may hold spaces."""
+    paths = [each for place in places if os.path.isabs(each := str(place).removeprefix("hf:"))]  # noqa: PTH117
+    for path in sorted(paths, key=len, reverse=True):
+        text = text.replace(path, Path(path).name)
+    return re.sub(r"(?<![\w/.:])(?:/[^\s/'\"]+)+/", "", text)
+
+
 def _command(config: Config) -> str:
-    if IN_MEMORY not in vars(config).values():
+    if IN_MEMORY not in config.flat().values():
         return shlex.join(["infoprune", "run", *as_flags(config)])
-    changed = config.model_dump(exclude_defaults=True)
+    changed = {name: value for name, value in config.flat().items() if value != DEFAULTS.flat()[name]}
     arguments = (f"{name}={name if value == IN_MEMORY else repr(value)}" for name, value in changed.items())
     return f"infoprune.stages.run({', '.join(arguments)})"

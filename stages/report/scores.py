@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from infoprune.saved.files import RunFiles
-from infoprune.saved.records import UnitRecord
+from infoprune.runs.reader import RunFiles
+from infoprune.runs.records import UnitRecord
 
 Row = dict[str, Any]
 
@@ -34,7 +34,8 @@ def score_rows(scores: np.ndarray, units: list[UnitRecord] | None) -> list[Row]:
 
 
 def _unit_rows(folder: RunFiles, stage: int) -> list[Row]:
-    losses = folder.array(stage, "greedy.npy") if folder.has(stage, "greedy.npy") else None
+    prices = folder.prices(stage) if folder.has(stage, "prices.json") else []
+    losses = {each.name: each.loss for each in prices if each.move == "depth"}
     units, chosen = folder.run().units, folder.manifest(stage).chosen
     rows = score_rows(folder.array(stage, "scores.npy"), units)
     for index, row in enumerate(rows):
@@ -44,10 +45,9 @@ def _unit_rows(folder: RunFiles, stage: int) -> list[Row]:
             row["state"] = "not removable"
         elif chosen is not None:
             row["state"] = "removed" if row["name"] in chosen else "kept"
-            step = chosen.index(row["name"]) if row["name"] in chosen else len(chosen) - 1
-            if losses is not None and np.isfinite(losses[step, index]):
-                row["greedy_step"] = step + 1 if row["name"] in chosen else None
-                row["greedy_loss"] = float(losses[step, index])
+            if row["name"] in losses:
+                row["greedy_step"] = chosen.index(row["name"]) + 1 if row["name"] in chosen else None
+                row["greedy_loss"] = losses[row["name"]]
     return rows
 
 

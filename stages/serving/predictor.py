@@ -1,23 +1,26 @@
 """A run's final artefact, and its output in words."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from infoprune.backends import BACKENDS
 from infoprune.errors import InputError
 from infoprune.forward.inputs import Inputs, example_of
 from infoprune.forward.logits import Logits
-from infoprune.saved.files import RunFiles
-from infoprune.saved.loading import chosen_result, load_unwrapped
-from infoprune.saved.records import Preprocessing
-from infoprune.saved.tokenizers import load_tokenizer
+from infoprune.forward.outputs import joined
+from infoprune.runs.loading import chosen_result, load_unwrapped
+from infoprune.runs.reader import RunFiles
+from infoprune.runs.records import Preprocessing
+from infoprune.runs.tokenizers import load_tokenizer
 from infoprune.structure.graph import record_graph
 
 from ..data.images.preprocessing import taken_by
-from ..tasks.evaluation import file_logits
-from .inputs import Sample, images_in, texts_in
+from ..tasks import TASKS
+from ..tasks.evaluation import Forward
+from .new_samples import Sample, images_in, texts_in
 
 
 class Predictor:
@@ -28,18 +31,19 @@ class Predictor:
         model = load_unwrapped(files, result, architecture)
         self.taken = taken_by(model, self.run.preprocessing)
         self.tokenizer: Any = load_tokenizer(files) if self.run.noun == "texts" else None
-        squashed = record_graph(model, example_of(self.taken)).squashed
-        is_served = files.has(result.stage, "model.onnx")
-        self.logits = (
-            file_logits(files.read(result.stage, "model.onnx"), squashed)
-            if is_served
-            else Logits(model, squashed)
+        graph = record_graph(model, example_of(self.taken))
+        self.task, logits = (
+            TASKS[self.run.task](self.run.classes, self.taken, graph),
+            Logits(model, graph.squashed),
         )
+        self.output: Callable[[Inputs], Any] = logits
+        if result.file:
+            backend = BACKENDS[self.run.config["runtime"]]()
+            self.output = Forward.of_file(backend, files.read(result.stage, result.file), logits).output
 
     @property
     def columns(self) -> list[str]:
-        own = {"embedding": ["embedding"], "tokens": ["token", "label", "probability"]}
-        return ["input", *own.get(self.run.matches or "", ["label", "probability"])]
+        return ["input", *self.task.columns]
 
     def samples_in(self, given: str, column: str | None) -> Iterator[Sample]:
         """`column` is the run's own unless it is given."""
@@ -50,22 +54,12 @@ class Predictor:
 
     @torch.no_grad()
     def rows(self, name: str, inputs: Inputs) -> list[list[Any]]:
-        """One for a sample, or for each of its tokens."""
-        output = self.logits(inputs)[0]
-        if not output.isfinite().all():
+        """One for a sample, or for each of its tokens or labels."""
+        output, tokens = self.output(inputs), []
+        if not joined(output).isfinite().all():
             raise InputError(f"The model puts out NaN or infinite values for {name}.")
-        if self.run.matches == "embedding":
-            return [[name, output.tolist()]]
-        chances, classes = output.reshape(-1, output.shape[-1]).softmax(1).max(1)
-        answers = [
-            [self.run.classes[number], round(chance, 6)]
-            for number, chance in zip(classes.tolist(), chances.tolist(), strict=True)
-        ]
-        if self.run.matches != "tokens":
-            return [[name, *answers[0]]]
-        ids, ends = (
-            inputs["input_ids"][0].tolist(),
-            {*self.tokenizer.all_special_ids} - {self.tokenizer.unk_token_id},
-        )
-        tokens = self.tokenizer.convert_ids_to_tokens(ids)
-        return [[name, tokens[place], *each] for place, each in enumerate(answers) if ids[place] not in ends]
+        if self.tokenizer:
+            special = {*self.tokenizer.all_special_ids} - {self.tokenizer.unk_token_id}
+            ids = inputs["input_ids"][0].tolist()
+            tokens = [None if each in special else self.tokenizer.convert_ids_to_tokens(each) for each in ids]
+        return [[name, *row] for row in self.task.predictions(output, tokens)]

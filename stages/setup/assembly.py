@@ -3,104 +3,120 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from infoprune.errors import InputError, some
 from infoprune.moves.depth import Depth
-from infoprune.saved.migrations import FORMAT_VERSION
-from infoprune.saved.records import Run
-from infoprune.saved.tokenizers import tokenizer_files
+from infoprune.runs.records import Run
 from infoprune.sources.hugging_face import without_hub_kernels
+from infoprune.structure.graph import check_main_output
 from infoprune.units import units_of
 
+from ..config.fields import IN_MEMORY
 from ..config.forms import default_folder
-from ..config.settings import IN_MEMORY, Config
+from ..config.settings import Config
 from ..console import say
-from ..data.classes import in_class_order, matched_to_model
-from ..data.feed import open_feeds
-from ..data.reading import data_home, read_data, with_validation
+from ..data.reading import data_home, read_data
 from ..data.splits import Data
 from ..method import Method
-from ..store.continuity import check_contents, stored_run
+from ..model.starting import Start, kept_start, source_is_gone, starting_model, takes_texts
+from ..store.continuity import as_begun, check_contents, stored_run
 from ..store.folder import RunFolder
-from ..tasks.match import output_of
 from ..workers.group import Workers
-from .model import Start, kept_start, source_is_gone, starting_model, takes_texts
+from ..workers.seeds import Draw, seed_globals
+from .reach import clock_for, make_target, read_policy
 from .record import record_of
+from .samples import prepared
 from .steps import method_for
-from .target import make_target, read_policy
-from .task import check_matching, make_task
+from .task import check_training, task_for
 
 
-def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> tuple[RunFolder, Run, Method]:
+class Assembled(NamedTuple):
+    config: Config
+    folder: RunFolder
+    run: Run
+    method: Method
+
+
+def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assembled:
     """`objects` holds an `nn.Module` under `model`, and `Dataset`s under `data`, `val` and `test`."""
     for name in ("model", "data", "val", "test"):
-        if getattr(config, name) == IN_MEMORY and name not in objects:
+        if config.flat()[name] == IN_MEMORY and name not in objects:
             raise InputError(
                 f"This run's {name} was passed from Python. Call infoprune.stages.run again to continue."
             )
-    if config.weights and not config.data:
+    if config.source.weights and not config.dataset.data:
         raise InputError("--weights needs --data: the samples that the model is for.")
     # An object has no name to find its run by, so that folder is named from the content, below.
-    folder = RunFolder(config.out or default_folder(config)) if config.out or not objects else None
+    folder = RunFolder(config.run.out or default_folder(config)) if config.run.out or not objects else None
     stored = workers.on_first(lambda: stored_run(folder, config) if folder else None)
-
-    first_format = stored.first_format if stored else FORMAT_VERSION
-    texts = stored.noun == "texts" if stored else takes_texts(config.model)
-    data = read_data(config, objects, first_format=first_format, texts=texts)
-    if "train" not in data.splits:
-        raise InputError(
-            f"{config.data} has no training {'texts' if texts else 'images'} beside its other splits."
-        )
-    kept = folder if stored and folder and source_is_gone(config) and folder.results() else None
-    module = objects.get("model")
-    start = kept_start(kept, config, module) if kept else starting_model(config, data, module, stored)
-    start, data = start.with_tokens(data)
+    config = as_begun(config, stored) if stored else config
+    kept = folder if stored and folder and source_is_gone(config.source) and folder.results() else None
+    start, data = _model_and_data(config, objects, stored, kept)
     frozen = [name for name, each in start.model.named_parameters() if not each.requires_grad]
-    model = without_hub_kernels(start.model).requires_grad_().to(workers.device)
-    depth = Depth(model, start.example(workers.device))
-    shape = depth.structure.graph.logits_shape
-    matches = None if data.classes else start.output or output_of(depth.structure.graph)
-    if matches:
-        check_matching(config, start.origin, matches)
-        numbers = [] if matches == "embedding" else [str(number) for number in range(shape[-1])]
-        data = replace(data, classes=start.classes or numbers)
-    elif not config.classes:
-        data = _in_model_order(data, shape[-1], start, stored)
-    data = with_validation(data, config.val_share, config.seed)
-    task = make_task(matches, data.classes, start.preprocessing)
-    task.check(shape, data.splits["train"].labels)
-    units = units_of(depth)
-    if start.origin == "new head" and (head := depth.structure.graph.head):
-        # Zeros keep random values out of the fingerprint. Before the check, they would hide any fault.
-        for parameter in start.model.get_submodule(head).parameters():
-            nn.init.zeros_(parameter)
-    policy = _policy(config.policy, stored, len(units)) if config.policy and units else None
-    target = make_target(config, units, depth, policy)
+    model, example = (
+        without_hub_kernels(start.model).requires_grad_().to(workers.device),
+        start.example(workers.device),
+    )
 
-    run = record_of(config, workers, start, data, units, policy, first_format, matches)
+    name, task, start, data = task_for(
+        config.run.task, start, data, stored, bool(config.dataset.classes), example
+    )
+    check_training(task, config.run.task, config.training, start.origin)
+    if not stored:
+        check_main_output(task.graph)
+    samples = prepared(config.dataset, data, start.preprocessing, config.run.seed, workers.device)
+    task.check(samples.feeds["train"].targets)
+    depth = Depth(model, example)
+    units = units_of(depth)
+    if start.origin == "new head" and task.graph.head:
+        # Zeros keep random values out of the fingerprint. Before the checks, they would hide any fault.
+        for parameter in model.get_submodule(task.graph.head).parameters():
+            nn.init.zeros_(parameter)
+    policy = _policy(config.target.policy, stored, len(units)) if config.target.policy and units else None
+    clock = clock_for(config.serving, model, example)
+    target = make_target(config, units, task.graph, policy, clock)
+    run = record_of(config, workers, start, samples, units, policy, name, clock)
     if stored and kept:
         run.fingerprints["weights"] = stored.fingerprints["weights"]
         run = replace(run, origin=stored.origin, val_flatters=stored.val_flatters)
     found = folder or RunFolder(default_folder(config, json.dumps(run.fingerprints)))
     workers.on_first(lambda: check_contents(found, config, run))
-    feeds = open_feeds(
-        data.splits, run.preprocessing, data_home(config), workers.device, config.loader_workers
-    )
     if frozen and not stored:
         say(
             f"Frozen parameters are retrained too, since a cut changes what every layer sees: {some(frozen)}."
         )
-    method = method_for(config, run, task, feeds, target, depth, workers)
-    return found, run, replace(method, kept_files=tokenizer_files(start.tokenizer) if texts else {})
+    method = method_for(config, run, task, samples.feeds, target, clock, depth.structure, workers)
+    if task.matches == "classes" and not (start.output or task.graph.squashed or config.run.task == name):
+        _check_is_classifier(method)
+    return Assembled(config, found, run, replace(method, kept_files=start.kept_files()))
 
 
-def _in_model_order(data: Data, outputs: int, start: Start, stored: Run | None) -> Data:
-    if stored and stored.first_format == 1 and set(data.classes) <= set(stored.classes):
-        return in_class_order(data, stored.classes, "the run")  # Format 1 matched fewer names.
-    return matched_to_model(data, outputs, None if stored and stored.first_format == 1 else start.classes)
+def _model_and_data(
+    config: Config, objects: dict[str, Any], stored: Run | None, kept: RunFolder | None
+) -> tuple[Start, Data]:
+    texts = stored.noun == "texts" if stored else takes_texts(config.source.model)
+    data = read_data(config.dataset, objects, task=config.run.task, texts=texts)
+    if "train" not in data.splits:
+        kind = "texts" if texts else "images"
+        raise InputError(f"{config.dataset.data} has no training {kind} beside its other splits.")
+    seed_globals(config.run.seed, Draw.WEIGHTS)
+    if kept:
+        return kept_start(kept, config.source, objects.get("model")).with_tokens(data)
+    return starting_model(
+        config.source, data, data_home(config.dataset), objects.get("model"), stored
+    ).with_tokens(data)
+
+
+def _check_is_classifier(method: Method) -> None:
+    """A last linear layer may give scores, of which one is always the highest."""
+    if len(set(method.measure.feeds["val"].targets.tolist())) < 2:
+        raise InputError(
+            "The model's highest output is the same for every validation sample, so it may be no classifier. "
+            "Say what it gives: --task match-scores, match-labels, match-embedding or match-classes."
+        )
 
 
 def _policy(path: str, stored: Run | None, count: int) -> list[int] | None:

@@ -7,33 +7,36 @@ from importlib.metadata import version
 import torch
 
 import infoprune
-from infoprune.saved.files import checksum
-from infoprune.saved.migrations import FORMAT_VERSION
-from infoprune.saved.records import Output, Run, UnitRecord
+from infoprune.backends.clock import Clock
+from infoprune.errors import counted
+from infoprune.runs.reader import checksum
+from infoprune.runs.records import FORMAT_VERSION, Run, UnitRecord
 from infoprune.sources.weights import fingerprint
 from infoprune.units import Unit
 
 from ..config.forms import as_record
 from ..config.settings import Config
-from ..data.splits import Data
+from ..model.starting import Start
+from ..tasks import TASKS
 from ..training.step import cpu_has_bf16
 from ..workers.group import Workers
-from .model import Start
+from .samples import Prepared
 
 
 def record_of(
     config: Config,
     workers: Workers,
     start: Start,
-    data: Data,
+    samples: Prepared,
     units: list[Unit],
     policy: list[int] | None,
-    first_format: int,
-    matches: Output | None,
+    task: str,
+    clock: Clock,
 ) -> Run:
-    state = start.model.state_dict()
+    state, data, matches = start.model.state_dict(), samples.data, TASKS[task].matches
+    threads = counted(clock.threads, "thread") if clock.threads else "its default threads"
     # Random initial weights differ between torch builds, and are not the user's input.
-    random = start.origin == "scratch" and config.train_epochs != 0
+    random = start.origin == "scratch" and config.training.train_epochs != 0
     layout = checksum(str([(key, tuple(value.shape)) for key, value in state.items()]).encode())
     fingerprints = {name: split.fingerprint() for name, split in data.splits.items()}
     device = workers.device
@@ -41,7 +44,6 @@ def record_of(
     libraries = sorted(packages & {"timm", "transformers"})
     return Run(
         format_version=FORMAT_VERSION,
-        first_format=first_format,
         config=as_record(config),
         versions={"infoprune": infoprune.__version__}
         | {name: version(name) for name in ("torch", "torchvision", "numpy", *libraries)},
@@ -61,5 +63,9 @@ def record_of(
         val_flatters=data.val_is_cut and start.origin != "new head" and not random and not matches,
         policy=policy,
         units=[UnitRecord(**asdict(unit)) for unit in units],
+        task=task,
+        metric=TASKS[task].metric,
         matches=matches,
+        clock=f"{clock.backend.title} on {'a GPU' if clock.backend.is_on_gpu(device) else threads}",
+        copies=samples.copies,
     )

@@ -1,26 +1,30 @@
 """The method's steps, each built from the few things that it uses."""
 
+from dataclasses import replace
+
 from torch import nn
 
+from infoprune.backends.clock import Clock
 from infoprune.errors import InputError, some
-from infoprune.moves.depth import Depth
-from infoprune.moves.size import SMALLEST_PHOTO
-from infoprune.saved.records import Run
+from infoprune.runs.records import Run
+from infoprune.structure.branches import Structure
 
 from ..config.settings import Config
 from ..data.feed import Feed
 from ..method import Method
-from ..steps.cutting import Cutter
-from ..steps.measurement import Measurement
-from ..steps.quantisation import Quantisation
-from ..steps.recovery import Recovery, Shifting, starting_epochs
-from ..steps.scoring import Scoring
-from ..steps.search import Search
-from ..steps.selection import Selection
-from ..steps.target import CostTarget, Target, UnitTarget
-from ..tasks import Task
-from ..training.recipe import default_epochs
-from ..training.step import cpu_has_bf16
+from ..steps.cut import Cutter
+from ..steps.measure import Measurement
+from ..steps.price import Pricing
+from ..steps.quantise import Quantisation
+from ..steps.recover import Recovery, Shifting
+from ..steps.score import Scoring
+from ..steps.select import Selection
+from ..steps.speed import Speed
+from ..steps.start import FirstTraining, starting_epochs
+from ..steps.target import Target
+from ..tasks.evaluation import Baseline
+from ..tasks.task import Task
+from ..training.probes import Probes
 from ..training.trainer import Trainer
 from ..workers.group import Workers
 from .task import for_scoring, with_reference
@@ -32,59 +36,50 @@ def method_for(
     task: Task,
     feeds: dict[str, Feed],
     target: Target,
-    depth: Depth,
+    clock: Clock,
+    structure: Structure,
     workers: Workers,
 ) -> Method:
-    original, structure, names = depth.model, depth.structure, [unit.name for unit in run.units]
-    train = feeds["train"]
+    original, seed, train, names = (
+        clock.original,
+        config.run.seed,
+        feeds["train"],
+        [unit.name for unit in run.units],
+    )
     held_out: dict[str, Feed] = {
         name: with_reference(feeds[name], original, task, workers)
         for name in ("val", "test")
         if name in feeds
     }
-    scored, texts = for_scoring(train, original, run.matches, config.seed, workers), run.noun == "texts"
-    # A run that began in format 1 goes on as it began.
-    photos = min(train.image_size or (0,)) >= SMALLEST_PHOTO and run.first_format > 1
-    if (photos or texts) and config.precision == "auto" and train.device.type == "cpu" and cpu_has_bf16():
-        config = config.model_copy(update={"precision": "bf16"})  # On small images it gains little.
-    trainer = Trainer(
-        config, config.seed, task, train, held_out["val"], not run.val_flatters, structure, photos
-    )
+    cutter = Cutter(seed, for_scoring(train, original, task, seed, workers))
+    trainer = Trainer(config.training, seed, task, train, held_out["val"], not run.val_flatters, structure)
     _check_spreading(trainer, original, workers.count)
-    cutter = Cutter(config.seed, scored)
-    if isinstance(target, UnitTarget):
-        # A given policy only has to be spread over the stages.
-        choosing = config.model_copy(update={"select": "rank"}) if config.policy else config
-        select: Selection | Search = Selection(choosing, config.seed, scored, names, target)
-    else:
-        assert isinstance(target, CostTarget)
-        select = Search(config, config.seed, cutter, names, target)
-    epochs, shifting = default_epochs(len(train), texts) if config.epochs is None else config.epochs, None
-    if config.quantize == "shift":
+    # A given policy only has to be spread over the stages.
+    search = config.search.model_copy(update={"select": "rank"}) if run.policy else config.search
+
+    epochs, shifting = config.training.epochs, None
+    epochs = task.recipe.epochs_for(len(train)) if epochs is None else epochs
+    if config.serving.quantize == "shift":
         epochs /= 2 if target.stages else 1
-        shifting = Shifting(epochs, config.shift_layers)
-    recovery = Recovery(
-        trainer,
-        original,
-        structure,
-        run.origin,
-        target,
-        starting_epochs(trainer, run.origin),
-        epochs,
-        shifting,
+        shifting = Shifting(epochs, config.serving.shift_layers)
+    baseline, probes = (
+        Baseline(original, task, held_out["val"], workers),
+        Probes(original, task, train, seed, workers),
     )
-    int8 = (
-        Quantisation(config.seed, task, train, recovery, run.matches) if config.quantize == "int8" else None
+    recover = Recovery(replace(trainer, failure=baseline.failure), original, probes, target, epochs, shifting)
+    speed = Speed(
+        clock, target, Quantisation(seed, task, train, clock.backend, recover) if clock.int8 else None
     )
     return Method(
         original,
-        train.example(),
+        clock,
         target,
-        Scoring(config, config.seed, scored, names),
-        select,
+        FirstTraining(trainer, run.origin, starting_epochs(trainer, run.origin)),
+        Scoring(search, seed, cutter.feed, names),
+        Selection(Pricing(search, cutter), clock, target, names),
         cutter,
-        recovery,
-        Measurement(task, held_out, target, config.max_drop, config.mixes_moves, int8, shifting is not None),
+        recover,
+        Measurement(task, held_out, baseline, speed, config.target.max_drop, shifting is not None),
     )
 
 

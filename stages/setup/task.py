@@ -1,43 +1,78 @@
-"""A run's task, and for one without labels, the starting model's answers in their place."""
+"""A run's task, and for one without classes, what stands in for them."""
 
 import math
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from infoprune.errors import InputError
-from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs
-from infoprune.forward.tokens import MASK, mask_of, pooled
-from infoprune.saved.records import Origin, Output, Preprocessing, Signature
+from infoprune.forward.outputs import select_output
+from infoprune.runs.records import EVERY_OUTPUT, Origin, Preprocessing, Run
 from infoprune.structure.graph import record_graph
 
-from ..config.settings import Config
-from ..console import warn
 from ..data.feed import Feed
-from ..tasks import TASKS, Task
-from ..tasks.evaluation import Pace, answers_of, over_samples
-from ..tasks.match import Match, MatchTokens
+from ..data.splits import Data
+from ..model.starting import Start
+from ..tasks import TASKS
+from ..tasks.evaluation import Forward, answers_of, over_samples
+from ..tasks.match import output_of
+from ..tasks.task import Task
+from ..training.config import TrainingConfig
 from ..workers.group import Workers
 from ..workers.seeds import Draw, generator
+from .samples import in_model_order
 
 _SCORED_SAMPLES = 2000
 _MOST_CLUSTERS = 25  # A round of the default size then has eight samples of each.
-_SMALL_DROP = 5
 
 
-def make_task(matches: Output | None, classes: list[str], taken: Preprocessing | Signature) -> Task:
-    if matches == "tokens" and isinstance(taken, Signature):
-        lengths = (each.shape[0] for each in taken.tensors if each.name == MASK)
-        return MatchTokens(classes, taken.max_length or next(lengths, 0))
-    return TASKS[f"match {matches}" if matches else "classify"](classes)
+class Chosen(NamedTuple):
+    name: str
+    task: Task
+    start: Start  # With the outputs selected that the task reads.
+    data: Data  # With the classes in the model's order.
 
 
-def check_matching(config: Config, origin: Origin, matches: Output) -> None:
-    lead = "With --task match" if config.task == "match" else "The data has no labels, so"
+def task_for(
+    given: str, start: Start, data: Data, stored: Run | None, is_ordered: bool, example: Inputs
+) -> Chosen:
+    """`given` is the setting. `is_ordered` says that the user has given the order of the classes."""
+    name = given
+    if given in ("auto", "match"):
+        name = (
+            "classify"
+            if data.classes
+            else f"match-{start.output or output_of(record_graph(start.model, example))}"
+        )
+    kind = TASKS[name]
+    part = EVERY_OUTPUT if kind.every_output else start.architecture.main_output
+    select_output(start.model, part, kind.gives_logits)
+    start = replace(
+        start, architecture=replace(start.architecture, main_output=part, gives_logits=kind.gives_logits)
+    )
+    graph = record_graph(start.model, example)
+    outputs = graph.logits_shape[-1]
+    if kind.reads == "none":
+        data = replace(
+            data, classes=(start.classes or list(map(str, range(outputs)))) if kind.gives_logits else []
+        )
+    elif data.classes and not is_ordered:
+        data = in_model_order(data, outputs, start.classes, stored.classes if stored else None)
+    return Chosen(name, kind(data.classes, start.preprocessing, graph), start, data)
+
+
+def check_training(task: Task, given: str, config: TrainingConfig, origin: Origin) -> None:
+    """Refuse settings for training that the task has no use for."""
+    if config.augment not in ("auto", "none") and not isinstance(task.taken, Preprocessing):
+        raise InputError("--augment is for images, and this model takes none. Leave it out.")
+    if task.reads != "none":
+        return
+    lead = "The data has no labels, so" if given == "auto" else f"With --task {given}"
     if origin == "new head" or (origin == "scratch" and config.train_epochs != 0):
         raise InputError(
             f"{lead} the model keeps its answers, and must be trained already. Give --weights, or "
@@ -46,35 +81,25 @@ def check_matching(config: Config, origin: Origin, matches: Output) -> None:
     for flag, is_given in {"--train-epochs": config.train_epochs, "--no-distill": not config.distill}.items():
         if is_given:
             raise InputError(f"{lead} there is only the starting model to learn from. Leave out {flag}.")
-    if matches == "embedding" and config.max_drop is not None and config.max_drop < _SMALL_DROP:
-        warn(
-            f"--max-drop lets only {config.max_drop:g}% of the nearest neighbours change, "
-            "and rounding alone can change more. Consider a higher one, or a target such as --speedup 2."
-        )
 
 
 def with_reference(feed: Feed, model: nn.Module, task: Task, workers: Workers) -> Feed:
-    """Held-out samples, labelled by `model` if the task has no labels of its own."""
-    if not isinstance(task, Match):
+    """Held-out samples, labelled by `model` if the task reads no labels."""
+    if task.reads != "none":
         return feed
     answers = answers_of(model, task, feed, workers, "The starting model's answers")
-    return replace(feed, split=replace(feed.split, labels=task.reference(answers)))
+    return replace(feed, split=replace(feed.split, targets=task.reference(answers)))
 
 
-def for_scoring(feed: Feed, model: nn.Module, matches: Output | None, seed: int, workers: Workers) -> Feed:
-    """Training samples with the labels that the estimators take: the model's class, or else a cluster."""
-    if not matches:
-        return feed
+def for_scoring(feed: Feed, model: nn.Module, task: Task, seed: int, workers: Workers) -> Feed:
+    """Training samples with the estimators' classes: the task's, the model's, or clusters of outputs."""
+    if (groups := task.groups(feed.targets)) is not None:
+        return replace(feed, split=replace(feed.split, labels=groups))
     chosen = np.sort(generator(seed, Draw.CLUSTERS).permutation(len(feed))[:_SCORED_SAMPLES])
-    frozen = Frozen(model, record_graph(model, feed.example()), feed.example())
-
-    def output(inputs: Inputs) -> Tensor:
-        return pooled(frozen.logits(inputs), mask_of(inputs))
-
-    rows = over_samples(output, Pace(frozen.chunk, frozen.layout), feed, chosen, workers, "Labelling")
+    rows = over_samples(Forward.of_model(model, feed.example()).rows(), feed, chosen, workers, "Labelling")
     labels = rows.argmax(1)
-    if matches != "classes" or (np.bincount(labels) >= 2).sum() < 2:
-        labels = workers.on_first(partial(_clusters, rows, matches == "embedding", seed))
+    if task.matches != "classes" or (np.bincount(labels) >= 2).sum() < 2:
+        labels = workers.on_first(partial(_clusters, rows, task.matches == "embedding", seed))
     if (np.bincount(labels) >= 2).sum() < 2:
         raise InputError("Scoring needs samples that the model tells apart. Give more, or more varied ones.")
     return replace(feed, split=replace(feed.split.subset(chosen), labels=labels))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from infoprune.saved.files import checksum
+from infoprune.runs.reader import checksum
 
 from ..console import warn
 from ..workers.group import Workers

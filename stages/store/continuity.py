@@ -4,16 +4,18 @@ import os
 from typing import Any
 
 from infoprune.errors import InputError
-from infoprune.saved.loading import version_hint
-from infoprune.saved.records import Run
+from infoprune.runs.loading import version_hint
+from infoprune.runs.records import Run
 
-from ..config.forms import FIELDS, as_record, flag, shown
-from ..config.settings import Config, usual_optimizer
+from ..config.forms import DEFAULTS, FIELDS, as_record, flag, shown
+from ..config.settings import Config
 from ..console import warn
+from ..training.recipes import recipe_for
 from .folder import RunFolder
 
 # These name a place. What counts is the content found there, which has a fingerprint.
 _PLACES = {"data", "val", "test", "weights", "policy", "classes", "image_size", "mean", "std", "task"}
+_KEPT = {"epochs", "keep_copies"}
 _CONTENTS = {"train": "training data", "val": "validation data", "test": "test data", "weights": "weights"}
 
 
@@ -25,7 +27,7 @@ def work_begun(folder: RunFolder) -> set[str]:
     first = begun(0, "training", "model.safetensors")
     later = begun(1, "training", "model.safetensors")
     scored = any(begun(stage, "scoring", "scores.npy") for stage in (1, 2))  # Stage 1 may only quantise.
-    selected = begun(1, "selection", "policy.npy") or later
+    selected = begun(1, "pricing", "policy.npy") or later
     work = {
         "start": True,
         "stage 0 training": first,
@@ -37,14 +39,23 @@ def work_begun(folder: RunFolder) -> set[str]:
     return {name for name, has_begun in work.items() if has_begun}
 
 
+def as_begun(config: Config, stored: Run) -> Config:
+    """What a setting is when it is not given may differ between versions, so it stays what the run has."""
+    settings, replaced = config.flat(), {"epochs"} if config.run.minutes else set()
+    return config.changed(
+        **{name: stored.config.get(name) for name in _KEPT - replaced if settings[name] is None}
+    )
+
+
 def stored_run(folder: RunFolder, config: Config) -> Run | None:
     """The folder's run, if it has one. This check needs neither model nor data, and so comes first."""
     folder.check_usable()
     if not folder.exists():
         return None
-    stored, now, begun = as_record(Config()) | folder.run().config, as_record(config), work_begun(folder)
+    run, begun = folder.run(), work_begun(folder)
+    stored, now = as_record(DEFAULTS) | run.config, as_record(as_begun(config, run))
     for settings in (stored, now):
-        settings["optimizer"] = settings["optimizer"] or usual_optimizer(folder.run().noun == "texts")
+        settings["optimizer"] = settings["optimizer"] or recipe_for(run.preprocessing).optimizer
     _refuse(
         folder,
         [
@@ -72,9 +83,11 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
         for name, value in vars(stored.preprocessing).items()
         if value != getattr(record.preprocessing, name, None) and name != "tensors"  # Those follow the data.
     ]
-    if stored.matches != record.matches:
+    if stored.metric != record.metric or (
+        stored.task != record.task and stored.config.get("task") != record.config["task"]
+    ):
         differences.append("--task changed")
-    if stored.classes != record.classes:
+    if stored.classes != record.classes and not record.matches:
         differences.append("the classes or their order changed")
     if stored.units != record.units:
         differences.append("the model's units changed")

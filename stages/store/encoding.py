@@ -3,13 +3,13 @@
 import io
 import json
 import zipfile
-from dataclasses import asdict
 from pathlib import PurePath
 from typing import Any
 
 import numpy as np
+from pydantic_core import to_jsonable_python
 
-from infoprune.saved.records import LogRow
+from infoprune.runs.records import LogRow, Result
 
 
 def encoded(files: dict[str, Any]) -> dict[str, bytes]:
@@ -17,7 +17,6 @@ def encoded(files: dict[str, Any]) -> dict[str, bytes]:
     forms: dict[str, Any] = {
         ".npy": array_bytes,
         ".npz": _arrays_bytes,
-        ".csv": _log_bytes,
         ".json": json_bytes,
     }
     return {
@@ -27,7 +26,7 @@ def encoded(files: dict[str, Any]) -> dict[str, bytes]:
 
 
 def json_bytes(value: object) -> bytes:
-    return (json.dumps(value, indent=1, allow_nan=False, default=asdict) + "\n").encode()
+    return (json.dumps(value, indent=1, allow_nan=False, default=to_jsonable_python) + "\n").encode()
 
 
 def array_bytes(array: np.ndarray) -> bytes:
@@ -41,15 +40,17 @@ def _arrays_bytes(arrays: dict[str, np.ndarray]) -> bytes:
     # `np.savez` cannot take every layer's name, such as "file".
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, array in arrays.items():
-            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), array_bytes(array))
+            archive.writestr(zipfile.ZipInfo(f"{name}.npy"), array_bytes(array), zipfile.ZIP_DEFLATED)
     return buffer.getvalue()
 
 
-def _log_bytes(log: list[LogRow]) -> bytes:
+def log_bytes(log: list[LogRow], result: Result) -> bytes:
     rows = (
-        f"{row.step},{row.epoch:.4f},{row.lr:.6g},{row.loss!r},{'' if row.val_top1 is None else row.val_top1}"
+        f"{row.step},{row.epoch:.4f},{row.lr:.6g},{row.loss!r},{'' if row.val is None else row.val}"
         + (f",{row.gain:.6g}" if row.gain else "")
         for row in log
     )
-    header = "step,epoch,lr,loss,val_top1" + (",gain" if log and log[0].gain else "")
+    header = f"step,epoch,lr,loss,{next(iter(result.model_extra or ()))}" + (
+        ",gain" if log and log[0].gain else ""
+    )
     return "\n".join([header, *rows, ""]).encode()

@@ -1,17 +1,18 @@
 """Writing a run folder, under a lock."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import filelock
 
 from infoprune.errors import InputError
-from infoprune.saved.files import DamagedError, RunFiles, checksum, seal_of
-from infoprune.saved.records import Manifest, Run, Status, Summary
+from infoprune.runs.reader import DamagedError, RunFiles, checksum, seal_of
+from infoprune.runs.records import Manifest, Run, Status, Summary
 
 from ..console import warn
 from .atomic import PARTIAL, write_atomically
@@ -96,7 +97,9 @@ class RunFolder(RunFiles):
     def is_complete(self) -> bool:
         """Whether the run has finished and every file derived from its stages is in order."""
         try:
-            finished = self.summary() == self._summary("finished", None)
+            finished = (summary := self.summary()).status == "finished" and len(summary.stages) == len(
+                self.results()
+            )
         except DamagedError:
             warn(f"{self.path / 'summary.json'} was damaged, and is written anew.")
             return False
@@ -107,13 +110,14 @@ class RunFolder(RunFiles):
         return Summary(status, message, self.result_stage(), self.results(), self.run().metric)
 
     def _units_bytes(self) -> bytes:
-        return json_bytes([asdict(unit) for unit in self.run().units])
+        return json_bytes(self.run().units)
 
     def _units_intact(self) -> bool:
         path = self.path / "units.json"
         return path.is_file() and path.read_bytes() == self._units_bytes()
 
     def _write_sealed(self, path: Path, record: Run | Manifest | Summary) -> None:
-        content = json_bytes(asdict(record) | {"checksum": seal_of(asdict(record))})
+        fields = json.loads(json_bytes(record))
+        content = json_bytes(fields | {"checksum": seal_of(fields)})
         if not path.is_file() or path.read_bytes() != content:
             write_atomically(path, content)

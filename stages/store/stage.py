@@ -1,5 +1,6 @@
 """One stage's files, as every worker sees them. Only the first worker touches the disk."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,13 +9,13 @@ import numpy as np
 import safetensors.torch
 from torch import nn
 
-from infoprune.saved.records import Cut, LogRow, Manifest, Result
+from infoprune.runs.records import Cut, LogRow, Manifest, Result
 from infoprune.sources.weights import plain_state
 
 from ..pacing.progress import Overall, Phase
 from ..workers.group import Workers
 from .checkpoints import Checkpoints
-from .encoding import encoded
+from .encoding import encoded, log_bytes
 from .folder import RunFolder
 
 
@@ -26,9 +27,14 @@ class Stage:
     overall: Overall = field(default_factory=Overall)
 
     def next(self) -> "Stage":
-        return replace(self, number=self.number + 1)
+        return self.numbered(self.number + 1)
 
-    def is_at(self, phase: Phase, fraction: float = 0, is_resumed: bool = False) -> None:
+    def numbered(self, number: int) -> "Stage":
+        return replace(self, number=number)
+
+    def is_at(self, phase: Phase, fraction: float = 0, is_resumed: bool = False, step: str = "") -> None:
+        """Move the progress bar, and tell any audit hook which step is at work."""
+        sys.audit("infoprune.step", self.number, step or phase)
         self.overall.at(self.number, phase, fraction, is_resumed)
 
     def manifest(self) -> Manifest:
@@ -38,10 +44,7 @@ class Stage:
         return self.workers.on_first(lambda: self.folder.array(self.number, name))
 
     def plan(self) -> list[Cut]:
-        return self.workers.on_first(lambda: self.folder.cuts(self.number))
-
-    def plan_of(self, result: Result) -> list[Cut]:
-        return self.workers.on_first(lambda: self.folder.plan(result))
+        return self.workers.on_first(lambda: self.folder.plan(self.number))
 
     def add(self, files: dict[str, Any], **entries: Any) -> None:
         self.workers.on_first(lambda: self.folder.add(self.number, encoded(files), **entries))
@@ -69,7 +72,10 @@ class Stage:
         self, model: nn.Module, log: list[LogRow], files: dict[str, Any], result: Result, is_last: bool
     ) -> None:
         def write() -> None:
-            own = {"model.safetensors": safetensors.torch.save(plain_state(model)), "train_log.csv": log}
+            own = {
+                "model.safetensors": safetensors.torch.save(plain_state(model)),
+                "train_log.csv": log_bytes(log, result),
+            }
             self.folder.add(self.number, encoded(own | files), result=result, is_last=is_last)
             self.folder.drop_progress(self.number)
             self.folder.write_summary("running")

@@ -2,102 +2,129 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 
+from infoprune.backends.backend import Backend
 from infoprune.errors import RunError
 from infoprune.forward.frozen import Frozen, with_room
-from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
-from infoprune.forward.logits import as_logits
-from infoprune.forward.tokens import mask_of
-from infoprune.runtimes import RUNTIMES
-from infoprune.saved.records import noun_for
+from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout, map_tensors
+from infoprune.forward.logits import Logits
+from infoprune.forward.outputs import joined
+from infoprune.forward.padding import mask_of, pooled
+from infoprune.runs.records import noun_for
 from infoprune.structure.graph import record_graph
 
 from ..console import progress
 from ..data.feed import Feed, Order
 from ..workers.group import Workers
-from . import Task
+from .task import Task
 
 _CHUNKS_PER_STOP_CHECK = 8
 _FILE_CHUNK = 16
 
 
-class Pace(NamedTuple):
+class Forward(NamedTuple):
+    """A model, or its exported file, with the batches that suit it."""
+
+    output: Callable[[Inputs], Any]
     chunk: int
-    layout: torch.memory_format
+    layout: torch.memory_format = torch.contiguous_format
+
+    @classmethod
+    def of_model(cls, model: nn.Module, example: Inputs) -> "Forward":
+        frozen = Frozen(model, record_graph(model, example), example)
+        return cls(frozen.logits, frozen.chunk, frozen.layout)
+
+    @classmethod
+    def of_file(cls, backend: Backend, content: bytes, source: Logits) -> "Forward":
+        runner = backend.open(content, torch.get_num_threads())
+
+        def output(inputs: Inputs) -> Any:
+            return map_tensors(
+                lambda each: each.to(first_tensor(inputs).device), source.from_output(runner(inputs))
+            )
+
+        return cls(output, _FILE_CHUNK)
+
+    def rows(self) -> "Forward":
+        """With a flat row for each sample; a text's is the mean over its tokens."""
+
+        def row(inputs: Inputs) -> Tensor:
+            return joined(
+                map_tensors(lambda each: pooled(each, mask_of(inputs)), self.output(inputs))
+            ).flatten(1)
+
+        return self._replace(output=row)
 
 
 class Evaluation(NamedTuple):
-    metric: float  # The one that decides.
-    metrics: dict[str, float]
+    metrics: dict[str, float]  # The one that decides comes first.
     answers: np.ndarray
+    quality: np.ndarray
+
+    @property
+    def metric(self) -> float:
+        return next(iter(self.metrics.values()))
+
+    @property
+    def standard_error(self) -> float:
+        return float(self.quality.std()) / math.sqrt(len(self.quality))
 
 
-def evaluate(model: nn.Module, task: Task, feed: Feed, workers: Workers, description: str) -> Evaluation:
-    return _judged(answers_of(model, task, feed, workers, description), task, feed)
-
-
-def answers_of(model: nn.Module, task: Task, feed: Feed, workers: Workers, description: str) -> np.ndarray:
-    frozen = Frozen(model, record_graph(model, feed.example()), feed.example())
-    return _answers(frozen.logits, Pace(frozen.chunk, frozen.layout), task, feed, workers, description)
-
-
-def evaluate_file(
-    content: bytes, squashed: bool, task: Task, feed: Feed, workers: Workers, description: str
+def evaluate(
+    model: nn.Module | Forward, task: Task, feed: Feed, workers: Workers, description: str
 ) -> Evaluation:
-    pace = Pace(_FILE_CHUNK, torch.contiguous_format)
-    return _judged(
-        _answers(file_logits(content, squashed), pace, task, feed, workers, description), task, feed
-    )
+    answers = answers_of(model, task, feed, workers, description)
+    quality = np.asarray(task.quality(answers, feed.targets), np.float64)
+    metrics = {task.metric: float(quality.mean())} | task.other_metrics(answers, feed.targets)
+    return Evaluation(metrics, answers, quality)
 
 
-def file_logits(content: bytes, squashed: bool) -> Callable[[Inputs], Tensor]:
-    """An ONNX file, given one sample at a time: in int8, others in a batch can change a sample's answer."""
-    runner = RUNTIMES["onnx"].open(content, torch.get_num_threads())
-
-    def logits(inputs: Inputs) -> Tensor:
-        outputs = [as_logits(runner(each), squashed)[0] for each in chunks(inputs, 1)]
-        return pad_sequence(outputs, batch_first=True).to(first_tensor(inputs).device)
-
-    return logits
-
-
-def _judged(answers: np.ndarray, task: Task, feed: Feed) -> Evaluation:
-    metrics = task.metrics(answers, feed.labels)
-    return Evaluation(metrics[task.metric_name], metrics, answers)
-
-
-def _answers(
-    logits: Callable[[Inputs], Tensor], pace: Pace, task: Task, feed: Feed, workers: Workers, description: str
+def answers_of(
+    model: nn.Module | Forward, task: Task, feed: Feed, workers: Workers, description: str
 ) -> np.ndarray:
+    forward = model if isinstance(model, Forward) else Forward.of_model(model, feed.example())
+
     def answers(inputs: Inputs) -> Tensor:
-        output = logits(inputs)
-        finite = output.flatten(1).isfinite().all(1, keepdim=True)
+        output = forward.output(inputs)
+        finite = joined(output).flatten(1).isfinite().all(1, keepdim=True)
         return torch.where(finite, task.answers(output, mask_of(inputs)).double(), math.nan)
 
-    rows = over_samples(answers, pace, feed, np.arange(len(feed)), workers, description)
+    rows = over_samples(forward._replace(output=answers), feed, np.arange(len(feed)), workers, description)
     if broken := np.isnan(rows[:, 0]).sum():
         whole = f"{len(feed)} {noun_for(feed.preprocessing)}"
         raise RunError(f"The model puts out NaN or infinite logits for {broken} of {whole}.")
     return rows
 
 
+@dataclass
+class Baseline:
+    """The starting model on validation, against which later ones can fail. It is measured once."""
+
+    original: nn.Module
+    task: Task
+    val: Feed
+    workers: Workers
+
+    @cached_property
+    def evaluation(self) -> Evaluation:
+        return evaluate(self.original, self.task, self.val, self.workers, "The starting model on validation")
+
+    def failure(self, later: Evaluation) -> str | None:
+        return self.task.failure(later.answers, self.evaluation.answers, self.val.targets)
+
+
 def over_samples(
-    function: Callable[[Inputs], Tensor],
-    pace: Pace,
-    feed: Feed,
-    positions: np.ndarray,
-    workers: Workers,
-    description: str,
+    forward: Forward, feed: Feed, positions: np.ndarray, workers: Workers, description: str
 ) -> np.ndarray:
-    """`function`'s row for each of these samples. Workers take turns at the chunks."""
-    (chunk, layout), starts = pace, range(0, len(positions), pace.chunk)
+    """The output's row for each of these samples. Workers take turns at the chunks."""
+    (function, chunk, layout), starts = forward, range(0, len(positions), forward.chunk)
     own, order = starts[workers.rank :: workers.count], feed.by_length(positions)
     positions = positions[order]
     batches = feed.batches([Order(positions[start : start + chunk]) for start in own], layout)

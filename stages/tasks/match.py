@@ -1,7 +1,6 @@
 """No labels: the model is to go on giving the starting model's answers."""
 
-from abc import abstractmethod
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,64 +8,65 @@ from torch import Tensor
 from torch.nn import functional
 
 from infoprune.errors import InputError
-from infoprune.forward.tokens import real_rows
-from infoprune.saved.records import NEIGHBOURS, Output
-from infoprune.structure.graph import Graph, ancestors
+from infoprune.runs.records import NEIGHBOURS, Output
+from infoprune.structure.graph import Graph
 
-from . import Task
-from .classify import Classify
+from ..judge.collapse import class_failure, collapse_among
+from .classify import likeliest, sigmoid_divergence, softmax_divergence
+from .task import Task
 
 _ROWS_AT_ONCE = 1024
-_NO_TOKEN = -1
 
 
 def output_of(graph: Graph) -> Output:
     """What a model's output is, where its source does not say."""
-    tail = ancestors(graph.output, lambda op, _: op.macs > 0)
     if len(graph.output.shape) == 3:
         return "tokens"
-    is_normalised = any("norm" in op.name for op in tail)
-    return "classes" if graph.head and not is_normalised else "embedding"
+    if np.prod(graph.output.shape) == 1:
+        return "scores"
+    if any("sigmoid" in name for name in graph.ending):
+        return "labels"
+    if graph.squashed:
+        return "classes"
+    return "classes" if graph.head and not any("norm" in name for name in graph.ending) else "embedding"
+
+
+def relative_squared_error(output: Tensor, teacher_output: Tensor, least: float) -> Tensor:
+    """As a share of the spread between samples, or of `least` times their square if that is more."""
+    spread = (teacher_output - teacher_output.mean(0)).square().mean()
+    return functional.mse_loss(output, teacher_output) / spread.maximum(
+        least * teacher_output.square().mean() + 1e-30
+    )
 
 
 class Match(Task):
     """The starting model's answers stand in for the labels of held-out samples."""
 
-    metric_name = "agreement"
+    metric, reads, augments = "agreement", "none", True
 
-    @abstractmethod
-    def reference(self, answers: np.ndarray) -> np.ndarray:
-        """From the starting model's answers, what `metrics` takes as labels."""
-
-    @abstractmethod
-    def agreement(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Each sample's part. Their mean is the share that agrees."""
-
-    def check(self, output_shape: tuple[int, ...], labels: np.ndarray | None = None) -> None:
-        if len(output_shape) != 2:
+    def check(self, labels: Any = None) -> None:
+        if len(self.graph.logits_shape) != 2:
             raise InputError(
                 "Without labels, the model must return logits or a vector for each sample, or logits for "
-                f"each token of a text. It returns the shape {list(output_shape)}."
+                f"each token of a text. It returns the shape {list(self.graph.output.shape)}."
             )
 
-    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+    def loss(self, output: Tensor, labels: Any) -> Tensor:
         return 0 * output.sum()  # A step that is timed without a teacher still needs its gradients.
 
-    def metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        return {self.metric_name: round(100 * float(self.agreement(answers, labels).mean()), 10)}
-
-    def steady_metric(self, answers: np.ndarray, labels: np.ndarray) -> float:
-        return self.metrics(answers, labels)[self.metric_name]
+    def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        return output
 
     def files(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
-        return {"agreement.npy": self.agreement(answers, labels)}
-
-    def warn_of_start(self, metric: float) -> None:
-        """The starting model agrees with itself."""
+        return {"agreement.npy": self.quality(answers, labels) / 100}
 
 
 class MatchClasses(Match):
-    distillation_loss = Classify.distillation_loss
+    matches, gives_logits, goal = "classes", True, "agree with the starting model's class"
+    columns = ("label", "probability")
+
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
+        return softmax_divergence(output, teacher_output, temperature)
 
     def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return output.argmax(1, keepdim=True)
@@ -74,46 +74,88 @@ class MatchClasses(Match):
     def reference(self, answers: np.ndarray) -> np.ndarray:
         return answers[:, 0].astype(np.int64)
 
-    def agreement(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return (answers[:, 0] == labels).astype(float)
+    def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return 100.0 * (answers[:, 0] == labels)
+
+    def failure(self, answers: np.ndarray, start: np.ndarray, labels: np.ndarray) -> str | None:
+        return class_failure(labels, start[:, 0], answers[:, 0], self.classes)
 
     def files(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
-        return super().files(answers, labels) | self.predictions(answers, labels)
+        predictions = np.stack([labels, answers[:, 0]], 1).astype(np.int32)
+        return super().files(answers, labels) | {"predictions.npy": predictions}
+
+    def predictions(self, output: Tensor, tokens: list[str | None]) -> list[list[Any]]:
+        return likeliest(output.softmax(1), self.classes)
 
 
-@dataclass(frozen=True)
-class MatchTokens(Match):
-    longest: int = 0  # Text, in tokens.
+class MatchLabels(Match):
+    """Agreement is the F1 of the labels that are given, since most are given by neither model."""
 
-    distillation_loss = Classify.distillation_loss
+    matches, gives_logits, goal = "labels", True, "give each sample the labels that the starting model does"
+    columns = ("label", "probability")
 
-    def check(self, output_shape: tuple[int, ...], labels: np.ndarray | None = None) -> None:
-        if not self.longest:
-            super().check(output_shape)
-
-    def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
-        assert mask is not None
-        tags = torch.full((len(output), self.longest), _NO_TOKEN, device=output.device)
-        tags[:, : mask.shape[1]][mask] = real_rows(output, mask).argmax(1)
-        return tags
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
+        return sigmoid_divergence(output, teacher_output, temperature)
 
     def reference(self, answers: np.ndarray) -> np.ndarray:
-        return answers.astype(np.int64)
+        if not (answers > 0).any():
+            raise InputError("The model gives no held-out sample any label. Give samples that it is for.")
+        return answers > 0
 
-    def agreement(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        real = labels != _NO_TOKEN
-        return ((answers == labels) & real).sum(1) / real.sum(1).mean()
+    def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        given = answers > 0
+        return 100 * (1 - (given != labels).sum(1) / (given.sum(1) + labels.sum(1)).mean())
+
+    def failure(self, answers: np.ndarray, start: np.ndarray, labels: np.ndarray) -> str | None:
+        before, after = labels.sum(0), (labels & (answers > 0)).sum(0)
+        return super().failure(answers, start, labels) or collapse_among(before, before, after, self.classes)
+
+    def predictions(self, output: Tensor, tokens: list[str | None]) -> list[list[Any]]:
+        """A row for each label that is given; if none is, an empty label with the chance of that."""
+        probabilities = output[0].sigmoid()
+        given = [
+            [name, round(each, 6)]
+            for name, each in zip(self.classes, probabilities.tolist(), strict=True)
+            if each > 0.5
+        ]
+        return sorted(given, key=lambda row: -row[1]) or [["", round(float((1 - probabilities).prod()), 6)]]
+
+
+class MatchScores(Match):
+    """Agreement is R²: the share of the scores' variance that is kept, which bounds their error and rank."""
+
+    matches, goal = "scores", "keep the starting model's scores"
+    columns = ("score",)
+
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
+        return temperature**2 * relative_squared_error(output, teacher_output, 1e-6)
+
+    def reference(self, answers: np.ndarray) -> np.ndarray:
+        if not answers.var(0).any():
+            raise InputError("The model gives every held-out sample the same score. Check its weights.")
+        return answers
+
+    def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """Each score counts alike, whatever its scale."""
+        varies = labels.var(0) > 0
+        return 100 * (1 - (np.square(answers - labels)[:, varies] / labels.var(0)[varies]).mean(1))
+
+    def other_metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        return {"rmse": float(np.sqrt(np.square(answers - labels).mean()))}
+
+    def predictions(self, output: Tensor, tokens: list[str | None]) -> list[list[Any]]:
+        return [[output[0].squeeze().tolist()]]
 
 
 class MatchNeighbours(Match):
-    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
-        """The squared error, as a share of the spread between samples: what all have in common is free."""
-        spread = (teacher_output - teacher_output.mean(0)).square().mean()
-        least = 0.01 * teacher_output.square().mean() + 1e-30
-        return temperature**2 * functional.mse_loss(output, teacher_output) / spread.maximum(least)
+    matches, goal = (
+        "embedding",
+        f"keep each sample's {NEIGHBOURS} nearest neighbours under the starting model",
+    )
+    columns = ("embedding",)
 
-    def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
-        return output
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
+        return temperature**2 * relative_squared_error(output, teacher_output, 0.01)
 
     def reference(self, answers: np.ndarray) -> np.ndarray:
         """Each sample's nearest others, by cosine."""
@@ -129,5 +171,5 @@ class MatchNeighbours(Match):
             found.append(cosines.topk(NEIGHBOURS).indices)
         return torch.cat(found).numpy()
 
-    def agreement(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return (self.reference(answers)[:, :, None] == labels[:, None]).sum((1, 2)) / NEIGHBOURS
+    def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return 100 * (self.reference(answers)[:, :, None] == labels[:, None]).sum((1, 2)) / NEIGHBOURS

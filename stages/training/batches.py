@@ -15,17 +15,6 @@ from ..workers.seeds import Draw, generator
 _BLEND = 0.4  # Both parameters of the beta distribution that mixup's shares come from.
 
 
-def resolve_augment(choice: str, classes: list[str], normalised: bool, photos: bool = False) -> str:
-    if choice != "auto":
-        return choice
-    if normalised:
-        return "none"  # Ready tensors have been through the user's own transforms.
-    names = [name.lower() for name in classes]
-    symbols = all(name.isdigit() or len(name) == 1 or name[1:4] == " - " for name in names)
-    sided = any("left" in name for name in names) and any("right" in name for name in names)
-    return ("zoom" if photos else "crop") + ("" if symbols or sided else "-flip")
-
-
 @dataclass(frozen=True)
 class Batches:
     """The images of a step, and their augmentation, depend on the seed, stage and step alone."""
@@ -69,12 +58,12 @@ class Batches:
             epoch, within = divmod(step, self.per_epoch)
             key = (self.seed, Draw.EPOCH, self.stage, epoch)
             if within == 0 or step == steps.start:
-                chance = generator(*key)
-                order, moves = self._draw_epoch(chance)
-                close = draw_views(self.images, "flip" in self.augment, chance, LEAST_AREA)
-                partners = chance.permutation(self.images)
-                shares = chance.beta(_BLEND, _BLEND, self.per_epoch)
-                wide = draw_views(self.images, "flip" in self.augment, chance, NEARLY_WHOLE)
+                rng = generator(*key)
+                order, moves = self._draw_epoch(rng)
+                close = draw_views(self.images, "flip" in self.augment, rng, LEAST_AREA)
+                partners = rng.permutation(self.images)
+                shares = rng.beta(_BLEND, _BLEND, self.per_epoch)
+                wide = draw_views(self.images, "flip" in self.augment, rng, NEARLY_WHOLE)
             views, blends = (wide, False) if step >= self.settles_at else (close, self.blends)
             blend = float(min(shares[within], 1 - shares[within])) if blends else 0.0
             for part in parts:
@@ -85,11 +74,11 @@ class Batches:
                 else:
                     yield Order(chosen, None if self.augment == "none" else moves[chosen], key, None, blend)
 
-    def _draw_epoch(self, chance: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _draw_epoch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
         down, right = shift_limits(self.image_size) if self.image_size and "crop" in self.augment else (0, 0)
-        order = chance.permutation(self.images)
+        order = rng.permutation(self.images)
         highest = (down, right, int("flip" in self.augment))
-        return order, chance.integers((-down, -right, 0), highest, (self.images, 3), endpoint=True)
+        return order, rng.integers((-down, -right, 0), highest, (self.images, 3), endpoint=True)
 
 
 @dataclass(frozen=True)

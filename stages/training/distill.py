@@ -5,38 +5,24 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils import _pytree as pytree
 
 from infoprune.forward.frozen import Frozen
-from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout
+from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout, map_tensors, tensors_in
 from infoprune.forward.logits import Logits
 from infoprune.forward.modes import head_inputs
+from infoprune.forward.padding import Padded, mask_of, real_rows
 from infoprune.forward.resizing import WHOLE, Shares, shares_seen
-from infoprune.forward.tokens import Padded, mask_of, real_rows
 from infoprune.structure.branches import Structure
 
 from ..data.images.views import viewed
-from ..tasks import Task
+from ..tasks.task import Task
 
-
-class Balance(NamedTuple):
-    """The weight of each term of the loss, beside that of the teacher's logits."""
-
-    labels: float
-    temperature: float
-    last_map: float
-    early_maps: float  # Shared among them.
-    head_input: float
-
-
-# Many small images can teach a whole feature map. A few photos cannot, and its error would drown the rest.
-SMALL_IMAGES = Balance(labels=1.0, temperature=4.0, last_map=150.0, early_maps=30.0, head_input=0.0)
-PHOTOS = Balance(labels=0.3, temperature=2.0, last_map=20.0, early_maps=20.0, head_input=6.0)
-TEXTS = Balance(labels=0.3, temperature=2.0, last_map=10.0, early_maps=10.0, head_input=3.0)
 _CACHED_BYTES = 2**31
 
 
@@ -65,17 +51,16 @@ class Teacher(Frozen):
         structure: Structure,
         example: Inputs,
         task: Task,
-        balance: Balance = SMALL_IMAGES,
     ) -> None:
-        self.task, self.balance, self.places = task, balance, feature_places(structure)
-        self.weights = {place: balance.early_maps / (len(self.places) - 1) for place in self.places[:-1]}
-        self.weights |= dict.fromkeys(self.places[-1:], balance.last_map)
-        self.head = structure.graph.head if balance.head_input else None
-        self.weights |= {self.head: balance.head_input} if self.head else {}
+        self.task, self.recipe, self.places = task, task.recipe, feature_places(structure)
+        self.weights = {place: self.recipe.early_maps / (len(self.places) - 1) for place in self.places[:-1]}
+        self.weights |= dict.fromkeys(self.places[-1:], self.recipe.last_map)
+        self.head = structure.graph.head if self.recipe.head_input else None
+        self.weights |= {self.head: self.recipe.head_input} if self.head else {}
         super().__init__(original, structure.graph, example, watched=self.places)
         self.student_maps: dict[str, Tensor] = {}
         self.sides, self.student_sees = first_tensor(example).shape[2:], WHOLE
-        self.cache: dict[bytes, list[Tensor]] = {}
+        self.cache: dict[bytes, list[Any]] = {}
         self.room, self.original = _CACHED_BYTES, original
 
     def in_lockstep(self) -> Logits:
@@ -90,7 +75,7 @@ class Teacher(Frozen):
             yield
         self.student_maps |= {self.head: seen[-1]} if self.head else {}
 
-    def targets(self, inputs: Inputs) -> list[Tensor]:
+    def targets(self, inputs: Inputs) -> list[Any]:
         """The teacher's maps, then its output. Texts come again as they were, so theirs are kept."""
         if not isinstance(inputs, Padded):
             return self._computed(inputs)
@@ -98,13 +83,13 @@ class Teacher(Frozen):
         if (targets := self.cache.get(key)) is None:
             # Rounded whether or not they are kept, so that the cache's size changes no result.
             *maps, output = self._computed(inputs)
-            targets = [*(each.bfloat16().cpu() for each in maps), output.cpu()]
-            self.room -= len(key) + sum(each.nbytes for each in targets)
+            targets = [*(each.bfloat16().cpu() for each in maps), map_tensors(Tensor.cpu, output)]
+            self.room -= len(key) + sum(each.nbytes for each in tensors_in(targets))
             if self.room >= 0:
                 self.cache[key] = targets
-        return [each.to(first_tensor(inputs).device).float() for each in targets]
+        return map_tensors(lambda each: each.to(first_tensor(inputs).device).float(), targets)
 
-    def _computed(self, inputs: Inputs) -> list[Tensor]:
+    def _computed(self, inputs: Inputs) -> list[Any]:
         maps: dict[str, Tensor] = {}
         found = []
         with (
@@ -114,9 +99,9 @@ class Teacher(Frozen):
         ):
             for chunk in chunks(inputs, self.chunk):
                 output = self.logits(in_layout(chunk, self.layout))
-                values = *(maps[place] for place in self.places), *seen[-1:], output
-                found.append([real_rows(each, mask_of(chunk)) for each in values])
-        return [self._joined(parts, len(first_tensor(inputs))) for parts in zip(*found, strict=True)]
+                values = [*(maps[place] for place in self.places), *seen[-1:], output]
+                found.append(map_tensors(partial(real_rows, mask=mask_of(chunk)), values))
+        return pytree.tree_map(lambda *parts: self._joined(parts, len(first_tensor(inputs))), *found)
 
     def _joined(self, parts: tuple[Tensor, ...], count: int) -> Tensor:
         if len(parts) == 1:
@@ -128,9 +113,10 @@ class Teacher(Frozen):
         ]
         return torch.cat(parts, int(second)).float()
 
-    def loss(self, output: Tensor, targets: list[Tensor], mask: Tensor | None = None) -> Tensor:
+    def loss(self, output: Any, targets: list[Any], mask: Tensor | None = None) -> Tensor:
         *maps, teacher_output = targets
-        loss = self.task.distillation_loss(real_rows(output, mask), teacher_output, self.balance.temperature)
+        output = map_tensors(partial(real_rows, mask=mask), output)
+        loss = self.task.distillation_loss(output, teacher_output, self.recipe.temperature)
         for (place, weight), wanted in zip(self.weights.items(), maps, strict=True):
             own = real_rows(self.student_maps.pop(place), mask).float()
             if own.ndim == 4 and own.shape[:2] == wanted.shape[:2]:

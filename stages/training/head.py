@@ -12,7 +12,7 @@ from infoprune.forward.modes import head_inputs
 from infoprune.structure.graph import Graph
 
 from ..data.feed import Feed
-from ..tasks.evaluation import Pace, over_samples
+from ..tasks.evaluation import Forward, over_samples
 from ..workers.group import Workers
 from ..workers.seeds import Draw, generator
 
@@ -39,7 +39,7 @@ def fit_head(
             call(body.model, inputs)
         return seen[-1]
 
-    features = over_samples(features_of, Pace(body.chunk, body.layout), feed, chosen, workers, "New head")
+    features = over_samples(Forward(features_of, body.chunk, body.layout), feed, chosen, workers, "New head")
     mean, spread = features.mean(0), max(float((features - features.mean(0)).std()), 1e-12)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)

@@ -1,5 +1,6 @@
 """The training loop of one stage, which can be stopped and resumed at any step."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -11,24 +12,24 @@ from torch import Tensor, nn
 
 from infoprune.errors import RunError
 from infoprune.forward.inputs import Inputs
-from infoprune.saved.records import LogRow
+from infoprune.runs.records import LogRow
 from infoprune.sources.weights import State, plain_state
 
-from ..config.settings import TrainingSettings
 from ..console import progress, say
-from ..data.feed import Blended
 from ..store.checkpoints import Checkpoints
 from ..store.stage import Stage
+from ..tasks.evaluation import Evaluation
 from ..workers.seeds import Draw, seed_globals
 from ..workers.signals import Interrupted
-from .recipe import Recipe
+from .config import TrainingConfig
+from .optimizers import Schedule
 from .step import Stepper
 
 _STEPS_PER_LOSS_READ = 20  # Reading a loss makes a GPU wait.
 
 
 class Stream(NamedTuple):
-    of: Callable[[range], Iterator[tuple[Inputs, Tensor | Blended]]]  # This worker's passes for these steps.
+    of: Callable[[range], Iterator[tuple[Inputs, Any]]]  # This worker's passes for these steps.
     shares: list[float]  # Of a step's loss, for each of its passes.
 
 
@@ -37,27 +38,28 @@ class _History:
     losses: list[float] = field(default_factory=list)  # One per step taken.
     accuracies: dict[int, float] = field(default_factory=dict)  # By the number of steps taken.
     best: State | None = None
+    best_metric: float = -math.inf
     # Under AdaScale, for each step: its gain, its share of the peak rate, and how far the schedule then is.
     scaled: list[tuple[float, float, float]] = field(default_factory=list)
 
 
 @dataclass
 class Loop:
-    settings: TrainingSettings
+    settings: TrainingConfig
     seed: int
     stage: Stage
     checkpoints: Checkpoints
     stepper: Stepper
-    validate: Callable[[], float]  # The whole model.
-    keeps_best: bool
-    noise: Callable[[float], float]  # Of that metric. An earlier epoch must lead the last by more.
+    validate: Callable[[], Evaluation]  # The whole model.
+    may_keep: Callable[[Evaluation], bool]  # Whether an epoch that gave this can be the stage's result.
+    lead_of_best: float  # The standard errors by which an earlier epoch must lead the last.
     history: _History = field(default_factory=_History)
     saved_at: float = field(default_factory=time.monotonic)
 
     def run(
         self,
         model: nn.Module,
-        recipe: Recipe,
+        schedule: Schedule,
         steps: int,
         per_epoch: int,
         stream: Stream,
@@ -79,7 +81,7 @@ class Loop:
                 if step and step % per_epoch == 0 and step not in history.accuracies:
                     self._validate_or_save(model)
                 seed_globals(self.seed, Draw.STEP, stage.number, step, stage.workers.rank)
-                factor = recipe.rate_factor(int(done * length + 1e-6), length)
+                factor = schedule.rate_factor(int(done * length + 1e-6), length)
                 unread.append(self.stepper(batches, stream.shares, factor))
                 step += 1
                 done = done + gain.value / length + 1e-12 if gain else step / length
@@ -98,25 +100,26 @@ class Loop:
                 if stop:
                     raise Interrupted(stop)
         self._end(model)
-        return self._log(recipe, steps, per_epoch)
+        return self._log(schedule, steps, per_epoch)
 
     def _end(self, model: nn.Module) -> None:
         self.stepper.parallel.gather()
         self.stage.workers.copy_from_first(model)
         if self.history.best is not None:
             last = self._validate(model)
-            if max(self.history.accuracies.values()) > last + self.noise(last):
+            has_lost = self.history.best_metric > last.metric + self.lead_of_best * last.standard_error
+            if has_lost or not self.may_keep(last):
                 model.load_state_dict(self.history.best)
 
-    def _log(self, recipe: Recipe, steps: int, per_epoch: int) -> list[LogRow]:
+    def _log(self, schedule: Schedule, steps: int, per_epoch: int) -> list[LogRow]:
         history, rows = self.history, []
         for index, loss in enumerate(history.losses):
             gain, factor = (
-                history.scaled[index][:2] if history.scaled else (None, recipe.rate_factor(index, steps))
+                history.scaled[index][:2] if history.scaled else (None, schedule.rate_factor(index, steps))
             )
             step = index + 1
             rows.append(
-                LogRow(step, step / per_epoch, recipe.lr * factor, loss, history.accuracies.get(step), gain)
+                LogRow(step, step / per_epoch, schedule.lr * factor, loss, history.accuracies.get(step), gain)
             )
         return rows
 
@@ -138,12 +141,12 @@ class Loop:
             self._save()
             raise
 
-    def _validate(self, model: nn.Module) -> float:
-        accuracy, history = self.validate(), self.history
-        if self.keeps_best and accuracy >= max(history.accuracies.values(), default=0):
-            history.best = plain_state(model)
-        history.accuracies[len(history.losses)] = accuracy
-        return accuracy
+    def _validate(self, model: nn.Module) -> Evaluation:
+        found, history = self.validate(), self.history
+        if found.metric >= history.best_metric and self.may_keep(found):
+            history.best, history.best_metric = plain_state(model), found.metric
+        history.accuracies[len(history.losses)] = found.metric
+        return found
 
     def _read_losses(self, unread: list[Tensor]) -> None:
         """Summed over workers in a fixed order, so that it does not matter when they are read."""

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from infoprune.forward.inputs import Inputs
-from infoprune.forward.tokens import mask_of
+from infoprune.forward.inputs import Inputs, map_tensors
+from infoprune.forward.padding import mask_of
 
 from ..data.feed import Blended
-from ..tasks import Task
+from ..tasks.task import Task
 from ..workers.group import Workers
 from ..workers.parallel import Parallel
 from .adascale import Gain
@@ -62,7 +62,7 @@ class Stepper:
         self.scaler = torch.amp.GradScaler(workers.device.type, enabled=self.autocast is torch.float16)
 
     def __call__(
-        self, batches: Iterator[tuple[Inputs, Tensor | Blended]], shares: list[float], rate_factor: float
+        self, batches: Iterator[tuple[Inputs, Any]], shares: list[float], rate_factor: float
     ) -> Tensor:
         """Take one batch for each share, and step. Returns this worker's part of the loss."""
         total = torch.zeros((), device=self.workers.device)
@@ -87,7 +87,7 @@ class Stepper:
         self.scaler.update()
         return total
 
-    def _loss(self, inputs: Inputs, labels: Tensor | Blended) -> Tensor:
+    def _loss(self, inputs: Inputs, labels: Any) -> Tensor:
         with torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None):
             targets = self.teacher.targets(inputs) if self.teacher else []
             with (
@@ -95,7 +95,7 @@ class Stepper:
                 # A GPU's fused attention sums its gradients in a new order each time.
                 sdpa_kernel(SDPBackend.MATH) if self.workers.device.type == "cuda" else nullcontext(),
             ):
-                output = self.parallel.wrapped(inputs).float()
+                output = map_tensors(Tensor.float, self.parallel.wrapped(inputs))
         if isinstance(labels, Blended):
             loss = self.task.loss(output, labels.first).lerp(
                 self.task.loss(output, labels.second), labels.share
@@ -104,7 +104,7 @@ class Stepper:
             loss = self.task.loss(output, labels)
         if not self.teacher:
             return loss
-        return self.teacher.balance.labels * loss + self.teacher.loss(output, targets, mask_of(inputs))
+        return self.teacher.recipe.labels * loss + self.teacher.loss(output, targets, mask_of(inputs))
 
     def state(self) -> dict[str, Any]:
         own = {"scaler": self.scaler.state_dict(), "gain": self.gain.averages if self.gain else None}

@@ -1,6 +1,5 @@
 """What all of a run's trainings share: the data, the task and the settings."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -11,36 +10,44 @@ from torch import nn
 
 from infoprune.forward.frozen import to_default_layout, to_fastest_layout
 from infoprune.forward.logits import Logits
-from infoprune.saved.records import LogRow
+from infoprune.runs.records import LogRow
 from infoprune.structure.branches import Structure
 
-from ..config.settings import TrainingSettings
 from ..data.feed import Feed
 from ..store.stage import Stage
-from ..tasks import Task
-from ..tasks.evaluation import evaluate
+from ..tasks.evaluation import Evaluation, evaluate
+from ..tasks.task import Task
 from ..workers.group import Workers
 from ..workers.parallel import Parallel, spread
 from .adascale import Gain
-from .batches import Batches, TextBatches, resolve_augment
+from .batches import Batches, TextBatches
+from .config import TrainingConfig
 from .distill import Teacher
 from .loop import Loop, Stream
-from .recipe import Recipe
-from .step import Stepper
+from .optimizers import Schedule
+from .step import Stepper, cpu_has_bf16
 
 _SETTLES_AFTER = 0.8  # Of the steps.
 
 
 @dataclass(frozen=True)
 class Trainer:
-    settings: TrainingSettings
+    settings: TrainingConfig
     seed: int
     task: Task
     feed: Feed
     val: Feed
     keeps_best: bool  # The best epoch on `val`, rather than the last.
     structure: Structure  # Of the starting model.
-    photos: bool  # Whether the images get the recipe for photos.
+    mirrors: bool = False  # Under `--augment auto`.
+    failure: Callable[[Evaluation], str | None] = lambda _: None  # An epoch that has one is not kept.
+
+    @property
+    def chooses_augment(self) -> bool:
+        """Ready tensors have been through the user's own transforms."""
+        return (
+            self.settings.augment == "auto" and self.task.augments and not self.feed.split.samples.normalised
+        )
 
     @property
     def reads_texts(self) -> bool:
@@ -58,36 +65,43 @@ class Trainer:
         self,
         stage: Stage,
         model: nn.Module,
-        recipe: Recipe,
+        schedule: Schedule,
         teacher: Teacher | None = None,
-        prepare: Callable[[], None] | None = None,
         kind: str = "training",
     ) -> list[LogRow]:
-        """Train `model` in place. `prepare` runs first, unless a checkpoint of this `kind` follows it."""
+        """Train `model` in place. Its checkpoints are of this `kind`."""
         workers, batches, checkpoints = stage.workers, self.batches(stage.number), stage.checkpoints(kind)
-        steps = max(1, round(recipe.epochs * batches.per_epoch))
+        steps = max(1, round(schedule.epochs * batches.per_epoch))
         if "zoom" in batches.augment:
             batches = replace(batches, blends=bool(teacher), settles_at=round(_SETTLES_AFTER * steps))
         saved = checkpoints.latest()
-        if prepare and not saved:
-            prepare()
 
-        def validate() -> float:
+        def validate() -> Evaluation:
             workers.copy_from_first(model)
-            return evaluate(model, self.task, self.val, workers, "Validating").metric
+            return evaluate(model, self.task, self.val, workers, "Validating")
 
-        with self.stepping(model, recipe, teacher, workers) as (stepper, layout):
+        def may_keep(found: Evaluation) -> bool:
+            return self.keeps_best and not self.failure(found)
+
+        with self.stepping(model, schedule, teacher, workers) as (stepper, layout):
             stream = self.stream(batches, workers, layout)
             loop = Loop(
-                self.settings, self.seed, stage, checkpoints, stepper, validate, self.keeps_best, self._noise
+                self.settings,
+                self.seed,
+                stage,
+                checkpoints,
+                stepper,
+                validate,
+                may_keep,
+                self.task.recipe.lead_of_best,
             )
-            log = loop.run(model, recipe, steps, batches.per_epoch, stream, saved)
+            log = loop.run(model, schedule, steps, batches.per_epoch, stream, saved)
         to_default_layout(model.eval())
         return log
 
     @contextmanager
     def stepping(
-        self, model: nn.Module, recipe: Recipe, teacher: Teacher | None, workers: Workers
+        self, model: nn.Module, schedule: Schedule, teacher: Teacher | None, workers: Workers
     ) -> Iterator[tuple[Stepper, torch.memory_format]]:
         """Also the layout that the model's images should have."""
         # Shards are cut from contiguous weights.
@@ -97,9 +111,9 @@ class Trainer:
             _without_word_tables(model, self.reads_texts),
             closing(self._spread(model, teacher, workers)) as parallel,
         ):
-            optimizers = recipe.optimizers(parallel.model, self.structure.graph.head)
-            stepper = Stepper(parallel, optimizers, self.task, teacher, workers, self.settings.precision)
-            if not recipe.adascale:
+            optimizers = schedule.optimizers(parallel.model, self.structure.graph.head)
+            stepper = Stepper(parallel, optimizers, self.task, teacher, workers, self._precision)
+            if not schedule.adascale:
                 yield stepper, layout
                 return
             passes = self.batches(0).passes(workers.count, self.settings.accumulate)
@@ -109,7 +123,7 @@ class Trainer:
     def stream(self, batches: Batches, workers: Workers, layout: torch.memory_format) -> Stream:
         parts = batches.parts(workers.rank, workers.count, self.settings.accumulate, even=self.shards)
         positions: list[np.ndarray] = [each for each, _ in parts]
-        reader = self.feed.roomy if "zoom" in batches.augment else None
+        reader = self.feed.with_margin if "zoom" in batches.augment else None
         return Stream(
             lambda steps: self.feed.batches(batches.orders(steps, positions), layout, reader),
             [share for _, share in parts],
@@ -119,14 +133,15 @@ class Trainer:
         feed, size = self.feed, min(self.settings.batch_size, len(self.feed))
         if self.reads_texts:
             return TextBatches(len(feed), size, "none", None, self.seed, stage, lengths=feed.lengths)
-        ready = feed.split.samples.normalised
-        augment = resolve_augment(self.settings.augment, self.task.classes, ready, self.photos)
+        augment: str = "none" if self.settings.augment == "auto" else self.settings.augment
+        if self.chooses_augment:
+            augment = self.task.recipe.augment + "-flip" * self.mirrors
         return Batches(len(feed), size, augment, feed.image_size, self.seed, stage)
 
-    def _noise(self, metric: float) -> float:
-        """Two standard errors. The best of many epochs is mostly the luckiest, and not yet annealed."""
-        is_heeded = self.photos or self.reads_texts
-        return 2 * math.sqrt(metric * (100 - metric) / len(self.val)) if is_heeded else 0
+    @property
+    def _precision(self) -> str:
+        gains = self.task.recipe.bf16_on_cpu and self.feed.device.type == "cpu" and cpu_has_bf16()
+        return "bf16" if gains and self.settings.precision == "auto" else self.settings.precision
 
     def _spread(self, model: nn.Module, teacher: Teacher | None, workers: Workers) -> Parallel:
         entry = Logits(model, self.structure.graph.squashed)

@@ -48,9 +48,13 @@ class Workers:
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on the first worker, which alone touches the run folder, and give all its result."""
-        result: list[Any] = [work() if self.is_first else None]
+        return self.from_one(0, work() if self.is_first else None)
+
+    def from_one(self, rank: int, value: Any) -> Any:
+        """The value that this worker gave."""
+        result = [value]
         if self.count > 1:
-            dist.broadcast_object_list(result, 0, group=self.control)
+            dist.broadcast_object_list(result, rank, group=self.control)
         return result[0]
 
     def total(self, array: np.ndarray) -> np.ndarray:

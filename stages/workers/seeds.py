@@ -17,7 +17,7 @@ class Draw(IntEnum):
     SPLIT = 1
     WEIGHTS = 2
     ROUND = 3
-    GREEDY = 4
+    TRIALS = 4
     POLICY = 5
     EPOCH = 6
     STEP = 7
@@ -26,6 +26,7 @@ class Draw(IntEnum):
     CALIBRATION = 10
     CLUSTERS = 11
     BUCKETS = 12
+    PROBES = 13
 
 
 def generator(*key: int) -> np.random.Generator:

@@ -11,9 +11,10 @@ from torch.utils.data import TensorDataset
 from zoo import ZOO, randomise
 
 import infoprune
-from infoprune.runtimes import FORMATS, RUNTIMES, pt2
-from infoprune.runtimes.timing import Clock, Timing
-from infoprune.saved.files import RunFiles
+from infoprune.backends import FORMATS, pt2
+from infoprune.backends.clock import Clock
+from infoprune.backends.timing import Timing
+from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
 from infoprune.stages.export import files as export
 
@@ -97,5 +98,5 @@ def test_an_operator_that_onnx_lacks_is_named():
             return torch.special.bessel_j0(x).flatten(1)
 
     with pytest.raises(RuntimeError, match=r"no operator for \w+\.\w*bessel_j0") as caught:
-        RUNTIMES["onnx"].write(Special(), torch.zeros(2, 3, 4, 4), {})
+        BACKENDS["onnx"]().export(Special(), torch.zeros(2, 3, 4, 4), {})
     assert "\x1b" not in str(caught.value)

@@ -15,9 +15,9 @@ from PIL import Image
 
 import infoprune
 from infoprune.moves import MOVES
-from infoprune.saved.files import RunFiles
+from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
-from infoprune.stages.export.hugging_face import export_folder
+from infoprune.stages.export.hf_folder import export_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy", "ignore:.* are also among")
 QUICK = {"rounds": 1, "round_size": 12, "device": "cpu", "epochs": 0, "remove": 1, "select": "rank"}

@@ -8,8 +8,9 @@ import torch
 from harness import differences, flags, snapshot, summary
 
 import infoprune
-from infoprune.runtimes.timing import Clock, Timing
-from infoprune.saved.files import seal_of
+from infoprune.backends.clock import Clock
+from infoprune.backends.timing import Timing
+from infoprune.runs.reader import seal_of
 from infoprune.stages import run
 from infoprune.stages.training import loop as training
 

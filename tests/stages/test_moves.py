@@ -13,9 +13,9 @@ from torch import nn
 from toys import macs_of
 
 import infoprune
-from infoprune.saved.records import Result
+from infoprune.runs.records import Result
 from infoprune.stages import run
-from infoprune.stages.steps import recovery
+from infoprune.stages.steps import recover
 from infoprune.stages.steps.target import CostTarget
 
 
@@ -175,7 +175,7 @@ def test_a_try_that_fails_is_left_behind(trained, tmp_path, counted_clock):
 def test_a_lighter_cut_of_photos_gets_a_lower_rate_unless_steps_are_few(
     photos, tmp_path, monkeypatch, cut, given, haste, share
 ):
-    monkeypatch.setattr(recovery, "_AMPLE_STEPS", haste**2)  # The run takes one step.
+    monkeypatch.setattr(recover, "_AMPLE_STEPS", haste**2)  # The run takes one step.
     settings = QUICK | {"image_size": 64, "train_epochs": 0, "rounds": 1, "round_size": 12, "lr": given}
     out = run("resnet20", photos, out=tmp_path / "run", shrink="width", cut_macs=cut, warmup=0, **settings)
     start, end = summary(out)["stages"]

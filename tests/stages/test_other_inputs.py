@@ -15,12 +15,12 @@ from toys import Signals
 
 import infoprune
 from infoprune.forward.inputs import call, named
-from infoprune.saved.files import RunFiles
+from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.formats.datasets import read_dataset
 from infoprune.stages.data.reading import read_data
-from infoprune.stages.export.files import export
+from infoprune.stages.export.model_file import export
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 MIX = QUICK | {"train_epochs": None, "shrink": "all", "cut_macs": 0.5}

@@ -7,14 +7,14 @@ from types import SimpleNamespace
 import pytest
 from harness import differences, flags, summary
 
+from infoprune.backends.clock import Clock
 from infoprune.errors import RunError
-from infoprune.runtimes.timing import Clock
-from infoprune.saved.files import RunFiles
+from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
 from infoprune.stages.pacing import budget, progress, schedule
 from infoprune.stages.pacing.rates import Rates
-from infoprune.stages.steps.recovery import Recovery
-from infoprune.stages.steps.search import Search
+from infoprune.stages.steps.recover import Recovery
+from infoprune.stages.steps.select import Search
 from infoprune.stages.training.step import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:The validation images", "ignore:.*ccuracy")
@@ -89,7 +89,7 @@ def test_a_plan_trains_nothing_and_its_run_is_the_same_and_reuses_its_timings(
     trained, tmp_path, cli, refused, counted_clock, monkeypatch
 ):
     settings = trained | {"shrink": "all", "speedup": 2, "out": tmp_path / "run"}
-    monkeypatch.setattr("infoprune.stages.steps.stopwatch.Stopwatch.int8_alone", lambda _: 1.7)
+    monkeypatch.setattr("infoprune.backends.clock.Clock.int8_alone", lambda _: 1.7)
     found = json.loads(cli("plan", *flags(**settings), "--json").out)
     speedups = [each["speedup"] for each in found["options"]]
     assert speedups == sorted(speedups) and len(speedups) >= 3 and any(1.6 < each < 2.3 for each in speedups)
@@ -109,7 +109,7 @@ def test_a_plan_trains_nothing_and_its_run_is_the_same_and_reuses_its_timings(
 def test_a_plan_leaves_out_a_cut_that_is_slower_and_dearer_than_another(
     trained, tmp_path, cli, counted_clock, monkeypatch
 ):
-    monkeypatch.setattr("infoprune.stages.steps.stopwatch.Stopwatch.int8_alone", lambda _: 1.7)
+    monkeypatch.setattr("infoprune.backends.clock.Clock.int8_alone", lambda _: 1.7)
     monkeypatch.setattr(Search, "preview", lambda *_: [([], 1.5, 0.1), ([], 1.9, 0.5), ([], 2.4, 0.3)])
     shown = cli("plan", *flags(**trained, shrink="all", speedup=2, out=tmp_path / "run"), "--json")
     assert [each["speedup"] for each in json.loads(shown.out)["options"]] == [1.5, 2.4]
@@ -155,7 +155,7 @@ def test_the_rates_of_a_run_with_no_labels_are_measured(trained, tmp_path):
 
 
 def test_a_budget_in_float_needs_no_model_that_can_be_quantised(trained, tmp_path, monkeypatch):
-    monkeypatch.delattr("infoprune.quantise.int8.quantize_static")
+    monkeypatch.delattr("infoprune.backends.onnxruntime.int8.quantize_static")
     settings = trained | {"epochs": None, "minutes": 99, "runtime": "onnx", "stop_after": "score"}
     with pytest.raises(RunError, match="cannot be exported as int8"):
         run(out=tmp_path / "int8", quantize="int8", **settings)

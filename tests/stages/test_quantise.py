@@ -16,17 +16,18 @@ from torch import nn
 from zoo import ZOO, randomise
 
 import infoprune
+from infoprune.backends import BACKENDS
+from infoprune.backends.clock import Clock
+from infoprune.backends.onnxruntime.int8 import OnnxQuantiser
+from infoprune.backends.onnxruntime.ranges import best_range, calibrate
+from infoprune.backends.timing import Timing
 from infoprune.forward.outputs import output_for, relative_error
-from infoprune.quantise.faking import Faking
-from infoprune.quantise.int8 import Quantiser, integer_kernels
-from infoprune.quantise.ranges import best_range, calibrate
+from infoprune.quantise.fake import FakeQuantize
 from infoprune.quantise.shift import rounded, trained_as_shifts
-from infoprune.runtimes import RUNTIMES
-from infoprune.runtimes.timing import Clock, Timing
 from infoprune.stages import run
 from infoprune.stages.config.forms import as_flags
 from infoprune.stages.config.parsing import make_config
-from infoprune.stages.steps import quantisation
+from infoprune.stages.steps import quantise
 from infoprune.structure.graph import record_graph
 
 CONSUMER = """
@@ -97,15 +98,15 @@ def test_every_layer_fuses_stays_close_and_cannot_saturate(name, layers):
         randomise(factory()),
         torch.randn(32, 3, side, side, generator=torch.Generator().manual_seed(0)),
     )
-    quantiser = Quantiser(RUNTIMES["onnx"].write(model, images, {}))
+    quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
     content = quantiser.quantised(calibrate(quantiser, images.split(8), lambda array: array[None]))
-    assert integer_kernels(content) == layers
+    assert OnnxQuantiser.integer_layers(content) == layers
     assert all(
         isinstance(model.get_submodule(path), (nn.Conv2d, nn.Linear)) for path in quantiser.layers.values()
     )
     assert (
         1e-4
-        < relative_error(RUNTIMES["onnx"].open(content, 1)(images), output_for(model, images).detach())
+        < relative_error(BACKENDS["onnx"]().open(content, 1)(images), output_for(model, images).detach())
         < 0.1
     )
     # Without VNNI, two products of an unsigned activation and a signed weight are summed in 16 bits.
@@ -123,7 +124,7 @@ def test_workers_that_see_different_images_get_the_ranges_of_one_that_sees_all()
 
     parts = [scale * torch.randn(4, 3, 12, 12) + scale for scale in (1, -3)]
     quantiser, barrier, rows = (
-        Quantiser(RUNTIMES["onnx"].write(toys.net(), parts[0], {})),
+        OnnxQuantiser(BACKENDS["onnx"]().export(toys.net(), parts[0], {})),
         Barrier(2),
         [None, None],
     )
@@ -200,7 +201,7 @@ def test_no_levels_go_to_values_that_a_relu_would_wipe_out(after, lowest):
             return self.head(after(self.branch(images) + self.skip(images))).mean((2, 3))
 
     images = torch.rand(16, 1, 8, 8, generator=torch.Generator().manual_seed(0))
-    quantiser = Quantiser(RUNTIMES["onnx"].write(Summing().eval(), images[:1], {}))
+    quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(Summing().eval(), images[:1], {}))
     ranges = calibrate(quantiser, [images], lambda array: array[None])
     assert quantiser.layer_ranges(ranges, ())["branch"][1][0] == pytest.approx(lowest, 0.02)
 
@@ -222,7 +223,7 @@ def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, be
     monkeypatch.setattr(
         Clock, "time_layers", lambda _, layers, *rest: [each.params / 1.5e4 for each in layers]
     )
-    monkeypatch.setattr(quantisation, "_BEARABLE", bearable)
+    monkeypatch.setattr(quantise, "_BEARABLE", bearable)
     settings = {"remove": None, "speedup": 1.5, "shrink": "width", "keep": ["layers.4", "layers.6"]}
     out = toys.prune(frail, tmp_path / "run", quantize="int8", train_epochs=0, epochs=0, **settings)
     results = summary(out)["stages"]
@@ -233,14 +234,14 @@ def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, be
 def test_layers_in_float_never_make_a_try_slower_than_the_stage_before(frail, tmp_path, monkeypatch):
     monkeypatch.setattr(Clock, "time_served", timed_by_weights(4))
     monkeypatch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.params / 4e4 for each in layers])
-    sparing = quantisation.Quantisation._sparing_the_frailest
+    sparing = quantise.Quantisation._sparing_the_most_sensitive
 
     def frail_once_cut(self, stage, quantiser, ranges, divergence, limits):
         return sparing(
             self, stage, quantiser, ranges, divergence if stage.number > 1 else lambda _: 0, limits
         )
 
-    monkeypatch.setattr(quantisation.Quantisation, "_sparing_the_frailest", frail_once_cut)
+    monkeypatch.setattr(quantise.Quantisation, "_sparing_the_most_sensitive", frail_once_cut)
     settings = {
         "remove": None,
         "max_drop": 99,
@@ -250,7 +251,7 @@ def test_layers_in_float_never_make_a_try_slower_than_the_stage_before(frail, tm
     }
     out = toys.prune(frail, tmp_path / "run", quantize="int8", train_epochs=0, epochs=0, **settings)
     _, uncut, cut = summary(out)["stages"]
-    assert cut["int8"]["divergence"] > quantisation.TOLERANCE and cut["speedup"] > 1.2 * uncut["speedup"]
+    assert cut["int8"]["divergence"] > quantise.TOLERANCE and cut["speedup"] > 1.2 * uncut["speedup"]
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardswish])
@@ -261,10 +262,10 @@ def test_fake_quantisation_computes_what_the_file_does(activation):
     ]
     model = randomise(nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 5)))
     images = torch.randn(64, 3, 8, 8, generator=torch.Generator().manual_seed(0))
-    quantiser = Quantiser(RUNTIMES["onnx"].write(model, images, {}))
+    quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
     ranges = calibrate(quantiser, [images], lambda array: array[None])
-    real = RUNTIMES["onnx"].open(quantiser.quantised(ranges), 1)(images)
-    with Faking(model, record_graph(model, images), quantiser.layer_ranges(ranges, ())):
+    real = BACKENDS["onnx"]().open(quantiser.quantised(ranges), 1)(images)
+    with FakeQuantize(model, record_graph(model, images), quantiser.layer_ranges(ranges, ())):
         faked = model(images)
     assert (faked - real).norm() < 0.3 * (model(images) - real).norm()
 
@@ -273,7 +274,7 @@ def test_float_is_kept_where_int8_is_no_faster(tmp_path, monkeypatch, cli):
     monkeypatch.setattr(Clock, "time_served", timed_by_weights(0.9))
     out = toys.prune(toys.net(), tmp_path / "run", quantize="int8")
     assert summary(out)["stages"][1]["int8"] is None and "int8 was no faster" in cli("inspect", out).out
-    assert integer_kernels((out / "stage_01/model.onnx").read_bytes()) == 0
+    assert OnnxQuantiser.integer_layers((out / "stage_01/model.onnx").read_bytes()) == 0
 
 
 def is_shift(weight):

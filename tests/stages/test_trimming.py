@@ -13,7 +13,7 @@ from zoo import ZOO, randomise
 import infoprune
 from infoprune.forward.resizing import as_taken, set_input_size
 from infoprune.moves.plans import replay
-from infoprune.saved.records import Cut, Preprocessing, Resize
+from infoprune.runs.records import Cut, Preprocessing, Resize
 from infoprune.stages import run
 from infoprune.stages.data.images.preprocessing import fitted, taken_by
 from infoprune.stages.tasks.classify import Classify

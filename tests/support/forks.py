@@ -61,16 +61,15 @@ class _Worker(subprocess.Popen):
 
 def _serve(words, environment, sink):
     import torch
+    from shortcuts import take_shortcuts
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
-
-    from infoprune.stages.steps import measurement
 
     for descriptor in (1, 2):
         os.dup2(sink.fileno(), descriptor)
     sys.stdout, sys.stderr = (os.fdopen(descriptor, "w", 1, closefd=False) for descriptor in (1, 2))
     gc.freeze()
     torch.set_num_threads(1)
-    measurement.TIMING_SECONDS = 0
+    take_shortcuts()
     SubprocessHandler._popen = lambda _self, args, env: _Worker(args, env)
     _main(words, environment)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from toys import classify
 
 from infoprune.forward.logits import Logits
-from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers.group import joined
 from infoprune.stages.workers.parallel import spread
@@ -33,7 +33,7 @@ def work(workers, ending):
     step = Stepper(
         spread(Logits(model, False), workers),
         [torch.optim.SGD(model.parameters())],
-        Classify(["a", "b"]),
+        classify(["a", "b"]),
         None,
         workers,
         "fp32",

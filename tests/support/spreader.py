@@ -5,11 +5,12 @@ import math
 
 import torch
 from torch import nn
+from toys import classify
 
 from infoprune.forward.logits import Logits
 from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.adascale import Gain
-from infoprune.stages.training.recipe import OPTIMIZERS, Recipe
+from infoprune.stages.training.optimizers import OPTIMIZERS, Schedule
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers.group import joined
 from infoprune.stages.workers.parallel import spread
@@ -35,7 +36,7 @@ def gain_of(gradients, kind, workers):
         gradients[workers.rank :: workers.count],
         nn.Sequential(nn.Linear(gradients.shape[1], 2, False)),
     )
-    step = stepper(model, kind, Recipe(1, "sgd", 0.1), workers, Summed(["a", "b"]))
+    step = stepper(model, kind, Schedule(1, "sgd", 0.1), workers, classify("ab", Summed))
     step.gain = Gain(step.parallel.model, len(gradients), workers)
     step(((row[None], None) for row in own), [1 / len(gradients)] * len(own), 1)
     step.parallel.close()
@@ -57,7 +58,7 @@ def trained(start, kind, name, precision, workers):
     model, state, chance = copy.deepcopy(start), None, torch.Generator().manual_seed(workers.rank)
     for _ in range(2):
         step = stepper(
-            model, kind, Recipe(1, name, OPTIMIZERS[name].lr), workers, Classify(["a", "b"]), precision
+            model, kind, Schedule(1, name, OPTIMIZERS[name].lr), workers, classify(["a", "b"]), precision
         )
         if state:
             step.restore(state)

@@ -7,7 +7,10 @@ from torch import nn
 from torch.utils.data import TensorDataset
 from torch.utils.flop_counter import FlopCounterMode
 
+from infoprune.runs.records import InputTensor, Signature
 from infoprune.stages import run
+from infoprune.stages.tasks.classify import Classify
+from infoprune.structure.graph import record_graph
 
 
 class Block(nn.Module):
@@ -95,3 +98,11 @@ class Signals(nn.Module):
             x = x + block(x)
         x = x.flatten(2).mean(2)
         return self.head(x if facts is None else x + self.side(facts))
+
+
+def classify(classes, kind=Classify):
+    """The task of a plain linear classifier with these classes."""
+    example = torch.zeros(1, 2)
+    taken = Signature((InputTensor("input", (2,), "float32"),), by_name=False)
+    with torch.random.fork_rng():
+        return kind(list(classes), taken, record_graph(nn.Linear(2, len(classes)), example))

@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from infoprune.stages.steps import measurement, quantisation
+from infoprune.stages.steps import quantise, speed
 
 calls = 0
 
@@ -97,7 +97,7 @@ def wide(num_classes=10):
     """Has room for every move. Its int8 always wins on time, is always fine-tuned, and can be harmed."""
     if "calibrate" in os.environ.get("HARM", ""):
         torch.histc = lambda *given, histc=torch.histc: (maybe_harm(), histc(*given))[1]
-    measurement._LEAST_INT8_GAIN, quantisation.TOLERANCE = 0, 0
+    speed._LEAST_INT8_GAIN, quantise.TOLERANCE = 0, 0
     blocks = [TwoLayers() for _ in range(4)]
     ending = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, num_classes)
     return nn.Sequential(nn.Conv2d(1, 32, 3, padding=1), *blocks, *ending)

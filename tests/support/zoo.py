@@ -14,7 +14,7 @@ from torch import nn
 from infoprune import remove_units
 from infoprune.forward.outputs import main_output, relative_error
 from infoprune.moves.plans import replay
-from infoprune.saved.records import Cut
+from infoprune.runs.records import Cut
 from infoprune.sources import Request, build
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from infoprune.table import Table
+from infoprune.registry import Registry
 
 from ..splits import Data
 
@@ -15,13 +15,13 @@ class Source:
     role: str  # The split that samples belong to if the source has no splits of its own.
     input_column: str | None
     label_column: str | None
-    first_format: int  # Of the run that it is read for. Format 1 knew fewer layouts.
     wants_labels: bool = True
 
 
 # Tried in order, each under the words that an error uses for it. A reader returns None for what
 # is not its format.
-FORMATS: Table[Callable[[Source], Data | None]] = Table(
+FORMATS: Registry[Callable[[Source], Data | None]] = Registry(
+    "formats",
     __name__,
     {
         "a data set's official files": "published:read",

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.data import IterableDataset, Subset, TensorDataset
 
 from infoprune.errors import InputError, first_line, raise_if_out_of_memory
-from infoprune.saved.records import Preprocessing
+from infoprune.runs.records import Preprocessing
 
 from ...console import progress
 from ...workers.seeds import Key, globals_restored, seed_globals

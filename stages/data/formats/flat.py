@@ -15,7 +15,7 @@ def read(source: Source) -> Data | None:
     root = source.path
     if not root.is_dir():
         return None
-    folders = split_folders(root, source.first_format) or {source.role: root}
+    folders = split_folders(root) or {source.role: root}
     tables = [each for each in tables_in(root) if each.stem.upper() not in ("README", "LICENSE")]
     if any(split_named(each.stem) for each in tables):
         return None  # They say which images are held out.

@@ -26,7 +26,7 @@ def read(source: Source) -> Data | None:
         return None
     root, kaggle = source.path, source.path / "ILSVRC" / "Data" / "CLS-LOC"
     root = kaggle if kaggle.is_dir() else root
-    while not (folders := split_folders(root, source.first_format)) and (inner := _only_child(root)):
+    while not (folders := split_folders(root)) and (inner := _only_child(root)):
         root = inner  # An archive that unpacked into a folder of its own.
     folders = folders or {source.role: root}
     listings = {
@@ -44,7 +44,7 @@ def _only_child(folder: Path) -> Path | None:
     return children[0] if len(children) == 1 and entries(children[0], folders=True) else None
 
 
-def split_folders(root: Path, first_format: int) -> dict[str, Path]:
+def split_folders(root: Path) -> dict[str, Path]:
     children = entries(root, folders=True)
     found: dict[str, list[Path]] = {}
     for name, words in SPLIT_NAMES.items():
@@ -54,7 +54,7 @@ def split_folders(root: Path, first_format: int) -> dict[str, Path]:
         near = near or [
             each for each in children if split_mentioned(each.name) == name and entries(each, True)
         ]
-        found[name] = exact or (near if first_format > 1 else [])
+        found[name] = exact or near
     used = [folder for folders in found.values() for folder in folders]
     nested = [name for name in found if any(entries(folder, folders=True) for folder in found[name])]
     is_plain = any(split_named(folder.name) for folder in found["train"])

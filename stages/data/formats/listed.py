@@ -25,7 +25,7 @@ def read(source: Source) -> Data | None:
     if source.path.is_file():
         tables = {source.role: source.path} if source.path.suffix.lower() in SUFFIXES else {}
     else:
-        tables = _split_tables(source) if source.first_format > 1 else {}
+        tables = _split_tables(source)
     if not tables:
         return None
     folder = source.path if source.path.is_dir() else source.path.parent

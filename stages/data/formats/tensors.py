@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 from infoprune.errors import InputError, first_line, raise_if_out_of_memory
 from infoprune.forward.inputs import Inputs, formed, named, tensors_in
-from infoprune.saved.records import InputTensor, Signature
+from infoprune.runs.records import InputTensor, Signature
 from infoprune.structure.graph import record_graph
 
 from ...console import progress

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from infoprune.saved.records import Preprocessing
+from infoprune.runs.records import Preprocessing
 
 from ...workers.seeds import Key
 from ..splits import Images, Reader, digests_of

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from infoprune.errors import InputError, first_line, raise_if_out_of_memory, some
-from infoprune.saved.records import Preprocessing
+from infoprune.runs.records import Preprocessing
 
 from ...console import progress
 from ...workers.process import usable_cores

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from infoprune.forward.resizing import WHOLE, input_size, shares_seen
-from infoprune.saved.records import Preprocessing, Resize, Signature
+from infoprune.runs.records import Preprocessing, Resize, Signature
 from infoprune.sources.resizing import hub_resized
 
 MAX_SIDE = 4096

@@ -10,14 +10,14 @@ _WIDEST = 4 / 3
 _BRIGHTNESS = 0.25
 
 
-def draw_views(count: int, mirror: bool, chance: np.random.Generator, least_area: float) -> np.ndarray:
+def draw_views(count: int, mirror: bool, rng: np.random.Generator, least_area: float) -> np.ndarray:
     """A row for each view: width, height, and centre across and down, on a scale from −1 to 1; and light."""
-    area, aspect = chance.uniform(least_area, 1, count), _WIDEST ** chance.uniform(-1, 1, count)
+    area, aspect = rng.uniform(least_area, 1, count), _WIDEST ** rng.uniform(-1, 1, count)
     sides = np.sqrt(np.stack([area * aspect, area / aspect], 1)).clip(max=1)
-    centres = chance.uniform(-1, 1, (count, 2)) * (1 - sides)
+    centres = rng.uniform(-1, 1, (count, 2)) * (1 - sides)
     if mirror:
-        sides[:, 0] *= chance.choice((-1, 1), count)
-    light = 1 + chance.uniform(-_BRIGHTNESS, _BRIGHTNESS, (count, 1))
+        sides[:, 0] *= rng.choice((-1, 1), count)
+    light = 1 + rng.uniform(-_BRIGHTNESS, _BRIGHTNESS, (count, 1))
     return np.concatenate([sides, centres, light], 1).astype(np.float32)
 
 

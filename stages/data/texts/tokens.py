@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from infoprune.errors import InputError
-from infoprune.forward.tokens import MASK, Padded
-from infoprune.saved.records import InputTensor, Signature
+from infoprune.forward.padding import MASK, Padded
+from infoprune.runs.records import InputTensor, Signature
 
 from ...console import warn
 from ..splits import Data, Reader, Samples

@@ -8,12 +8,12 @@ import torch
 from encoders import FAMILIES, batch, encoder
 
 import infoprune
-from infoprune.forward.tokens import Padded
+from infoprune.forward.padding import Padded
 from infoprune.moves import MOVES
 from infoprune.moves.moments import Probe, gather
 from infoprune.search import ESTIMATORS
 from infoprune.search.options import moves_on
-from infoprune.search.pricing import Trials
+from infoprune.search.trials import Trials
 
 
 def one_by_one(model, inputs):

@@ -17,7 +17,7 @@ from infoprune.forward.outputs import main_output, relative_error
 from infoprune.forward.resizing import as_taken, input_size
 from infoprune.moves import MOVES
 from infoprune.moves.plans import replay
-from infoprune.saved.records import Cut
+from infoprune.runs.records import Cut
 from infoprune.search.knapsack import Knapsack
 from infoprune.search.options import Menu, Option, counted_costs, moves_on, open_effects
 from infoprune.sources.weights import plain_state

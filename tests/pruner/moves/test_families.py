@@ -4,20 +4,20 @@ import pytest
 import safetensors.torch
 import timm
 import torch
+from toys import classify
 from zoo import randomise
 
 from infoprune import find_units, remove_units
+from infoprune.backends import BACKENDS
 from infoprune.forward.logits import Logits
 from infoprune.forward.modes import batch_norms
 from infoprune.forward.outputs import agree
 from infoprune.moves.plans import replay
-from infoprune.runtimes import RUNTIMES
-from infoprune.saved.records import Cut
+from infoprune.runs.records import Cut
 from infoprune.sources.matching import load_weights
 from infoprune.sources.weights import plain_state, read_weights
-from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.distill import Teacher
-from infoprune.stages.training.recipe import Recipe
+from infoprune.stages.training.optimizers import Schedule
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers.group import Workers
 from infoprune.stages.workers.parallel import Parallel
@@ -52,7 +52,7 @@ def test_they_are_of_different_families():
 @pytest.mark.parametrize("name", MEMBERS)
 def test_family(name, tmp_path):
     torch.manual_seed(0)
-    model, task = randomise(timm.create_model(name, num_classes=7)), Classify(list("abcdefg"))
+    model, task = randomise(timm.create_model(name, num_classes=7)), classify(list("abcdefg"))
     images = torch.randn(4, *(model.pretrained_cfg["input_size"] if name in FIXED_SIZE else (3, 64, 64)))
     for norm in batch_norms(model):  # Arbitrary statistics let a deep stream overflow.
         norm.training, norm.momentum = True, 0.5
@@ -70,7 +70,10 @@ def test_family(name, tmp_path):
             losses.append(teacher.loss(student(images), teacher.targets(images)))
     assert losses[0] < 1e-4 < losses[1]
 
-    before, optimizers = plain_state(pruned), Recipe(1, "muon", 1e-3).optimizers(pruned, structure.graph.head)
+    before, optimizers = (
+        plain_state(pruned),
+        Schedule(1, "muon", 1e-3).optimizers(pruned, structure.graph.head),
+    )
     step = Stepper(
         Parallel(Logits(pruned.train(), False)),
         optimizers,
@@ -88,5 +91,5 @@ def test_family(name, tmp_path):
     with torch.no_grad():
         expected = pruned.eval()(images)
         assert torch.equal(loaded.eval()(images), expected)
-    runtime = RUNTIMES["onnx"]
-    assert agree(runtime.open(runtime.write(loaded, images, {}), 1)(images), expected)
+    runtime = BACKENDS["onnx"]()
+    assert agree(runtime.open(runtime.export(loaded, images, {}), 1)(images), expected)

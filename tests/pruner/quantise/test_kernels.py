@@ -7,12 +7,12 @@ import pytest
 import torch
 from torch import nn
 
+from infoprune.backends import BACKENDS
+from infoprune.backends.onnxruntime.cpu import session_of
+from infoprune.backends.onnxruntime.ranges import calibrate
+from infoprune.backends.onnxruntime.stem import regroup
 from infoprune.forward.outputs import relative_error
 from infoprune.quantise import int8
-from infoprune.quantise.ranges import calibrate
-from infoprune.quantise.stem import regroup
-from infoprune.runtimes import RUNTIMES
-from infoprune.runtimes.onnx import session_of
 
 
 def operators(content):
@@ -36,7 +36,9 @@ def test_blocks_of_pixels_give_the_same_sums():
         content = onnx.helper.make_model(graph, opset_imports=opsets, ir_version=9).SerializeToString()
         assert operators(content) == ["SpaceToDepth", "Conv"]
         expected = torch.conv2d(nn.functional.pad(images, (left, right, top, bottom)), weight, stride=2)
-        torch.testing.assert_close(RUNTIMES["onnx"].open(content, 1)(images), expected, atol=1e-4, rtol=1e-4)
+        torch.testing.assert_close(
+            BACKENDS["onnx"]().open(content, 1)(images), expected, atol=1e-4, rtol=1e-4
+        )
 
 
 @pytest.mark.parametrize(
@@ -47,12 +49,14 @@ def test_the_int8_file_answers_as_it_would_without(side, options, is_regrouped, 
     torch.manual_seed(0)
     layers = nn.Conv2d(3, 12, 7, 2, 3, **options), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     model, images = nn.Sequential(*layers, nn.Linear(12, 4)).eval(), torch.randn(8, 3, side, side)
-    quantiser = int8.Quantiser(RUNTIMES["onnx"].write(model, images, {}))
+    quantiser = int8.OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
     ranges = calibrate(quantiser, [images], lambda each: each[None])
     content = quantiser.quantised(ranges)
-    assert ("SpaceToDepth" in operators(content)) == is_regrouped and int8.integer_kernels(content) == 1
+    assert ("SpaceToDepth" in operators(content)) == is_regrouped and int8.OnnxQuantiser.integer_layers(
+        content
+    ) == 1
     monkeypatch.setattr(int8, "regroup", lambda *_: None)
-    answers = (RUNTIMES["onnx"].open(each, 1)(images) for each in (content, quantiser.quantised(ranges)))
+    answers = (BACKENDS["onnx"]().open(each, 1)(images) for each in (content, quantiser.quantised(ranges)))
     assert relative_error(*answers) < 1e-6
 
 
@@ -69,10 +73,10 @@ class NormedBlock(nn.Module):
 def test_a_residual_sum_stays_apart_from_its_norm(tmp_path, monkeypatch):
     torch.manual_seed(0)
     tokens, path = torch.randn(2, 5, 32), tmp_path / "fused.onnx"
-    quantiser = int8.Quantiser(RUNTIMES["onnx"].write(NormedBlock().eval(), tokens, {}))
+    quantiser = int8.OnnxQuantiser(BACKENDS["onnx"]().export(NormedBlock().eval(), tokens, {}))
     content = quantiser.quantised({})
     session_of(content, 1, optimized_model_filepath=str(path))
     assert {"Sum", "LayerNormalization"} <= set(operators(path.read_bytes()))
     monkeypatch.setattr(int8, "_keep_sums_from_norms", lambda *_: None)
-    answers = (RUNTIMES["onnx"].open(each, 1)(tokens) for each in (content, quantiser.quantised({})))
+    answers = (BACKENDS["onnx"]().open(each, 1)(tokens) for each in (content, quantiser.quantised({})))
     assert relative_error(*answers) < 1e-5

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from infoprune.quantise.int8 import Quantiser
-from infoprune.quantise.ranges import calibrate
+from infoprune.backends import BACKENDS
+from infoprune.backends.onnxruntime.int8 import OnnxQuantiser
+from infoprune.backends.onnxruntime.ranges import calibrate
 from infoprune.quantise.rounding import balanced
-from infoprune.runtimes import RUNTIMES
 
 
 @pytest.mark.parametrize("shape", [(8, 16, 3, 3), (8, 1, 5, 5), (8, 64, 1, 1), (4, 3, 7)])
@@ -25,7 +25,7 @@ def test_the_file_holds_those_very_weights():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 2)).eval()
     images = torch.randn(4, 3, 4, 4)
-    quantiser = Quantiser(RUNTIMES["onnx"].write(model, images, {}))
+    quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
     file = onnx.load_from_string(quantiser.quantised(calibrate(quantiser, [images], lambda each: each[None])))
     (stored,) = (onnx.numpy_helper.to_array(each) for each in file.graph.initializer if len(each.dims) == 4)
     expected = balanced(model[0].weight.detach().numpy())

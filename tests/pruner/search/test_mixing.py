@@ -9,10 +9,10 @@ import toys
 from torch import nn
 from zoo import ZOO, randomise
 
+from infoprune.backends.clock import Clock
 from infoprune.forward.modes import batch_statistics, head_inputs
 from infoprune.moves import MOVES
 from infoprune.moves.moments import gather
-from infoprune.runtimes.timing import Clock
 from infoprune.search import ESTIMATORS
 from infoprune.search.knapsack import Knapsack
 from infoprune.search.landing import land

@@ -21,7 +21,7 @@ import infoprune
 from infoprune.sources.matching import load_weights
 from infoprune.sources.weights import read_weights
 from infoprune.stages.config.parsing import make_config
-from infoprune.stages.setup.model import starting_model
+from infoprune.stages.model.starting import starting_model
 
 STATE = randomise(net()).state_dict()
 words = st.sampled_from(["module", "model", "net", "_orig_mod", "backbone", "student", "state_dict", "0"])

@@ -14,13 +14,13 @@ from PIL import Image
 from zoo import ZOO, randomise
 
 import infoprune
-from infoprune.saved.files import seal_of
+from infoprune.runs.reader import seal_of
 from infoprune.sources.processors import preprocessing_of
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.feed import open_feeds
 from infoprune.stages.data.reading import read_data
-from infoprune.stages.setup.model import starting_model
-from infoprune.stages.setup.preprocessing import preprocessing_for
+from infoprune.stages.model.image_input import preprocessing_for
+from infoprune.stages.model.starting import starting_model
 
 SIZES = [(224, 224), (301, 457), (500, 333), (40, 31), (900, 1203)]
 

@@ -12,8 +12,8 @@ from torch.nn import functional
 from zoo import randomise
 
 from infoprune import find_units, remove_units, score_units
+from infoprune.backends.clock import Clock
 from infoprune.metrics import energy_distance, fisher_divergence, mutual_information
-from infoprune.runtimes.timing import Clock
 
 IMAGES = torch.randn(12, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(3).repeat(4)

@@ -58,7 +58,7 @@ def test_an_unreadable_input_is_named_and_the_rest_go_on(photos, cli, tmp_path):
 
 
 def test_texts_stay_text_and_the_served_file_answers(tmp_path, cli, monkeypatch):
-    monkeypatch.setattr("infoprune.stages.steps.measurement._LEAST_INT8_GAIN", 0)
+    monkeypatch.setattr("infoprune.stages.steps.speed._LEAST_INT8_GAIN", 0)
     topics = write_topics(tmp_path / "topics", 30)
     folder = run(save_encoder(tmp_path / "hub"), topics, out=tmp_path / "run", quantize="int8", **TEXT)
     rows, result = rows_of(cli("predict", folder, topics / "test.csv")), summary(folder)["stages"][1]

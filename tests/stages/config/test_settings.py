@@ -9,7 +9,7 @@ from infoprune.search.rules import RULES
 from infoprune.stages.cli.parser import make_parser
 from infoprune.stages.config.forms import FIELDS, as_flags, default_folder
 from infoprune.stages.config.parsing import make_config, overridden, read_toml
-from infoprune.stages.training.recipe import OPTIMIZERS
+from infoprune.stages.training.optimizers import OPTIMIZERS
 
 TOML = 'model = "resnet56"\ncut-macs = 0.4\nkeep = ["layer1.*"]\nmean = [0.5, 0.5, 0.5]\ndistill = false\n'
 

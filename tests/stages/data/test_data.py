@@ -17,7 +17,7 @@ import torchvision
 from harness import QUICK, differences, fill, flags, truncate
 from PIL import Image
 
-from infoprune.saved.records import Preprocessing
+from infoprune.runs.records import Preprocessing
 from infoprune.stages import run
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.feed import Order, open_feeds

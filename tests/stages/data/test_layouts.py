@@ -12,7 +12,7 @@ from harness import QUICK, fill, flags, start, wait
 from PIL import Image
 from torch.utils.data import TensorDataset
 
-from infoprune.saved.records import Preprocessing
+from infoprune.runs.records import Preprocessing
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.classes import matched_to_model
 from infoprune.stages.data.images import files

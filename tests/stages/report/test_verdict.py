@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 from harness import flags, summary
 
-from infoprune.saved.files import RunFiles
+from infoprune.moves.attribution import layer_shares
+from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
-from infoprune.stages.report.layers import layer_shares
-from infoprune.stages.report.verdict import change_of, paired_interval, verdict_of
+from infoprune.stages.judge.verdict import change_of, paired_interval, verdict_of
 
 
 def test_the_interval_is_that_of_agresti_and_min():

@@ -8,30 +8,30 @@ import torch
 import toys
 from harness import summary
 from torch import nn
+from toys import classify
 from zoo import ZOO, randomise
 
 import infoprune
 from infoprune import remove_units
 from infoprune.forward.logits import Logits
 from infoprune.forward.outputs import main_output
-from infoprune.moves.refit import refit
+from infoprune.moves.ridge import refit
 from infoprune.sources.cifar import DenseLayer
 from infoprune.stages import run
-from infoprune.stages.config.settings import TrainingSettings
 from infoprune.stages.store.folder import RunFolder
 from infoprune.stages.store.stage import Stage
-from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.batches import Batches
+from infoprune.stages.training.config import TrainingConfig
 from infoprune.stages.training.distill import Teacher
 from infoprune.stages.training.loop import Loop, Stream
 from infoprune.stages.training.muon import Muon
-from infoprune.stages.training.recipe import OPTIMIZERS, Recipe
+from infoprune.stages.training.optimizers import OPTIMIZERS, Schedule
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers.group import Workers
 from infoprune.stages.workers.parallel import Parallel
 from infoprune.structure.discovery import analyse
 
-TASK = Classify(list("abcdefg"))
+TASK = classify(list("abcdefg"))
 FAMILIES = ["resnet56", "densenet40", "hf-vit", "hf-convnext", "hf-swin"]
 
 
@@ -50,7 +50,7 @@ def test_every_optimizer_lowers_the_loss(optimizer):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2))
     images = torch.randn(64, 16)
-    optimizers = Recipe(1, optimizer, OPTIMIZERS[optimizer].lr).optimizers(model, "2")
+    optimizers = Schedule(1, optimizer, OPTIMIZERS[optimizer].lr).optimizers(model, "2")
     step = Stepper(
         Parallel(Logits(model, False)), optimizers, TASK, None, Workers(torch.device("cpu")), "fp32"
     )
@@ -69,12 +69,12 @@ def test_every_optimizer_lowers_the_loss(optimizer):
 )
 def test_schedules_match_torch(schedule, make):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    scheduler, recipe = make(optimizer), Recipe(1, "sgd", 1, None, schedule, 0, (0.5, 0.75))
+    scheduler, recipe = make(optimizer), Schedule(1, "sgd", 1, None, schedule, 0, (0.5, 0.75))
     for step in range(12):
         assert recipe.rate_factor(step, 12) == pytest.approx(scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
-    warm = Recipe(1, "sgd", 1, None, schedule, 0.25)
+    warm = Schedule(1, "sgd", 1, None, schedule, 0.25)
     assert [warm.rate_factor(step, 12) for step in range(4)] == [0.25, 0.5, 0.75, 1]
 
 
@@ -201,8 +201,8 @@ def test_the_refit_restores_a_layer_that_was_scrambled(name, layer):
 def test_an_overflow_in_one_optimizers_gradients_skips_the_step_for_all():
     model = nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 2))
     optimizers = [
-        *Recipe(1, "muon", 0.1).optimizers(model[0], None),
-        *Recipe(1, "sgd", 0.1).optimizers(model[1], None),
+        *Schedule(1, "muon", 0.1).optimizers(model[0], None),
+        *Schedule(1, "sgd", 0.1).optimizers(model[1], None),
     ]
     step = Stepper(
         Parallel(Logits(model, False)), optimizers, TASK, None, Workers(torch.device("cpu")), "fp16"
@@ -253,7 +253,7 @@ def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_the_noise(tmp_pa
         return [73, 68, 70][len(weights) - 1]
 
     loop = Loop(
-        TrainingSettings(), 0, stage, stage.checkpoints("training"), step, validate, True, lambda _: noise
+        TrainingConfig(), 0, stage, stage.checkpoints("training"), step, validate, True, lambda _: noise
     )
-    loop.run(model, Recipe(3, "sgd", 1), 3, 1, stream, None)
+    loop.run(model, Schedule(3, "sgd", 1), 3, 1, stream, None)
     assert [torch.equal(model.weight, each) for each in weights] == [epoch == kept for epoch in (1, 2, 3)]

@@ -1,0 +1,68 @@
+"""The range of each activation: the one whose 256 levels leave the least squared error."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from ...forward.inputs import Inputs
+from ..backend import Ranges
+from .session import arrays_of, session_of
+
+if TYPE_CHECKING:
+    from .int8 import OnnxQuantiser
+
+_BINS = 1024
+_LEVELS = 255
+_SHARES = np.geomspace(0.15, 1, 24)  # Of each extreme, tried as the end of the range.
+# Below these values an activation is flat, so levels spent there are wasted. The second is SiLU.
+_FLAT_BELOW = {("HardSwish",): -3.0, ("Mul", "Sigmoid"): -8.0, ("Gelu",): -4.0, ("HardSigmoid",): -3.0}
+
+
+def calibrate(
+    quantiser: "OnnxQuantiser", batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]
+) -> Ranges:
+    """`gathered` stacks every worker's array. Extremes and counts are exact, so all get the same ranges."""
+    readers = quantiser.tensors()
+    if not (names := list(readers)):
+        return {}
+    given = {each.name for each in quantiser.model.graph.input}
+    inner = [name for name in names if name not in given]
+    session = session_of(quantiser.showing(inner), torch.get_num_threads())
+    floors = {name: _FLAT_BELOW.get(tuple(sorted(each)), -np.inf) for name, each in readers.items()}
+    beside = quantiser.rectified_terms()
+
+    def clipped(name: str, found: dict[str, np.ndarray]) -> np.ndarray:
+        """A term that has taken its sum below zero could as well be clipped there."""
+        if name in beside and found[name].shape == found[beside[name]].shape:
+            return np.maximum(found[name], -found[beside[name]].clip(min=0))
+        return found[name].clip(min=floors[name])
+
+    def activations() -> Iterator[tuple[int, Any]]:
+        for batch in batches:
+            found = arrays_of(batch)
+            found |= zip(inner, session.run(inner, found), strict=True)
+            yield from enumerate(clipped(name, found) for name in names)
+
+    extremes = np.zeros((len(names), 2))  # Zero must be a level, for padding.
+    for index, values in activations():
+        extremes[index] = np.maximum(extremes[index], (-values.min(), values.max()))
+    ends = gathered(extremes).max(0).clip(min=(0, 1e-6)) * (-1, 1)
+    counts = np.zeros((len(names), _BINS))
+    for index, values in activations():
+        counts[index] += torch.histc(torch.from_numpy(values), _BINS, *ends[index]).numpy()
+    return {
+        name: best_range(*each) for name, *each in zip(names, gathered(counts).sum(0), *ends.T, strict=True)
+    }
+
+
+def best_range(counts: np.ndarray, lowest: float, highest: float) -> tuple[float, float]:
+    """`counts` is a histogram from `lowest` to `highest`."""
+    values = lowest + (np.arange(len(counts)) + 0.5) * (highest - lowest) / len(counts)
+    lows, highs = lowest * _SHARES, highest * _SHARES
+    below = (lows[:, None] - values).clip(min=0) ** 2 @ counts
+    above = (values - highs[:, None]).clip(min=0) ** 2 @ counts
+    rounding = counts.sum() * ((highs - lows[:, None]) / _LEVELS) ** 2 / 12
+    low, high = np.unravel_index((below[:, None] + above + rounding).argmin(), rounding.shape)
+    return float(lows[low]), float(highs[high])

@@ -1,0 +1,40 @@
+"""Opening and running an ONNX file."""
+
+from typing import Any
+
+import torch
+
+from ...errors import import_extra
+from ...forward.inputs import Inputs, named
+from ...forward.outputs import Outputs
+from ..backend import Runner
+
+OPSET = 20
+_ERRORS_ONLY = 3
+
+
+def session_of(
+    content: bytes, threads: int | None, provider: Any = "CPUExecutionProvider", **settings: Any
+) -> Any:
+    runtime = import_extra("onnxruntime", "onnx")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads or 0, _ERRORS_ONLY
+    # An idle session's spinning threads would slow the one that is being timed.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    for name, value in settings.items():
+        setattr(options, name, value)
+    return runtime.InferenceSession(content, options, providers=[provider])
+
+
+def runner_of(session: Any) -> Runner:
+    names = [each.name for each in session.get_outputs()]
+
+    def run(inputs: Inputs) -> torch.Tensor | Outputs:
+        outputs = [torch.from_numpy(each) for each in session.run(None, arrays_of(inputs))]
+        return Outputs(zip(names, outputs, strict=True)) if len(outputs) > 1 else outputs[0]
+
+    return run
+
+
+def arrays_of(inputs: Inputs) -> dict[str, Any]:
+    return {name: each.cpu().numpy() for name, each in named(inputs).items()}

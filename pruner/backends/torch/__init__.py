@@ -1,0 +1,1 @@
+"""PyTorch, as it is and through `torch.export`."""

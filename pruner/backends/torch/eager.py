@@ -1,0 +1,24 @@
+"""PyTorch itself, which serves the module as it is."""
+
+from functools import partial
+
+import torch
+from torch import nn
+
+from ...forward.inputs import Inputs, call
+from ..backend import Backend, Runner
+
+
+class Eager(Backend):
+    title = "PyTorch"
+
+    def is_on_gpu(self, device: torch.device) -> bool:
+        return device.type == "cuda"
+
+    def export(
+        self, model: nn.Module, inputs: Inputs, metadata: dict[str, str], fold: bool = True
+    ) -> nn.Module:
+        return model
+
+    def open(self, content: nn.Module, threads: int | None) -> Runner:
+        return partial(call, content)

@@ -1,0 +1,67 @@
+"""Computing in float what an int8 file would, so that training can adapt to it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..structure.graph import Graph, function_name
+from .rounding import LARGEST, balanced
+
+Range = tuple[float, float]
+_LAYERS = {"conv1d", "conv2d", "conv3d", "linear"}
+
+
+class FakeQuantize(TorchFunctionMode):
+    """While it is active, these layers of this model round their weights, inputs and outputs.
+
+    `ranges` gives each layer's input and output range, by path. None stands for an input whose range is
+    found in each pass, and for an output that stays as it is.
+    """
+
+    def __init__(
+        self, model: nn.Module, graph: Graph, ranges: Mapping[str, tuple[Range | None, Range | None]]
+    ) -> None:
+        super().__init__()
+        weights = dict(model.named_parameters())
+        normed = {op.module for op in graph.ops if [each.name for each in op.consumers] == ["batch_norm"]}
+        self.layers = {
+            id(weights[f"{path}.weight"]): (*ends, path in normed)
+            for path, ends in ranges.items()
+            if f"{path}.weight" in weights
+        }
+        self.before_norm: Any = WeakIdKeyDictionary()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = function_name(func), kwargs or {}
+        if name == "batch_norm" and args and args[0] in self.before_norm:
+            return _rounded(func(*args, **kwargs), self.before_norm[args[0]])
+        if name not in _LAYERS or len(args) < 2 or id(args[1]) not in self.layers:
+            return func(*args, **kwargs)
+        values, weight, *rest = args
+        reads, writes, is_normed = self.layers[id(weight)]
+        reads = reads or (min(0, float(values.detach().min())), max(1e-6, float(values.detach().max())))
+        result = func(_rounded(values, reads), _rounded_weight(weight), *rest, **kwargs)
+        if writes and is_normed:  # The file has the norm folded in, and so rounds after it.
+            self.before_norm[result] = writes
+        return _rounded(result, writes) if writes and not is_normed else result
+
+
+def _rounded(values: Tensor, ends: Range) -> Tensor:
+    step = (ends[1] - ends[0]) / 255
+    return torch.fake_quantize_per_tensor_affine(values.float(), step, round(-ends[0] / step), 0, 255).to(
+        values.dtype
+    )
+
+
+def _rounded_weight(weight: Tensor) -> Tensor:
+    if weight.ndim > 2:  # A convolution's, with gradients that pass straight through.
+        return (
+            weight + (torch.from_numpy(balanced(weight.detach().cpu().numpy())).to(weight) - weight).detach()
+        )
+    steps = weight.detach().flatten(1).abs().amax(1).clamp(min=1e-12) / LARGEST
+    zeros = torch.zeros_like(steps, dtype=torch.int32)
+    return torch.fake_quantize_per_channel_affine(weight, steps, zeros, 0, -LARGEST, LARGEST)

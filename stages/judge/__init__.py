@@ -1,0 +1,1 @@
+"""Judging a result: how sure its figures are, whether it is broken, and the verdict. Needs no torch."""

@@ -1,0 +1,226 @@
+"""The starting model. Every command that takes a model gets it here."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from infoprune import sources
+from infoprune.errors import InputError
+from infoprune.forward.inputs import Inputs, example_of
+from infoprune.forward.outputs import select_output
+from infoprune.forward.resizing import WHOLE, input_size, shares_seen
+from infoprune.runs.loading import chosen_result, load_unwrapped, workable
+from infoprune.runs.reader import RunFiles
+from infoprune.runs.records import Architecture, Origin, Output, Preprocessing, Run, Signature
+from infoprune.runs.tokenizers import load_tokenizer, tokenizer_files
+from infoprune.sources import Built, Request
+from infoprune.sources.hubs import from_torchvision, torchvision_weights
+from infoprune.sources.hugging_face import reads_text
+from infoprune.structure.graph import record_graph
+
+from ..config.forms import flag
+from ..data.formats.tensors import DatasetTensors
+from ..data.images.preprocessing import taken_by
+from ..data.splits import Data
+from ..data.texts.tokens import signature_of, tokenised
+from .checkpoint import fill, with_checkpoint
+from .config import ModelConfig
+from .download import read_state
+from .image_input import preprocessing_for
+
+_MOST_HUB_CLASSES = 30_000
+
+
+@dataclass
+class Start:
+    model: nn.Module
+    origin: Origin
+    architecture: Architecture
+    preprocessing: Preprocessing | Signature
+    classes: list[str] | None = None  # The model's own names for its outputs.
+    output: Output | None = None  # If its source knows.
+    tokenizer: Any = None
+
+    def kept_files(self) -> dict[str, bytes]:
+        """What stage 0 keeps beside the weights, so that a run needs no hub later."""
+        return tokenizer_files(self.tokenizer) if self.tokenizer else {}
+
+    def example(self, device: torch.device | None = None) -> Inputs:
+        return example_of(self.preprocessing, device)
+
+    def with_tokens(self, data: Data) -> tuple["Start", Data]:
+        """Texts become tokens, and tell at which length the model is timed. Other data stays as it is."""
+        if not (self.tokenizer and isinstance(self.preprocessing, Signature)):
+            return self, data
+        self.tokenizer.model_max_length = self.preprocessing.max_length  # For those who serve with it.
+        data, signature = tokenised(data, self.tokenizer, self.preprocessing)
+        return replace(self, preprocessing=signature), data
+
+
+def takes_texts(source: str | None) -> bool:
+    if source and RunFiles(source).exists():
+        return RunFiles(source).run().noun == "texts"
+    return source is not None and source.startswith("hf:") and reads_text(source[3:])
+
+
+def starting_model(
+    config: ModelConfig,
+    data: Data | None,
+    home: Path,
+    module: nn.Module | None = None,
+    stored: Run | None = None,
+) -> Start:
+    """Without `data`, the model keeps its own number of classes. Downloads are kept in `home`.
+
+    `stored` is the run that is going on, whose preprocessing stays, unless a flag says otherwise.
+    """
+    if module is not None or not RunFiles(config.model or "resnet20").exists():
+        start = _from_source(config, data, home, module, stored.architecture if stored else None)
+    elif config.weights:
+        raise InputError("A run folder brings its own weights. Leave out --weights.")
+    else:
+        start = from_run(RunFiles(str(config.model)), None, config, data, None)
+    if stored and isinstance(own := stored.preprocessing, Preprocessing):
+        return replace(start, preprocessing=preprocessing_for(config, vars(own), None, len(own.mean)))
+    return start
+
+
+def _from_source(
+    config: ModelConfig, data: Data | None, home: Path, module: nn.Module | None, stored: Architecture | None
+) -> Start:
+    source = config.model or "resnet20"
+    images = data.any_samples if data else None
+    shape = images.shape() if images else None
+    classes = stored.classes if stored else (len(data.classes) or None) if data else None
+    request = Request(classes, shape[0] if shape else 3, pretrained=":" in source and data is not None)
+    module = None if module is None else workable(module, stored, copy=True)
+    built, request = _built(config, request, module, home)
+    if built.new_head and data and not stored:
+        built, request = _with_the_hubs_head(config, request, data, home) or (built, request)
+    model = workable(built.model, stored)
+
+    taken: Preprocessing | Signature | None = _signature(config, built.tokenizer, data)
+    known = built.preprocessing or ({"size": (32, 32)} if source in sources.BUILT_IN and not data else {})
+    channels = 0 if taken else _channels(model, request.channels, known.get("size"), config, data is not None)
+    architecture = Architecture(
+        source=source if module is None else None,
+        classes=request.classes,
+        channels=channels,
+        config=built.config,
+        main_output=config.main_output,
+        minimal_units=bool(stored and stored.minimal_units),
+        keeps_wrapper=bool(stored and stored.keeps_wrapper),
+    )
+    select_output(model, config.main_output)
+    origin: Origin = "new head" if built.new_head else "trained" if built.pretrained else "scratch"
+    taken = taken or preprocessing_for(config, known, images, channels)
+    return Start(model, origin, architecture, taken, built.classes, built.output, built.tokenizer)
+
+
+def _signature(config: ModelConfig, tokenizer: Any, data: Data | None) -> Signature | None:
+    """None for images. Refuses the settings that are for another kind of input."""
+    tensors = data.any_samples if data and isinstance(data.any_samples, DatasetTensors) else None
+    found = (
+        signature_of(tokenizer, config.max_length) if tokenizer else tensors.signature if tensors else None
+    )
+    for name in ("image_size", "mean", "std") if found else ():
+        if getattr(config, name) is not None:
+            raise InputError(f"{flag(name)} is for images, and this model takes none. Leave it out.")
+    if config.max_length and not tokenizer:
+        raise InputError("--max-length is for a model with a tokenizer. Leave it out.")
+    return found
+
+
+def _built(
+    config: ModelConfig, request: Request, module: nn.Module | None, home: Path
+) -> tuple[Built, Request]:
+    source, weights = config.model or "resnet20", config.weights
+    if not weights:
+        return sources.build(source, request) if module is None else Built(module, pretrained=True), request
+    if module is None and weights.isupper() and Path(weights).name == weights:
+        if torchvision_weights(source, weights) is None:
+            raise InputError(f"{weights} is neither a file nor a torchvision weights tag of {source}.")
+        return from_torchvision(source, replace(request, pretrained=True), weights), request
+    state = read_state(weights, config.allow_pickle, home)
+    if module is None:
+        return with_checkpoint(source, replace(request, pretrained=False), state, weights)
+    fill(module, state, weights)
+    return Built(module, pretrained=True), request
+
+
+def _with_the_hubs_head(
+    config: ModelConfig, request: Request, data: Data, home: Path
+) -> tuple[Built, Request] | None:
+    """Labels that are numbers may count in the hub's own classes, of which some do not occur."""
+    whole = int(data.classes[-1]) + 1 if data.numbered else 0
+    if not len(data.classes) < whole <= _MOST_HUB_CLASSES:
+        return None
+    built, request = _built(config, replace(request, classes=whole), None, home)
+    return None if built.new_head else (built, request)
+
+
+def _channels(
+    model: nn.Module, usual: int, size: tuple[int, int] | None, config: ModelConfig, has_data: bool
+) -> int:
+    first = next((each.in_channels for each in model.modules() if isinstance(each, nn.Conv2d)), usual)
+    if first in (1, 3) or has_data:
+        return first if first in (1, 3) else usual
+    # The model may fold pixels into channels before its first convolution, so only running it tells.
+    sides = config.image_size or size or (224,)
+    try:
+        record_graph(model, torch.zeros(1, usual, sides[0], sides[-1]))
+    except InputError:
+        return first
+    return usual
+
+
+def from_run(
+    files: RunFiles, stage: int | None, config: ModelConfig, data: Data | None, module: nn.Module | None
+) -> Start:
+    run, result = files.run(), chosen_result(files, stage)
+    if module is None and config.architecture:
+        module = own_architecture(config.architecture, run.architecture)
+    model, architecture = load_unwrapped(files, result, module), run.architecture
+    cuts, is_resized = [*architecture.cuts_before, *files.plan(result.stage)], input_size(model) is not None
+    first_size = architecture.first_size or (getattr(run.preprocessing, "size", None) if is_resized else None)
+    architecture, output = replace(architecture, cuts_before=cuts, first_size=first_size), run.matches
+    output = output or ("classes" if run.classes else None)
+    tokenizer = load_tokenizer(files) if run.noun == "texts" else None
+    signature = _signature(config, tokenizer, data)
+    if isinstance(run.preprocessing, Signature):
+        taken = signature if signature and (data or config.max_length) else run.preprocessing
+        return Start(model, "trained", architecture, taken, run.classes, output, tokenizer)
+    ready = data.any_samples if data and data.any_samples.normalised else None
+    served = taken_by(model, run.preprocessing)
+    if (
+        input_size(model)
+        and config.image_size
+        and (config.image_size[0], config.image_size[-1]) != served.size
+    ):
+        raise InputError(
+            f"This model was shrunk to {'×'.join(map(str, served.size))} pixels. Leave out --image-size."
+        )
+    sized = config.model_copy(update={"image_size": config.image_size or served.size})
+    preprocessing = preprocessing_for(sized, vars(served), ready, architecture.channels)
+    if shares_seen(model) != WHOLE:  # Whatever the new images are like, it was trained on their middle.
+        preprocessing = replace(preprocessing, crop=served.crop, resize=served.resize)
+    return Start(model, "trained", architecture, preprocessing, run.classes, output)
+
+
+def source_is_gone(config: ModelConfig) -> bool:
+    paths = [Path(each) for each in (config.weights, config.model) if each and ".py:" not in each]
+    return any(path.is_absolute() and not path.exists() for path in paths)
+
+
+def kept_start(files: RunFiles, config: ModelConfig, module: nn.Module | None) -> Start:
+    """Stage 0 holds the starting weights, so a run outlives the file that they came from."""
+    own = config.model if config.model and sources.is_own_code(config.model) else None
+    config = config.model_copy(update={"architecture": config.architecture or own})
+    return from_run(files, 0, config, None, module)
+
+
+def own_architecture(source: str, stored: Architecture) -> nn.Module:
+    return sources.build(source, Request(stored.classes, stored.channels)).model

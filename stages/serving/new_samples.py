@@ -1,0 +1,90 @@
+"""What `predict` is given, as samples in the order given. A fault costs only the input that has it."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from infoprune.errors import InputError
+from infoprune.forward.inputs import Inputs
+from infoprune.runs.records import Preprocessing, Signature
+
+from ..console import warn
+from ..data import tables
+from ..data.images.files import read_files
+from ..data.images.listed import ListReader
+from ..data.images.listing import entries, images_below
+from ..data.images.locating import Locator
+from ..data.images.preprocessing import normalised
+from ..data.names import split_mentioned
+from ..data.texts import tables as text_tables
+from ..data.texts.columns import text_columns, titles_with
+from ..data.texts.tokens import Tokens
+
+
+class Sample(NamedTuple):
+    name: str  # The file or the text.
+    read: Callable[[], Inputs]  # As a batch of one.
+
+
+def images_in(given: str, taken: Preprocessing, column: str | None) -> Iterator[Sample]:
+    def read(paths: list[Path], name: str) -> Inputs:
+        if len(paths) != 1:
+            raise InputError(f"{given}: {name!r} names {'several images' if paths else 'no image'}.")
+        return normalised(read_files(paths, taken, np.arange(1), ()), taken).contiguous()
+
+    path = Path(given).expanduser()
+    if not path.exists():
+        raise InputError(f"{given} does not exist.")
+    if path.is_dir():
+        if not (paths := images_below(path)):
+            raise InputError(f"{given} holds no images.")
+        found = [(str(each), [each]) for each in paths]
+    elif path.suffix.lower() in tables.SUFFIXES:
+        reader = ListReader(Locator(path.parent), column, None)
+        table, index = reader.with_inputs(tables.read_table(path))
+        cells, split = table.columns[index], split_mentioned(path.stem) or "test"
+        found = list(zip(cells, reader.locator.find_all(cells, [split] * len(cells), path.stem), strict=True))
+    else:
+        found = [(given, [path])]
+    return (Sample(name, partial(read, paths, name)) for name, paths in found)
+
+
+def texts_in(given: str, taken: Signature, column: str | None, tokenizer: Any) -> Iterator[Sample]:
+    """What names no file or folder is a text itself."""
+    paths = _tables(given)
+    texts: list[tuple[str, ...]] = [each for path in paths for each in _texts_of(path, column)] or [(given,)]
+    if any(len(each) != 1 + taken.pairs for each in texts):
+        wanted = "pairs of texts, from two columns of a table" if taken.pairs else "single texts"
+        raise InputError(f"{given}: the model takes {wanted}. See --input-column.")
+    tokens = Tokens(texts, tokenizer, taken)
+    tokens.warn_if_truncated("given")
+    return (
+        Sample(tokens.describe(row), partial(tokens.padded, np.array([row]))) for row in range(len(texts))
+    )
+
+
+def _tables(given: str) -> list[Path]:
+    try:
+        path = Path(given).expanduser()
+        is_folder, is_file = path.is_dir() and bool(given), path.is_file()
+    except (OSError, ValueError, RuntimeError):  # Too long, or otherwise no path.
+        return []
+    if is_folder:
+        if found := [each for each in entries(path, False) if each.suffix.lower() in text_tables.SUFFIXES]:
+            return found
+        raise InputError(f"The folder {given} holds no tables of texts.")
+    if not is_file and path.suffix.lower() in (*text_tables.SUFFIXES, ".xlsx"):
+        raise InputError(f"{given} does not exist.")
+    if not is_file and re.fullmatch(r"\S+[/\\]\S*", given):
+        warn(f"There is no file {given}, so that is taken as a text.")
+    return [path] if is_file else []
+
+
+def _texts_of(path: Path, column: str | None) -> list[tuple[str, ...]]:
+    table = text_tables.read_table(path, titles_with(column))
+    found = text_columns(table, column if len(table.columns) > 1 else None)
+    return list(zip(*(table.columns[index] for index in found), strict=True))

@@ -1,0 +1,89 @@
+"""A look before the work: what a run has understood, and what seems wrong with it."""
+
+import math
+
+from infoprune.errors import counted, some
+from infoprune.runs.records import Preprocessing, Result, Run, Signature
+
+from ..config.fields import IN_MEMORY
+from ..console import say, warn
+from ..data.feed import Feed
+from ..model.config import ModelConfig
+from ..tasks.task import Task
+
+_EFFECTS = {
+    ("train", "val"): "so validation {metric} flatters",
+    ("train", "test"): "so test {metric} flatters",
+    ("val", "test"): "so the test {noun} have a say in the result",
+}
+
+
+def describe_input(run: Run, config: ModelConfig, task: Task) -> None:
+    model = "your nn.Module" if config.model == IN_MEMORY else config.model or "resnet20"
+    weights = {
+        "trained": config.weights or "its own",
+        "new head": f"{config.weights or 'its own'}, with a new head for these classes",
+        "scratch": "as it is built (no --weights)",
+    }[run.origin]
+    sizes = ", ".join(
+        f"{run.images[name]:,} {name}" for name in ("train", "val", "test") if name in run.images
+    )
+    say(f"  Model:   {model}, with {counted(len(run.units), 'unit')}")
+    say(f"  Weights: {weights}")
+    say(f"  {run.noun.title() + ':':9}{sizes}")
+    if task.goal:
+        say(f"  Task:    {'with no labels, ' * (task.reads == 'none')}{task.goal}")
+    if run.classes:
+        say(f"  Classes: {len(run.classes):,} ({some(run.classes, 5)})")
+    say(f"  Input:   {_input_in_words(run.preprocessing)}")
+    if run.val_flatters:
+        decides = (
+            ""
+            if run.config["max_drop"] is None
+            else " --max-drop rests on it, so it may stop too early or too late."
+        )
+        warn(
+            f"The validation {run.noun} are cut from the training {run.noun}, which the starting weights "
+            f"have probably seen, so validation accuracy flatters.{decides} Each stage keeps its final "
+            "weights. Pass --val for an honest figure."
+        )
+
+
+def _input_in_words(given: Preprocessing | Signature) -> str:
+    if isinstance(given, Signature) and given.max_length:
+        form = "pairs of texts" if given.pairs else "texts"
+        return (
+            f"{form} of up to {given.max_length} tokens, timed at their mean of {given.tensors[0].shape[0]}"
+        )
+    if isinstance(given, Signature):
+        return ", ".join(f"{each.name} {each.dtype} {list(each.shape)}" for each in given.tensors)
+    mean, std = (" ".join(f"{value:.4g}" for value in each) for each in (given.mean, given.std))
+    resize = given.resize
+    cut = f", cut from a resize to {'×'.join(map(str, resize.to))} ({resize.mode})" if resize else ""
+    return f"{'×'.join(map(str, given.shape))}{' BGR' if given.bgr else ''}{cut}; mean {mean}, std {std}"
+
+
+def warn_of_overlap(feeds: dict[str, Feed], run: Run) -> None:
+    words = {"noun": run.noun, "metric": run.metric if run.matches else "accuracy"}
+    digests = {name: feed.digests() for name, feed in feeds.items()}
+    for (first, second), effect in _EFFECTS.items():
+        known = set(digests.get(first, ()))
+        if shared := sum(each in known for each in digests.get(second, ())):
+            warn(
+                f"{shared:,} of the {len(feeds[second]):,} {second} {run.noun} are also among the {first} "
+                f"{run.noun}, {effect.format(**words)}. Look for some that were copied or listed twice."
+            )
+
+
+def warn_if_seen(start: Result, run: Run) -> None:
+    """Validation accuracy far above the test's. This only informs: no choice rests on it."""
+    if start.test is None or run.val_flatters or run.task != "classify" or run.origin != "trained":
+        return
+    share = start.test / 100
+    error = 100 * math.sqrt(share * (1 - share) * (1 / run.images["val"] + 1 / run.images["test"]))
+    if start.val - start.test > max(3, 4 * error):
+        warn(
+            f"The starting model scores {start.val:.1f}% on validation but {start.test:.1f}% on "
+            f"test. Its weights have probably seen the validation {run.noun}, or the test {run.noun} are of "
+            "another kind."
+        )

@@ -1,0 +1,123 @@
+"""Ending a stage: its quality, size and speed, saved with its weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from infoprune.forward.resizing import as_taken
+from infoprune.quantise.shift import BITS
+from infoprune.runs.records import INT8_ALONE, Cut, Int8, Result, Shift, metric_key, removed_by
+from infoprune.structure.graph import record_graph
+
+from ..console import count, say
+from ..data.feed import Feed
+from ..data.images.preprocessing import taken_by
+from ..store.stage import Stage
+from ..tasks.evaluation import Baseline, Evaluation, Forward, evaluate
+from ..tasks.task import Task
+from .speed import Speed
+from .start import Training
+
+
+@dataclass(frozen=True)
+class Measurement:
+    task: Task
+    feeds: dict[str, Feed]  # Under "val", then perhaps "test".
+    baseline: Baseline
+    speed: Speed
+    max_drop: float | None
+    ends_in_shifts: bool  # Whether a stage for that follows the last cut.
+
+    def __call__(
+        self, stage: Stage, model: nn.Module, plan: list[Cut], training: Training, earlier: list[Result]
+    ) -> Result:
+        stage.is_at("measuring")
+        _flush_denormals(model)
+        clock, quantise = self.speed.clock, self.speed.quantise
+        feeds = {name: feed.at(taken_by(model, feed.preprocessing)) for name, feed in self.feeds.items()}
+        graph = record_graph(model, as_taken(model, feeds["val"].example()))
+        timed, int8 = self.speed(stage, model, feeds["val"], earlier), None
+        if quantise and (file := timed.int8):
+            measured = self._evaluated(stage, quantise.forward(file.content), feeds)
+            in_float = _by_key(self._evaluated(stage, model, feeds)) if plan else earlier[0].model_extra or {}
+            facts = {name: getattr(file, name) for name in ("layers", "in_float", "divergence", "fine_tuned")}
+            int8 = Int8(
+                **facts,
+                float_speedup=timed.float_speedup,
+                **{f"float_{key}": each for key, each in in_float.items()},
+            )
+        else:
+            measured = self._evaluated(stage, model, feeds)
+        if not earlier:
+            self.baseline.evaluation = measured["val"]
+            if clock.backend.quantises:
+                stage.timing(INT8_ALONE, clock.int8_alone)
+        result = Result(
+            stage=stage.number,
+            removed=removed_by(plan),
+            macs=graph.macs,
+            params=graph.params,
+            latency_ms=timed.timing.ms[-1],
+            speedup=timed.timing.speedup,
+            epochs=training.epochs,
+            held=True,
+            speedup_interval=timed.timing.interval,
+            timing_noisy=timed.timing.is_noisy,
+            int8=int8,
+            shift=_shift_record(model, training.shifted),
+            file=f"model.{clock.backend.suffix}" if timed.content else None,
+            failure=self.baseline.failure(measured["val"]) if earlier else None,
+            **_by_key(measured),
+        )
+        if earlier and self.max_drop is not None:
+            lost = max(earlier[0].val - result.val, earlier[0].steady - result.steady)
+            result = result.model_copy(update={"held": lost <= self.max_drop + 1e-9 and not result.failure})
+        split, reported = list(measured.items())[-1]
+        files: dict[str, Any] = {
+            "plan.json": plan,
+            "layers.json": graph.macs_by_module,
+            "quality.npy": reported.quality,
+        }
+        files |= self.task.files(reported.answers, feeds[split].targets) | (
+            {result.file: timed.content} if result.file else {}
+        )
+        is_last = (
+            bool(result.shift) if self.ends_in_shifts else self.speed.target.ends_with([*earlier, result])
+        )
+        stage.finish(model, training.log, files, result, is_last)
+        say(f"Stage {stage.number}: validation {self.task.metric} {result.val:.2f}, {count(graph.macs)} MACs")
+        return result
+
+    def _evaluated(
+        self, stage: Stage, model: nn.Module | Forward, feeds: dict[str, Feed]
+    ) -> dict[str, Evaluation]:
+        return {
+            name: evaluate(
+                model, self.task, feed, stage.workers, f"Stage {stage.number}: {name} {self.task.metric}"
+            )
+            for name, feed in feeds.items()
+        }
+
+
+def _by_key(measured: dict[str, Evaluation]) -> dict[str, Any]:
+    return {
+        metric_key(split, name): measured[split].metrics[name] if split in measured else None
+        for name in measured["val"].metrics
+        for split in ("val", "test")
+    }
+
+
+def _shift_record(model: nn.Module, layers: tuple[str, ...]) -> Shift | None:
+    rounded = sum(model.get_parameter(f"{path}.weight").numel() for path in layers)
+    share = rounded / sum(each.numel() for each in model.parameters())
+    return Shift(list(layers), BITS, BITS * share + 32 * (1 - share)) if layers else None
+
+
+@torch.no_grad()
+def _flush_denormals(model: nn.Module) -> None:
+    """They count for nothing, and slow some processors many times over."""
+    for tensor in model.state_dict().values():
+        if tensor.is_floating_point():
+            tensor.masked_fill_((tensor != 0) & (tensor.abs() < torch.finfo(tensor.dtype).tiny), 0)

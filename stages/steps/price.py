@@ -1,0 +1,121 @@
+"""What a stage's options cost, and what they lose. Workers share the trials, which are saved as they go."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import torch
+from torch import nn
+
+from infoprune.backends.clock import Clock
+from infoprune.forward.copying import copied
+from infoprune.forward.frozen import to_fastest_layout
+from infoprune.forward.inputs import in_layout
+from infoprune.forward.resizing import as_taken
+from infoprune.moves.move import Effect, Move
+from infoprune.moves.plans import replay
+from infoprune.search import ESTIMATORS
+from infoprune.search.costs import Costs, timed_costs
+from infoprune.search.options import Menu, Option, moves_on, shapes_in
+from infoprune.search.pricing import price, trial_options
+from infoprune.search.trials import Trials
+
+from ..console import progress
+from ..data.rounds import draw_round
+from ..store.stage import Stage
+from ..workers.process import return_freed_memory
+from ..workers.seeds import Draw, generator
+from .config import SearchConfig
+from .cut import Cutter
+
+_TRIALS_AT_FULL_SIZE = 40  # With more, each gets fewer images, so that the time grows with the model's size.
+_FEWEST_IMAGES = 32
+_TRIALS_PER_SAVE = 8
+
+
+def trial_size(round_size: int, trials: int) -> int:
+    return min(round_size, max(_FEWEST_IMAGES, round_size * _TRIALS_AT_FULL_SIZE // max(1, trials)))
+
+
+def measured_costs(
+    stage: Stage, clock: Clock, model: nn.Module, move: Move, effects: dict[Option, Effect], is_uncut: bool
+) -> tuple[Costs, float]:
+    """Time the model and every shape that its layers could take. Returns its speed-up so far as well."""
+    shapes, graph = shapes_in(move.layers, effects), move.structure.graph
+    keys = [f"{clock.conditions}: {each}" for each in ("ms", "speed-up", *shapes)]
+    # A plan, or an earlier try, may have timed the uncut model's layers.
+    earlier = [stage.numbered(number).manifest().timings for number in range(stage.number * is_uncut)]
+    known = next((each for each in earlier if each.keys() >= set(keys)), None)
+
+    def measure() -> list[float]:
+        if known:
+            return [known[key] for key in keys]
+        timings = clock.timings(model)
+        best = max(timings, key=lambda timing: timing.speedup)
+        return [best.ms[-1], best.speedup, *clock.time_layers(shapes, graph.params, best is not timings[0])]
+
+    whole, speedup, *table = stage.timings(keys, measure)
+    return timed_costs(graph, move.layers, dict(zip(shapes, table, strict=True)), whole), speedup
+
+
+@dataclass(frozen=True)
+class Pricing:
+    settings: SearchConfig
+    cutter: Cutter
+
+    def moves_on(self, model: nn.Module) -> dict[str, Move]:
+        """The moves, on a copy that trials may change."""
+        model, example = copied(model).eval(), as_taken(model, self.cutter.feed.example())
+        to_fastest_layout(model, example)
+        return moves_on(model, example, self.settings.shrink)
+
+    def __call__(self, stage: Stage, menu: Menu, choose: Callable[[np.ndarray], list[int]]) -> np.ndarray:
+        """The losses, as `[rounds, options]`."""
+        feed, workers, rounds = self.cutter.feed, stage.workers, self.settings.rounds
+        if not menu.options:
+            return np.zeros((rounds, 0))
+        first = next(iter(menu.moves.values()))
+        layout = to_fastest_layout(first.model, first.example)
+        self.cutter.observe(stage, [(menu.moves[move], name) for move, name in menu.places], layout)
+        rng, count = generator(self.cutter.seed, Draw.TRIALS, stage.number), len(trial_options(menu))
+        inputs, labels = feed.batch(
+            rng.permutation(draw_round(feed.labels, trial_size(self.settings.round_size, count), rng))
+        )
+        sample = in_layout(as_taken(first.model, inputs), layout), labels
+        checkpoints = stage.checkpoints("pricing")
+        done: dict[str, torch.Tensor] = checkpoints.latest() or {}
+        latest: dict[tuple[Option, ...], Trials] = {}
+
+        def trials_after(taken: tuple[Option, ...]) -> Trials:
+            if taken not in latest:
+                latest.clear()
+                moves = menu.moves
+                if taken:
+                    model = replay(first.model, menu.cuts(map(menu.options.index, taken)), first.example)
+                    to_fastest_layout(model, first.example)
+                    moves = moves_on(model, first.example, [name for name in moves if moves[name].interacts])
+                latest[taken] = Trials(moves, sample, ESTIMATORS[self.settings.score], rounds)
+            return latest[taken]
+
+        def measure(taken: Sequence[Option], options: Sequence[Option]) -> np.ndarray:
+            keys = {option: f"{len(taken)} {option}" for option in options}
+            if left := [option for option in options if keys[option] not in done]:
+                trials = trials_after(tuple(taken))
+                left.sort(key=cache(trials.position))
+            while left:
+                return_freed_memory()
+                some, left = (
+                    left[: _TRIALS_PER_SAVE * workers.count],
+                    left[_TRIALS_PER_SAVE * workers.count :],
+                )
+                rows = workers.share(some, lambda option: trials(option).ravel(), 2 * (1 + rounds))
+                done.update({keys[option]: torch.tensor(row) for option, row in zip(some, rows, strict=True)})
+                checkpoints.save(len(done), done)
+                bar.update(len(some))
+                stage.is_at("pricing", min(1, len(done) / count))
+            return np.stack([done[keys[option]].numpy().reshape(2, -1) for option in options])
+
+        stage.is_at("pricing")
+        with progress(f"Stage {stage.number}: pricing", None, "trial", len(done)) as bar:
+            return price(menu, measure, choose)

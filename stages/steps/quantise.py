@@ -1,0 +1,184 @@
+"""A stage's model as an int8 file: calibrated, with sensitive layers in float, and perhaps fine-tuned."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from infoprune.backends.backend import Backend, Quantiser, Ranges
+from infoprune.errors import counted
+from infoprune.forward.copying import copied
+from infoprune.forward.inputs import Inputs, chunks, map_tensors, rows
+from infoprune.forward.logits import Logits
+from infoprune.forward.padding import mask_of, real_rows
+from infoprune.forward.resizing import as_taken
+from infoprune.quantise.fake import FakeQuantize
+from infoprune.structure.graph import record_graph
+
+from ..console import progress, say, warn
+from ..data.feed import Feed
+from ..export.model_file import metadata
+from ..store.stage import Stage
+from ..tasks.evaluation import Forward, evaluate
+from ..tasks.task import Task
+from ..workers.seeds import Draw, generator
+from .recover import Recovery
+
+_CALIBRATION_IMAGES = 256
+_CHECKED = 256  # Samples.
+_RANKING_IMAGES = 64
+_BATCH = 8
+_MOST_IN_FLOAT = 0.2  # Of the layers.
+TOLERANCE = 0.02  # In nats: the divergence of the int8 file's answers from the float one's.
+_BEARABLE = 4.0  # Times the tolerance. Past that, sparing a layer is worth missing the speed-up.
+
+
+class Int8File(NamedTuple):
+    content: bytes
+    layers: int  # That run in integers.
+    in_float: dict[str, float]  # The layers left so, each with what quantising it alone would lose.
+    divergence: float
+    fine_tuned: bool
+
+
+class SpeedLimits(NamedTuple):
+    """What layers in float may cost a file. Each is a speed-up, or 0 for none."""
+
+    speedup_of: Callable[[bytes], float]
+    target: float  # Given up only to mend a file that is far off.
+    least: float  # Never given up: the stage would be for nothing.
+
+    def allow(self, content: bytes, slower: bytes, is_bearable: bool) -> bool:
+        if self.least and self.speedup_of(slower) < self.least:
+            return False
+        return not (
+            is_bearable and self.target and self.speedup_of(content) >= self.target > self.speedup_of(slower)
+        )
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    seed: int
+    task: Task
+    train: Feed
+    backend: Backend
+    recovery: Recovery
+
+    def forward(self, content: bytes) -> Forward:
+        return Forward.of_file(
+            self.backend, content, Logits(self.recovery.original, self.task.graph.squashed)
+        )
+
+    @property
+    def tolerance(self) -> float:
+        """Among many classes there is more information, and most of it moves without changing the answer."""
+        return TOLERANCE * max(1, math.log(max(1, len(self.task.classes))) / 2)
+
+    def __call__(
+        self, stage: Stage, model: nn.Module, val: Feed, limits: SpeedLimits
+    ) -> tuple[bytes, Int8File]:
+        """The model's float file and its int8 file. `val` is at the size that those take."""
+        say(f"Stage {stage.number}: quantising")
+        stage.is_at("measuring", step="calibrating")
+        exact, quantiser, ranges = self._calibrated(stage, model, val)
+        chosen = generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(val))[:_CHECKED]
+        inputs = val.batch(chosen)[0]
+        divergence = partial(self._divergence, inputs, self._rows(exact, inputs))
+        content, worst = self._sparing_the_most_sensitive(stage, quantiser, ranges, divergence, limits)
+        in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
+
+        tuned = None
+        if stage.workers.on_first(lambda: divergence(content)) > self.tolerance and self.recovery.epochs:
+            tuned = copied(model)
+            with FakeQuantize(
+                tuned, record_graph(tuned, val.example()), quantiser.layer_ranges(ranges, worst)
+            ):
+                self.recovery.train_fake_quantized(stage, tuned)
+            _, again, ranges = self._calibrated(stage, tuned, val)
+            other = again.quantised(ranges, [name for name, path in again.layers.items() if path in in_float])
+            content = max((content, other), key=partial(self._steady_metric, stage, val))
+        kernels = quantiser.integer_layers(content)
+        if (unfused := len(quantiser.layers) - len(worst) - kernels) > 0:
+            warn(
+                f"{self.backend.title} has no int8 kernel for {counted(unfused, 'layer')}, which stay float."
+            )
+        return exact, Int8File(
+            content, kernels, in_float, divergence(content), tuned is not None and content is other
+        )
+
+    def _calibrated(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Quantiser, Ranges]:
+        workers, described = stage.workers, metadata(self.task.classes, val.preprocessing, self.task.matches)
+        content = workers.on_first(lambda: self.backend.export(model.eval(), val.example(), described))
+        chosen = generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(self.train))[
+            :_CALIBRATION_IMAGES
+        ]
+        parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]
+        quantiser, batches = (
+            self.backend.quantiser(content),
+            [as_taken(model, self.train.batch(part)[0]) for part in parts],
+        )
+        ranges = quantiser.calibrate(batches, workers.gathered)
+        workers.stop_if_asked()
+        return content, quantiser, ranges
+
+    def _sparing_the_most_sensitive(
+        self,
+        stage: Stage,
+        quantiser: Quantiser,
+        ranges: Ranges,
+        divergence: Callable[..., float],
+        limits: SpeedLimits,
+    ) -> tuple[bytes, dict[str, float]]:
+        """The file, and the layers that it leaves in float, each with its loss."""
+        workers, names = stage.workers, list(quantiser.layers)
+        most = min(len(names) - 1, max(2, int(_MOST_IN_FLOAT * len(names))))
+
+        def attempt(spared: list[str]) -> tuple[bytes, float]:
+            content = quantiser.quantised(ranges, spared)
+            return content, divergence(content)
+
+        content, error = workers.on_first(partial(attempt, []))
+        if error <= self.tolerance or most < 1:
+            return content, {}
+        with progress(
+            f"Stage {stage.number}: ranking layers", math.ceil(len(names) / workers.count), "layer"
+        ) as bar:
+
+            def alone(name: str) -> np.ndarray:
+                bar.update()
+                return np.array(
+                    [divergence(quantiser.quantised(ranges, set(names) - {name}), _RANKING_IMAGES)]
+                )
+
+            losses = dict(zip(names, workers.share(names, alone)[:, 0].tolist(), strict=True))
+        ranked, count = sorted(names, key=losses.__getitem__, reverse=True), 0
+        while error > self.tolerance and count < most:
+            more = min(most, count + 1 + count // 2)
+            slower, left = workers.on_first(partial(attempt, ranked[:more]))
+            if not limits.allow(content, slower, error <= _BEARABLE * self.tolerance):
+                break
+            content, error, count = slower, left, more
+        return content, {name: losses[name] for name in ranked[:count]}
+
+    def _rows(self, content: bytes, inputs: Inputs) -> Any:
+        forward = self.forward(content)
+        parts = (
+            map_tensors(partial(real_rows, mask=mask_of(each)), forward.output(each))
+            for each in chunks(inputs, forward.chunk)
+        )
+        return pytree.tree_map(lambda *each: torch.cat(each), *parts)
+
+    def _divergence(self, inputs: Inputs, wanted: Any, content: bytes, count: int = _CHECKED) -> float:
+        output = self._rows(content, rows(inputs, 0, count))
+        wanted = pytree.tree_map(lambda own, other: other[: len(own)], output, wanted)
+        return float(self.task.distillation_loss(output, wanted, 1).nan_to_num(1e9, 1e9))
+
+    def _steady_metric(self, stage: Stage, val: Feed, content: bytes) -> float:
+        found = evaluate(self.forward(content), self.task, val, stage.workers, "Validating")
+        return found.metrics.get("steady", found.metric)

@@ -1,0 +1,155 @@
+"""Choosing a stage's cut: by the options' losses and costs, or by a rule over the units' own scores."""
+
+import json
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import nn
+
+from infoprune.backends.clock import Clock
+from infoprune.forward.resizing import as_taken
+from infoprune.moves.plans import replay
+from infoprune.runs.reader import checksum
+from infoprune.runs.records import Cut, Price, Result, last_held, removed_by
+from infoprune.search.costs import counted_costs
+from infoprune.search.knapsack import choose_cut
+from infoprune.search.landing import Window, land, with_budget
+from infoprune.search.options import Menu, open_effects
+from infoprune.search.pricing import channel_scores
+from infoprune.search.rules import RULES
+from infoprune.structure.graph import record_graph
+
+from ..console import say
+from ..store.stage import Stage
+from ..workers.seeds import Draw, generator
+from .price import Pricing, measured_costs
+from .target import Target
+
+REACH = "reach"  # Among a stage's timings: how far its cut goes, in the target's terms.
+_TIMED = Window(1.025, 1.052, 1.08)  # Past a speed-up, so that timing noise does not undo it.
+_COUNTED = Window(1 - 1e-9, 1 - 1e-9, 1.01)
+
+Gain = Callable[[list[Cut]], float]
+
+
+class Offer(NamedTuple):
+    menu: Menu
+    whole: float  # The model's cost.
+    now: float  # How far the model has come, in the target's terms.
+
+
+@dataclass(frozen=True)
+class Selection:
+    price: Pricing
+    clock: Clock
+    target: Target
+    units: list[str]  # Of the starting model.
+
+    def __call__(
+        self, stage: Stage, model: nn.Module, scores: np.ndarray, earlier: list[Result]
+    ) -> list[Cut]:
+        """Return the cuts that this stage makes, and save them with all that decided them."""
+        before = stage.numbered(last_held(earlier).stage).plan()
+        if stage.manifest().chosen is not None:
+            return stage.plan()[len(before) :]
+        aim, start = self.target.aim(earlier), earlier[0]
+        assert aim
+        gain = partial(self.gain, stage, model, start, len(removed_by(before)))
+        if self.price.settings.select in RULES:
+            left = [name for name in self.target.units if name not in removed_by(before)]
+            cuts, files = self._by_rule(stage, scores, left, gain, self._window(aim).least), dict[str, Any]()
+        else:
+            cuts, files = self._by_losses(stage, model, earlier, gain, aim, is_uncut=not before)
+        plan, reach = [*before, *cuts], gain(cuts)
+        policy = np.array([name not in removed_by(plan) for name in self.units], dtype=np.uint8)
+        timings = stage.manifest().timings | {REACH: reach}
+        stage.add(files | {"plan.json": plan, "policy.npy": policy}, chosen=removed_by(cuts), timings=timings)
+        return cuts
+
+    def offer(self, stage: Stage, model: nn.Module, start: Result | None, is_uncut: bool) -> Offer:
+        """List the options with their costs. A counted cost needs `start`."""
+        moves, kind = self.price.moves_on(model), self.target.kind
+        effects, move = open_effects(moves, self.price.settings.keep or ()), next(iter(moves.values()))
+        if kind == "speedup":
+            costs, now = measured_costs(stage, self.clock, model, move, effects, is_uncut)
+        else:
+            costs = counted_costs(move.structure.graph, "macs" if kind == "units" else kind)
+            now = 0 if kind == "units" else getattr(start, kind) / max(1, costs.whole)
+        return Offer(Menu(moves, effects, costs, every=kind == "units"), costs.whole, now)
+
+    def gain(
+        self, stage: Stage, model: nn.Module, start: Result | None, removed: int, cuts: list[Cut]
+    ) -> float:
+        """How far these cuts take a model that has lost so many units, as counted or timed on the whole."""
+        kind, clock = self.target.kind, self.clock
+        if kind == "units":
+            return removed + len(removed_by(cuts))
+        cut = partial(replay, model, cuts, clock.example)
+        if kind != "speedup":
+            smaller = cut()
+            return getattr(start, kind) / max(
+                1, getattr(record_graph(smaller, as_taken(smaller, clock.example)), kind)
+            )
+        digest = checksum(json.dumps([asdict(each) for each in cuts], sort_keys=True).encode())[:16]
+        # In the faster form, since that is the one that a stage keeps.
+        return stage.timing(
+            f"{clock.conditions} with {digest}", lambda: max(each.speedup for each in clock.timings(cut()))
+        )
+
+    def _window(self, aim: float) -> Window:
+        return Window(*(aim * each for each in (_TIMED if self.target.kind == "speedup" else _COUNTED)))
+
+    def _by_rule(
+        self, stage: Stage, scores: np.ndarray, left: list[str], gain: Gain, least: float
+    ) -> list[Cut]:
+        """The fewest units that will do."""
+        means = scores[:, [self.units.index(name) for name in left]].mean(0)
+
+        def cuts(count: int) -> list[Cut]:
+            rng = generator(self.price.cutter.seed, Draw.POLICY, stage.number)
+            return [
+                Cut.removing([left[each] for each in RULES[self.price.settings.select](means, count, rng)])
+            ]
+
+        return cuts(1 + bisect_left(range(1, len(left)), True, key=lambda count: gain(cuts(count)) >= least))
+
+    def _by_losses(
+        self, stage: Stage, model: nn.Module, earlier: list[Result], gain: Gain, aim: float, is_uncut: bool
+    ) -> tuple[list[Cut], dict[str, Any]]:
+        say(f"Stage {stage.number}: pricing the moves")
+        (menu, whole, now), base = self.offer(stage, model, earlier[0], is_uncut), last_held(earlier)
+        if self.target.kind == "speedup" and base.int8 and base.int8.in_float:
+            aim *= max(
+                1, now / base.speedup
+            )  # Cuts are timed all in int8, but sensitive layers stay in float.
+        window = self._window(aim)
+        count = {"count": np.array(round(aim) - len(base.removed))} if self.target.kind == "units" else None
+        costs = menu.arrays | count if count else with_budget(menu, now / window.aim)
+        losses = self.price(stage, menu, partial(choose_cut, costs=costs))
+        if not count:
+            costs = with_budget(menu, land(menu, losses, lambda rows: gain(menu.cuts(rows)), now, window))
+        chosen = choose_cut(losses, costs)
+        files = {
+            "losses.npy": losses,
+            "costs.npz": costs,
+            "prices.json": _price_list(menu, losses, chosen, whole),
+            "channels.npz": channel_scores(menu, losses),
+        }
+        return menu.cuts(chosen), files
+
+
+def _price_list(menu: Menu, losses: np.ndarray, chosen: list[int], whole: float) -> list[Price]:
+    prices = []
+    for row, (option, rounds) in enumerate(zip(menu.options, losses.T, strict=True)):
+        (move, name), share = option.place, menu.saving(option)
+        error = float(rounds.std(ddof=1)) / math.sqrt(len(rounds)) if len(rounds) > 1 else None
+        levels = option.level, menu.moves[move].full_level(name)
+        prices.append(
+            Price(move, name, *levels, float(rounds.mean()), share, share * whole, row in chosen, error)
+        )
+    return prices

@@ -1,0 +1,102 @@
+"""What a task is. Training, measuring and `predict` know nothing more of any."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, Self
+
+import numpy as np
+from torch import Tensor
+
+from infoprune.runs.records import Output, Preprocessing, Signature
+from infoprune.structure.graph import Graph
+
+from ..training.recipes import Recipe, recipe_for
+
+
+@dataclass(frozen=True)
+class Task(ABC):
+    """An `output` below has a row per sample. It is a tensor, or with `every_output` a dict of them.
+
+    `labels` are class numbers; or a sequence of whatever the data gives, if the task reads them as `raw`;
+    or, if it reads `none`, what `reference` made of the starting model's answers.
+    """
+
+    classes: list[str]
+    taken: Preprocessing | Signature
+    graph: Graph  # Of the starting model.
+
+    metric: ClassVar[
+        str
+    ]  # The name of the one that decides. It counts points out of 100, and more is better.
+    reads: ClassVar[Literal["classes", "raw", "none"]] = "raw"
+    matches: ClassVar[Output | None] = None
+    goal: ClassVar[str] = ""  # In words, for the start of a run.
+    gives_logits: ClassVar[bool] = False  # Then a last softmax is passed by, and one logit stands for two.
+    every_output: ClassVar[bool] = False
+    augments: ClassVar[bool] = False  # Whether a label outlives cropping and mixing of its image.
+    columns: ClassVar[tuple[str, ...]] = ("output",)  # Of `predictions`.
+
+    @property
+    def recipe(self) -> Recipe:
+        return recipe_for(self.taken)
+
+    def check(self, labels: Any = None) -> None:  # noqa: B027
+        """Refuse a model whose output, or training labels that, do not suit the task."""
+
+    @abstractmethod
+    def loss(self, output: Any, labels: Any) -> Tensor:
+        """The mean loss of a batch against its labels."""
+
+    @abstractmethod
+    def distillation_loss(self, output: Any, teacher_output: Any, temperature: float) -> Tensor:
+        """The mean loss against the starting model. For a text, there is a row for each real token."""
+
+    @abstractmethod
+    def answers(self, output: Any, mask: Tensor | None) -> Tensor:
+        """Keep what `quality` needs of an output, as a row per sample. `mask` marks the real tokens."""
+
+    @abstractmethod
+    def quality(self, answers: np.ndarray, labels: Any) -> np.ndarray:
+        """Give each sample its points. Their mean is the metric, and their spread its interval."""
+
+    def other_metrics(self, answers: np.ndarray, labels: Any) -> dict[str, float]:
+        """One named `steady` is on the metric's scale, but less moved by luck. It must hold as well."""
+        return {}
+
+    def failure(self, answers: np.ndarray, start: np.ndarray, labels: Any) -> str | None:
+        """Say what is broken against the starting model's answers, whatever the metric says."""
+        is_constant = len(answers) > 1 and bool((np.ptp(answers, axis=0) <= 1e-6 * abs(answers).max()).all())
+        return "It gives every sample the same answer." if is_constant else None
+
+    def reference(self, answers: np.ndarray) -> np.ndarray:
+        """Make labels from the starting model's answers, for a task that reads none."""
+        return answers
+
+    def groups(self, labels: Any) -> np.ndarray | None:
+        """Give the class numbers that the estimators take. Without them, the outputs are clustered."""
+        return None
+
+    def balanced_like(self, outputs: np.ndarray, labels: np.ndarray, weights: np.ndarray) -> Self:
+        """Return the task with a `loss` that keeps the balance of classes that these outputs have."""
+        return self
+
+    def survives_mirroring(self, outputs: np.ndarray, mirrored: np.ndarray, labels: np.ndarray) -> bool:
+        """Whether the outputs for some images, and for their mirror images, show mirroring to be harmless."""
+        return False
+
+    def warn_of_start(self, metric: float) -> None:  # noqa: B027
+        """Say if the starting model's metric suggests a mistake in the input."""
+
+    def files(self, answers: np.ndarray, labels: Any) -> dict[str, np.ndarray]:
+        """What else a stage keeps of each sample's answer."""
+        return {}
+
+    def predictions(self, output: Any, tokens: list[str | None]) -> list[list[Any]]:
+        """Put a batch of one into rows of plain values. `tokens` are a text's, with None for special ones."""
+        return [
+            [
+                {name: each[0].tolist() for name, each in output.items()}
+                if self.every_output
+                else output[0].tolist()
+            ]
+        ]

@@ -1,0 +1,46 @@
+"""How each kind of input is trained: every default that differs between them."""
+
+from dataclasses import dataclass
+
+from infoprune.moves.size import SMALLEST_PHOTO
+from infoprune.runs.records import Preprocessing, Signature
+
+
+@dataclass(frozen=True)
+class Recipe:
+    # The weight of each term of the loss, beside that of the teacher's logits.
+    labels: float
+    temperature: float
+    last_map: float
+    early_maps: float  # Shared among them.
+    head_input: float
+
+    augment: str = "none"
+    optimizer: str = "muon"
+    rate_share: float | None = None  # Of the optimizer's usual rate.
+    rate_follows_cut: bool = (
+        False  # After a light cut, the full rate destroys more than few samples teach back.
+    )
+    new_head_epochs: float = 3
+    views: int = 60_000  # What it takes to win back most of a deep cut.
+    fewest_epochs: int = 10
+    lead_of_best: float = (
+        2  # In standard errors: the best epoch is mostly the luckiest, and not yet annealed.
+    )
+    bf16_on_cpu: bool = True
+
+    def epochs_for(self, samples: int) -> float:
+        return float(min(20, max(self.fewest_epochs, round(self.views / samples))))
+
+
+# Many small images can teach a whole feature map. A few photos cannot, and its error would drown the rest.
+SMALL_IMAGES = Recipe(1, 4, 150, 30, 0, "crop", lead_of_best=0, bf16_on_cpu=False)
+PHOTOS = Recipe(0.3, 2, 20, 20, 6, "zoom", rate_follows_cut=True, new_head_epochs=6)
+# On a batch of short texts, Muon's own step would take longer than the model's.
+TEXTS = Recipe(0.3, 2, 10, 10, 3, optimizer="adamw", rate_share=1 / 30, views=150_000, fewest_epochs=2)
+
+
+def recipe_for(taken: Preprocessing | Signature) -> Recipe:
+    if isinstance(taken, Preprocessing):
+        return PHOTOS if min(taken.size) >= SMALLEST_PHOTO else SMALL_IMAGES
+    return TEXTS if taken.max_length else SMALL_IMAGES
