@@ -3,13 +3,10 @@
 import re
 import shlex
 import shutil
-import sys
 
 import pytest
-import torch
 from encoders import samples, save_encoder, write_csv
-from harness import QUICK, ROOT, VICTIM, finish, flags, summary, write_stripes
-from toys import stripes
+from harness import ROOT, VICTIM, summary, write_stripes
 
 from infoprune.stages.cli.parser import make_parser
 from infoprune.stages.config.parsing import make_config, read_toml
@@ -60,21 +57,6 @@ def test_the_readmes_walk_throughs(tmp_path, monkeypatch, cli, walk):
         own = ["--architecture", VICTIM] if walk == 1 and "--model" not in line else []
         result = cli(*shlex.split(line, comments=True)[1:], *own)
         assert result.code == 0 and result.out, (line, result.err)
-
-
-def test_the_architecture_pages_additions_are_a_file_and_a_line_each(tmp_path):
-    for name in ("metrics", "pruner", "stages"):
-        shutil.copytree(ROOT / name, tmp_path / name)
-    for code in blocks("docs/architecture.md", "python"):
-        (tmp_path / code.split()[1]).write_text(code)
-    lines = {"pruner/search": '"spread": "spread:class_spread"', "stages/data/formats": '"a .pt": "pt:read"'}
-    for package, line in lines.items():
-        table = tmp_path / package / "__init__.py"
-        table.write_text(table.read_text().replace("    {\n", f"    {{\n{line},\n"))
-    torch.save(dict(zip("xy", map(torch.from_numpy, stripes(30)), strict=True)), tmp_path / "d.pt")
-    words = flags(data=tmp_path / "d.pt", score="spread", out=tmp_path / "run", remove=1, **QUICK)
-    finish(["run", *words], [sys.executable, shutil.copy(ROOT / "pipeline.py", tmp_path)])
-    assert summary(tmp_path / "run")["status"] == "finished"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -53,7 +53,7 @@ def migrated_run(run: Fields) -> Fields:
 def migrated_manifest(manifest: Fields) -> Fields:
     """Its version stays, since its files are still as they were written."""
     manifest = {"format_version": 2} | manifest
-    if manifest["result"] and manifest["format_version"] < 3 and "model.onnx" in manifest["files"]:
+    if manifest.get("result") and manifest["format_version"] < 3 and "model.onnx" in manifest["files"]:
         manifest["result"] = manifest["result"] | {"file": "model.onnx"}
     return manifest
 

@@ -38,7 +38,7 @@ class Trials:
         self.segments = split_into_segments(self.model, first.structure, first.example)
         self.states, self.reached = [self.segments.start(each) for each in self.chunks], 0
         self.subsets = [np.arange(count), *_leaving_out_rounds(self.labels.cpu().numpy(), rounds)]
-        self.whole = self._features(None)
+        self.whole, _ = self._features(None)
         self.information = [estimator(self.whole[rows], self.labels[rows]) for rows in self.subsets]
 
     def position(self, option: Option) -> int:
@@ -48,14 +48,15 @@ class Trials:
 
     def __call__(self, option: Option) -> np.ndarray:
         """`[2, 1 + rounds]`: the information lost and the distortion, on all samples and less each round."""
-        features = self._features(option)
+        features, read = self._features(option)
         if not features.isfinite().all():
             return np.array([self.information, [_MOST_DISTORTION] * len(self.subsets)])
-        left = [self.estimator(features[rows], self.labels[rows]) for rows in self.subsets]
+        left = [self.estimator(features[rows][:, read], self.labels[rows]) for rows in self.subsets]
         distortions = [distortion(features[rows], self.whole[rows]) for rows in self.subsets]
         return np.array([np.subtract(self.information, left), distortions])
 
-    def _features(self, option: Option | None) -> Tensor:
+    def _features(self, option: Option | None) -> tuple[Tensor, Tensor]:
+        """The head's input, with zeros where it would no longer read; and which columns it would."""
         with measuring(self.model), batch_statistics(self.model):
             self._advance(self.position(option) if option else 0)
         change = self.moves[option.place.move].tried(option.place.name, option.level) if option else None
@@ -71,10 +72,11 @@ class Trials:
                 outputs = [output_for(trial.model, each) for each in self.chunks]
         parts = zip(seen if len(seen) == len(outputs) else outputs, map(mask_of, self.chunks), strict=True)
         features = torch.cat([pooled(*each) for each in parts]).reshape(len(self.labels), -1)
-        features[:, sorted(trial.unread)] = 0
+        read = torch.tensor([column not in trial.unread for column in range(features.shape[1])])
+        features[:, ~read] = 0
         if option is None and not features.isfinite().all():
             raise NonFiniteError("The model puts out NaN or infinite values.")
-        return features
+        return features, read
 
     def _advance(self, step: int) -> None:
         if step < self.reached:

@@ -119,9 +119,9 @@ def _seen(run: Run, change: Change) -> list[str]:
         notes.append(
             f"Held-out {run.noun} that are copies of training {run.noun}, if any, count in these figures."
         )
-    if _is_flattered(run, change):
+    if run.val_flatters and (change.split == "validation" or run.config["max_drop"] is not None):
         notes.append(
-            f"These {run.noun} were cut from the training data, which the starting model has probably seen."
+            f"The validation {run.noun} are cut from data that the starting model was probably trained on."
         )
     return notes
 

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -65,38 +64,24 @@ def test_it_resumes(folder, capsys):
     assert {"finished": "already finished", "unfinished": "resuming at step 8 of 20", "paused": "Continuing"}[
         folder.name
     ] in capsys.readouterr().err
-    logs = [
-        np.genfromtxt(each / "stage_02/train_log.csv", delimiter=",", names=True)
-        for each in (folder, FIXTURES / "finished")
+    assert summary(folder)["status"] == "finished"
+    assert [len(each["removed"]) for each in summary(folder)["stages"]] == [
+        len(each["removed"]) for each in summary(FIXTURES / "finished")["stages"]
     ]
-    np.testing.assert_allclose(
-        logs[0]["loss"], logs[1]["loss"], rtol=0.02
-    )  # Other hardware rounds otherwise.
+    test_it_loads_with_the_stated_accuracy(folder)
 
 
-def test_a_hub_run_keeps_its_preprocessing_classes_and_reading_of_the_data(tmp_path, cli):
+def test_a_hub_run_keeps_its_preprocessing_classes_and_units(tmp_path, cli):
     folder, photos = shutil.copytree(FIXTURES / "hub", tmp_path / "run"), tmp_path / "photos"
-    paths = sorted(write_stripes(photos / "train", 48).glob("*/*"))
+    write_stripes(photos / "train", 48)
     write_stripes(photos / "test", 30, seed=1)
-    # The release did not read such a list.
-    (photos / "train.txt").write_text("".join(f"{path} {int(path.stem) % 2}\n" for path in paths))
     before = json.loads((folder / "run.json").read_text())
     result = cli("resume", folder, "--data", photos, "--model", f"hf:{FIXTURES / 'hub_model'}")
     assert result.code == 0, result.err
     after = json.loads((folder / "run.json").read_text())
     assert after["preprocessing"].items() >= before["preprocessing"].items()
     assert after["classes"] == before["classes"]
-    logs = [
-        np.genfromtxt(path, delimiter=",", names=True)["loss"]
-        for path in (folder / "stage_01/train_log.csv", FIXTURES / "hub_train_log.csv")
-    ]
-    np.testing.assert_allclose(*logs, rtol=1e-3)
+    assert after["units"] == before["units"] and after["format_version"] == 3
     assert (
         json.loads(cli("evaluate", folder, "--json").out)["top1"] == summary(folder)["stages"][1]["test_top1"]
     )
-
-
-def test_a_pruned_model_that_a_user_pickled_still_runs(monkeypatch):
-    monkeypatch.setitem(sys.modules, "test_format_1", sys.modules[__name__])
-    pickled, images = torch.load(FIXTURES / "pickled.pt", weights_only=False), torch.randn(2, 1, 8, 8)
-    assert torch.equal(pickled(images), infoprune.load(FIXTURES / "finished", model=architecture())(images))

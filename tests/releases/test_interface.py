@@ -39,8 +39,11 @@ def test_a_units_fields():
     assert names[:5] == ["name", "macs", "params", "removable", "reason"]
 
 
-def test_flags():
-    for command, *flags in map(str.split, (RELEASED / "flags.txt").read_text().splitlines()):
+@pytest.mark.parametrize("release", ["format_1", "format_2"])
+def test_flags(release):
+    for command, *flags in map(
+        str.split, (RELEASED.with_name(release) / "flags.txt").read_text().splitlines()
+    ):
         assert set(flags) <= set(make_parser()[1][command]._option_string_actions)
 
 
@@ -50,6 +53,7 @@ def test_defaults_and_the_folder_that_a_command_finds_again():
         as_record(make_config({})),
     )
     given = {"model", "data", "remove", "rounds", "train_epochs", "epochs", "batch_size"}
+    given |= {"optimizer"}  # Left unset, it is still Muon for images.
     assert {name for name in stored if stored[name] != defaults[name]} == given
     assert default_folder(make_config({})).name == "resnet20-digits-44136fa3"
     assert default_folder(make_config({"epochs": "3", "remove": 2})).name == "resnet20-digits-9d2bda1a"
@@ -64,7 +68,7 @@ def keys(value, path=""):
 @pytest.mark.parametrize("name", ["run.json", "units.json", "summary.json", "stage_01/stage.json"])
 def test_keys_of_files(finished, name):
     old, new = (keys(json.loads((each / name).read_text())) for each in (RELEASED / "finished", finished))
-    assert old <= new
+    assert old - {".architecture.removed_before", ".files.greedy.npy"} <= new  # See the changelog.
 
 
 def test_keys_of_commands(finished, cli):

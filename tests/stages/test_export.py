@@ -1,22 +1,23 @@
 import subprocess
 import sys
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torchvision
+import toys
 from harness import QUICK, flags
 from torch.utils.data import TensorDataset
 from zoo import ZOO, randomise
 
 import infoprune
-from infoprune.backends import FORMATS, pt2
+from infoprune.backends import BACKENDS
 from infoprune.backends.clock import Clock
 from infoprune.backends.timing import Timing
 from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
-from infoprune.stages.export import files as export
+from infoprune.stages.export.model_file import checked_export
+from infoprune.stages.setup.reach import can_export
 
 CONSUMER = """
 import json, sys
@@ -54,8 +55,9 @@ def test_exports_run_without_infoprune(name, tmp_path):
         select="random",
         **QUICK | {"train_epochs": 0, "epochs": 0},
     )
-    for form in FORMATS:
-        export.export(infoprune.load(out, model=model), RunFiles(out).run(), form, tmp_path / f"model.{form}")
+    for form in ("onnx", "pt2"):
+        content, _ = checked_export(infoprune.load(out, model=model), RunFiles(out).run(), BACKENDS[form]())
+        (tmp_path / f"model.{form}").write_bytes(content)
     assert len(list(tmp_path.glob("model.*"))) == 2
     np.save(tmp_path / "images.npy", images)
     np.save(tmp_path / "logits.npy", infoprune.load(out, model=model)(images).detach())
@@ -66,11 +68,10 @@ def test_exports_run_without_infoprune(name, tmp_path):
 def test_the_export_command_keeps_only_a_file_that_matches(finished, tmp_path, cli, refused, monkeypatch):
     path = tmp_path / "model.pt2"
     assert "× as fast" in cli("export", finished, *flags(format="pt2", to=path)).out
-    before, honest = path.read_bytes(), pt2.PT2
-    skewed = replace(honest, open=lambda *given: lambda images: 1.01 * honest.open(*given)(images))
-    monkeypatch.setattr(pt2, "PT2", skewed)
+    before, honest = path.read_bytes(), BACKENDS["pt2"].open
+    monkeypatch.setattr(BACKENDS["pt2"], "open", lambda *given: lambda images: 1.01 * honest(*given)(images))
     result = cli("export", finished, "--stage", 1, "--to", path)
-    assert result.code == 1 and "was not kept" in result.err and path.read_bytes() == before
+    assert result.code == 1 and "is not kept" in result.err and path.read_bytes() == before
     assert "not overwritten" in refused("export", finished, "--format", "onnx", "--to", finished / "run.json")
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     assert 'pip install ".[onnx]"' in refused("export", finished, "--to", tmp_path / "model.onnx")
@@ -100,3 +101,24 @@ def test_an_operator_that_onnx_lacks_is_named():
     with pytest.raises(RuntimeError, match=r"no operator for \w+\.\w*bessel_j0") as caught:
         BACKENDS["onnx"]().export(Special(), torch.zeros(2, 3, 4, 4), {})
     assert "\x1b" not in str(caught.value)
+
+
+class Branching(toys.Net):
+    """Its path depends on its values, which no export can follow."""
+
+    def forward(self, x):
+        return super().forward(x if x.mean() > 0 else x + 0)
+
+
+@pytest.mark.parametrize("runtime", ["torch", "onnx"])
+def test_a_model_that_cannot_be_exported_is_found_before_any_training(tmp_path, monkeypatch, cli, runtime):
+    monkeypatch.setattr("infoprune.stages.session.can_export", can_export)
+    if runtime == "onnx":
+        with pytest.raises(ValueError, match=r"cannot be exported as onnx.*--runtime torch"):
+            toys.prune(Branching(), tmp_path / "run", runtime=runtime)
+        assert not (tmp_path / "run").exists()
+        return
+    with pytest.warns(UserWarning, match="served only in PyTorch"):
+        toys.prune(Branching(), tmp_path / "run", stop_after="score")
+    shown = cli("inspect", toys.prune(Branching(), tmp_path / "run")).out
+    assert "infoprune.load(" in shown and "infoprune export" not in shown

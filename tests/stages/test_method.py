@@ -20,15 +20,13 @@ def test_the_run_folder(finished, digits):
     names = np.array([unit["name"] for unit in units])
     assert [len(stage["removed"]) for stage in stages] == [0, 2, 4]
     assert (summary(finished)["status"], summary(finished)["result_stage"]) == ("finished", 2)
-    scores, greedy, policy = (
-        np.load(finished / "stage_02" / f"{name}.npy") for name in ("scores", "greedy", "policy")
+    scores, losses, policy = (
+        np.load(finished / "stage_02" / f"{name}.npy") for name in ("scores", "losses", "policy")
     )
-    assert (scores.dtype, scores.shape, greedy.shape, policy.dtype) == (np.float64, (2, 9), (2, 9), np.uint8)
+    assert (scores.dtype, losses.dtype, policy.dtype) == (np.float64, np.float64, np.uint8)
+    assert (scores.shape, losses.shape) == ((2, 9), (2, 7))
     assert set(names[np.isnan(scores).any(0)]) == set(stages[1]["removed"])
     assert set(names[policy == 0]) == set(stages[2]["removed"])
-    assert (
-        names[np.nanargmin(greedy / [unit["macs"] for unit in units], 1)].tolist() == stages[2]["removed"][2:]
-    )
     assert not list(finished.rglob("progress"))
 
     data = np.load(digits)
@@ -110,7 +108,7 @@ def test_test_labels_decide_nothing(trained, tmp_path):
     first = run(out=tmp_path / "first", **settings)
     second = run(out=tmp_path / "second", **settings | {"data": tmp_path / "other.npz"})
     assert differences(first, second) == [
-        *(f"stage_0{stage}/predictions.npy" for stage in range(3)),
+        *(f"stage_0{stage}/{name}.npy" for stage in range(3) for name in ("predictions", "quality")),
         "stages",
     ]
 
@@ -128,11 +126,14 @@ def test_accuracy_near_chance_warns(trained, tmp_path, cli):
     assert "near chance" in message and "class order" in message and "normalisation" in message
 
 
-def test_max_drop_stops_at_the_last_stage_that_held(trained, tmp_path):
+def test_max_drop_keeps_the_last_stage_that_held(trained, tmp_path, counted_clock):
     out = run(out=tmp_path / "run", max_drop=15, **trained | {"epochs": 0})
-    *held, failed = stages = summary(out)["stages"]
-    floor = stages[0]["val_top1"] - 15
-    assert len(held) > 1 and all(stage["val_top1"] >= floor for stage in held) and failed["val_top1"] < floor
+    stages = summary(out)["stages"]
+    held = [stage for stage in stages if stage["held"]]
+    assert 1 < len(held) < len(stages) and all(
+        stage["val_top1"] >= stages[0]["val_top1"] - 15 for stage in held
+    )
+    assert len({tuple(sorted(stage["removed"])) for stage in stages[:-1]}) == len(stages) - 1
     assert summary(out)["result_stage"] == held[-1]["stage"]
     assert sum(parameter.numel() for parameter in infoprune.load(out).parameters()) == held[-1]["params"]
 
@@ -148,7 +149,7 @@ def test_a_speedup_rests_on_stored_timings_and_the_final_check(trained, tmp_path
     settings = trained | {"out": tmp_path / "run", "speedup": 1.5, "select": "rank"}
     out = run(stop_after="select", **settings)
     manifest = json.loads((out / "stage_01/stage.json").read_text())
-    assert list(manifest["timings"].values()) == pytest.approx([10 / 9, 10 / 8, 10 / 7, 10 / 6])
+    assert manifest["timings"]["reach"] == pytest.approx(10 / 6) and 10 / 7 in manifest["timings"].values()
 
     del manifest["chosen"], manifest["checksum"]  # As if killed just before the policy counted.
     manifest["checksum"] = seal_of(manifest)

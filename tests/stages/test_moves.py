@@ -16,7 +16,7 @@ import infoprune
 from infoprune.runs.records import Result
 from infoprune.stages import run
 from infoprune.stages.steps import recover
-from infoprune.stages.steps.target import CostTarget
+from infoprune.stages.steps.target import Target
 
 
 def read(path):
@@ -146,9 +146,10 @@ def test_a_model_without_units_is_cut_by_the_other_moves(digits, tmp_path, cli, 
 @pytest.mark.parametrize("limit", [1.2, 2.0, 2.9, 5.5])
 def test_tries_close_in_on_the_fastest_model_that_holds(limit):
     def result(stage, speedup):
-        return Result(stage, [], 1, 1, 90, None, 1, speedup, 1, speedup <= limit, val_steady=90 - stage / 100)
+        sizes = {"removed": [], "macs": round(1e6 / speedup), "params": 1, "latency_ms": 1, "epochs": 1}
+        return Result(stage=stage, speedup=speedup, held=speedup <= limit, val_top1=90 - stage / 100, **sizes)
 
-    target, results = CostTarget("speedup", math.inf, 7, None, is_guarded=True), [result(0, 1)]
+    target, results = Target("speedup", math.inf, 7, [], only_units=False, is_guarded=True), [result(0, 1)]
     while not target.ends_with(results):
         results.append(result(len(results), target.aim(results)))
     assert len(results) <= 8 and limit / 1.12 < max(each.speedup for each in results if each.held) <= limit
@@ -161,7 +162,10 @@ def test_a_try_that_fails_is_left_behind(trained, tmp_path, counted_clock):
     for stage in stages[1:]:
         drops = [stages[0][key] - stage[key] for key in ("val_top1", "val_steady")]
         base = [each for each in stages[: stage["stage"]] if each["held"]][-1]["stage"]
-        assert stage["held"] == (max(drops) <= 8) and plans[stage["stage"]][: len(plans[base])] == plans[base]
+        assert (
+            stage["held"] == (max(drops) <= 8 and not stage["failure"])
+            and plans[stage["stage"]][: len(plans[base])] == plans[base]
+        )
         assert stage["speedup"] > stages[base]["speedup"]
     assert stages[summary(out)["result_stage"]]["speedup"] == max(
         each["speedup"] for each in stages if each["held"]
@@ -169,17 +173,17 @@ def test_a_try_that_fails_is_left_behind(trained, tmp_path, counted_clock):
 
 
 @pytest.mark.parametrize(
-    ("cut", "given", "haste", "share"),
+    ("cut", "given", "boost", "share"),
     [(0.4, None, 1, 0.216), (0.4, None, 2, 0.432), (0.68, None, 2, 1), (0.4, 0.01, 1, 1)],
 )
 def test_a_lighter_cut_of_photos_gets_a_lower_rate_unless_steps_are_few(
-    photos, tmp_path, monkeypatch, cut, given, haste, share
+    photos, tmp_path, monkeypatch, cut, given, boost, share
 ):
-    monkeypatch.setattr(recover, "_AMPLE_STEPS", haste**2)  # The run takes one step.
+    monkeypatch.setattr(recover, "_AMPLE_STEPS", boost**2)  # The run takes one step.
     settings = QUICK | {"image_size": 64, "train_epochs": 0, "rounds": 1, "round_size": 12, "lr": given}
     out = run("resnet20", photos, out=tmp_path / "run", shrink="width", cut_macs=cut, warmup=0, **settings)
     start, end = summary(out)["stages"]
     depth = math.log(start["macs"] / end["macs"], 3)
     rate = np.genfromtxt(out / "stage_01/train_log.csv", delimiter=",", names=True, ndmin=1)["lr"][0]
-    assert rate == pytest.approx(0.01 * (haste * depth**2 if share < 1 else 1), 1e-4)
+    assert rate == pytest.approx(0.01 * (boost * depth**2 if share < 1 else 1), 1e-4)
     assert rate == pytest.approx(0.01 * share, 0.3)

@@ -11,10 +11,9 @@ from infoprune.backends.clock import Clock
 from infoprune.errors import RunError
 from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
-from infoprune.stages.pacing import budget, progress, schedule
+from infoprune.stages.pacing import budget, outlook, progress, schedule
 from infoprune.stages.pacing.rates import Rates
 from infoprune.stages.steps.recover import Recovery
-from infoprune.stages.steps.select import Search
 from infoprune.stages.training.step import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:The validation images", "ignore:.*ccuracy")
@@ -110,7 +109,8 @@ def test_a_plan_leaves_out_a_cut_that_is_slower_and_dearer_than_another(
     trained, tmp_path, cli, counted_clock, monkeypatch
 ):
     monkeypatch.setattr("infoprune.backends.clock.Clock.int8_alone", lambda _: 1.7)
-    monkeypatch.setattr(Search, "preview", lambda *_: [([], 1.5, 0.1), ([], 1.9, 0.5), ([], 2.4, 0.3)])
+    found = [outlook.Reach(speedup, "", loss, []) for speedup, loss in [(1.5, 0.1), (1.9, 0.5), (2.4, 0.3)]]
+    monkeypatch.setattr(outlook, "_within_reach", lambda *_: found)
     shown = cli("plan", *flags(**trained, shrink="all", speedup=2, out=tmp_path / "run"), "--json")
     assert [each["speedup"] for each in json.loads(shown.out)["options"]] == [1.5, 2.4]
 

@@ -8,6 +8,7 @@ import torch
 from harness import QUICK, summary
 from PIL import Image
 from torch import nn
+from toys import classify
 from zoo import ZOO, randomise
 
 import infoprune
@@ -17,12 +18,17 @@ from infoprune.runs.records import Cut, Preprocessing, Resize
 from infoprune.stages import run
 from infoprune.stages.data.images.preprocessing import fitted, taken_by
 from infoprune.stages.tasks.classify import Classify
-from infoprune.stages.training.distill import Balance, Teacher
+from infoprune.stages.training.distill import Teacher
+from infoprune.stages.training.recipes import Recipe
 from infoprune.structure.discovery import analyse
 
 
 def sized(model, images, **steps):
-    return replay(model, [Cut("size", {name: size}) for name, size in steps.items()], images)
+    return replay(
+        model,
+        [Cut("size" if name == "input" else name, {name: size}) for name, size in steps.items()],
+        images,
+    )
 
 
 @torch.no_grad()
@@ -93,8 +99,11 @@ class Block(nn.Module):
 def test_a_trimmed_student_is_held_to_the_middle_of_the_teachers_maps():
     model, images = Pointwise().eval(), torch.randn(4, 3, 32, 48)
     nn.init.zeros_(model.head.weight)
-    balance = Balance(labels=0, temperature=1, last_map=1, early_maps=0, head_input=0)
-    teacher = Teacher(model, analyse(model, images[:1]), images[:1], Classify(["a", "b"]), balance)
+
+    class OnMaps(Classify):
+        recipe = Recipe(labels=0, temperature=1, last_map=1, early_maps=0, head_input=0)
+
+    teacher = Teacher(model, analyse(model, images[:1]), images[:1], classify("ab", OnMaps))
     losses = {}
     for way in ("margins", "input"):
         student = sized(model, images, **{way: [16, 32]})

@@ -18,6 +18,7 @@ import toys
 from harness import flags
 
 from infoprune.backends import timing
+from infoprune.backends.clock import Clock
 from infoprune.errors import NoisyTiming
 
 
@@ -85,7 +86,7 @@ def test_a_busy_process_on_the_same_core_does_not_favour_the_shorter_task():
 
 
 def test_noise_is_said_once_and_kept_with_the_result(trained, tmp_path, cli, counted_clock, monkeypatch):
-    counted = timing.Clock.time_served
+    counted = Clock.time_served
 
     def crowded(*arguments):
         warnings.warn(f"Timing was noisy: {next(numbers)}", NoisyTiming, stacklevel=1)
@@ -93,7 +94,7 @@ def test_noise_is_said_once_and_kept_with_the_result(trained, tmp_path, cli, cou
         return found._replace(interval=(found.speedup, found.speedup), crowded=True)
 
     numbers = itertools.count()
-    monkeypatch.setattr(timing.Clock, "time_served", crowded)
+    monkeypatch.setattr(Clock, "time_served", crowded)
     result = cli("run", *flags(out=tmp_path / "run", speedup=1.1, **trained))
     assert result.err.count("Timing was noisy") == 1 and next(numbers) > 3
     assert all(each in result.out for each in ("met as measured", "and noisy)", "disturbed the timing"))
@@ -102,7 +103,8 @@ def test_noise_is_said_once_and_kept_with_the_result(trained, tmp_path, cli, cou
 def test_threads_are_set_for_the_timing_alone():
     seen = []
     model = toys.net(ending=lambda main, _: (seen.append(torch.get_num_threads()), main)[1])
-    timing.Clock(threads=2).time([model], torch.zeros(1, 3, 8, 8), 0)
+    clock = Clock(model, torch.zeros(1, 3, 8, 8), threads=2)
+    clock.time_served([clock.start], 0)
     assert (set(seen), torch.get_num_threads()) == ({2}, 1)
 
 
@@ -135,7 +137,8 @@ def test_models_are_timed_with_the_kernels_that_serve_them():
     model.register_forward_hook(lambda *_: seen.append(torch.are_deterministic_algorithms_enabled()))
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        timing.Clock().time([model], torch.zeros(1, 2), 0)
+        clock = Clock(model, torch.zeros(1, 2))
+        clock.time_served([clock.start], 0)
         assert seen and not any(seen) and torch.is_deterministic_algorithms_warn_only_enabled()
     finally:
         torch.use_deterministic_algorithms(False)

@@ -99,5 +99,5 @@ def test_padding_changes_no_moment_and_no_price():
     torch.testing.assert_close(first.sums, second.sums, atol=1e-3, rtol=1e-4)
     moves = moves_on(model, tight, ["depth"])
     option = Option(Place("depth", next(iter(moves["depth"].candidates()))), 0)
-    prices = [Trials(moves, (each, labels), ESTIMATORS["energy"])(option) for each in (tight, wide)]
+    prices = [Trials(moves, (each, labels), ESTIMATORS["energy"], 1)(option) for each in (tight, wide)]
     np.testing.assert_allclose(*prices, rtol=1e-3)

@@ -18,8 +18,9 @@ from infoprune.forward.resizing import as_taken, input_size
 from infoprune.moves import MOVES
 from infoprune.moves.plans import replay
 from infoprune.runs.records import Cut
-from infoprune.search.knapsack import Knapsack
-from infoprune.search.options import Menu, Option, counted_costs, moves_on, open_effects
+from infoprune.search.costs import counted_costs
+from infoprune.search.knapsack import choose_cut
+from infoprune.search.options import Menu, Option, moves_on, open_effects
 from infoprune.sources.weights import plain_state
 from infoprune.structure.graph import record_graph
 
@@ -60,7 +61,7 @@ def test_contract(name, saved):
     model = randomise(factory())
     images = torch.randn(4, 3, side, side, generator=torch.Generator().manual_seed(1))
     moves = moves_on(model, images[:1], MOVES)
-    effects, graph = open_effects(moves, lambda _: False), moves["width"].structure.graph
+    effects, graph = open_effects(moves, ()), moves["width"].structure.graph
     menu = Menu(moves, effects, counted_costs(graph, "macs"))
     widths = {option.place.name for option in effects if option.place.move == "width"}
     assert len(widths) == NARROWED.get(name, len(widths))
@@ -102,16 +103,15 @@ def test_contract(name, saved):
     # All four together, twice over.
     chance, plan, cut_model = np.random.default_rng(0), [], model
     for _ in range(2):
-        chosen = Knapsack(
-            menu, {each: chance.uniform(1, 3) * menu.saving(each) ** 1.2 for each in menu.factors}
-        ).cheapest(0.55)
+        losses = [[chance.uniform(1, 3) * menu.saving(each) ** 1.2 for each in menu.options]]
+        chosen = choose_cut(np.array(losses), menu.arrays | {"budget": [0.55, 0]})
         plan += (cuts := menu.cuts(chosen))
         before, cut_model = graph.macs, replay(cut_model, cuts, images)
         if len(plan) == len(cuts):
             moves = moves_on(cut_model, as_taken(cut_model, images[:1]), MOVES)
             graph = moves["width"].structure.graph
             assert graph.macs / before == pytest.approx(menu.share_left(chosen), rel=0.05)
-            menu = Menu(moves, open_effects(moves, lambda _: False), counted_costs(graph, "macs"))
+            menu = Menu(moves, open_effects(moves, ()), counted_costs(graph, "macs"))
     assert record_graph(cut_model, images).params == sum(each.numel() for each in cut_model.parameters())
     state = plain_state(cut_model) | {"images": images, "logits": output_of(cut_model, images)}
     safetensors.torch.save_file(

@@ -10,8 +10,9 @@ from zoo import randomise
 
 from infoprune import find_units, remove_units
 from infoprune.search import ESTIMATORS
-from infoprune.search.greedy import Greedy
+from infoprune.search.options import Option, Place, moves_on
 from infoprune.search.rules import RULES, optimal_clusters
+from infoprune.search.trials import Trials
 from infoprune.sources import Request, build
 
 
@@ -37,10 +38,8 @@ def test_ties_and_unequal_groups_give_exactly_the_count(rule, scores):
         assert len(set(chosen)) == len(chosen) == count
 
 
-@pytest.mark.parametrize(
-    ("name", "score"), [*(("resnet20", score) for score in ESTIMATORS), ("densenet40", "energy")]
-)
-def test_greedy_losses_equal_really_removing_each_unit(name, score):
+@pytest.mark.parametrize(("name", "score"), [("resnet20", "energy-ped"), ("densenet40", "energy")])
+def test_a_trial_loses_what_really_removing_the_unit_does(name, score):
     model = randomise(build(name, Request()).model)
     labels = torch.arange(4).repeat(6)
     images = (
@@ -53,16 +52,9 @@ def test_greedy_losses_equal_really_removing_each_unit(name, score):
         pruned(images)
         return ESTIMATORS[score](seen[0], labels)
 
-    units = find_units(model, images)
-    gone, units = units[2].name, units[3 :: len(units) // 4]
-    greedy = Greedy(
-        model,
-        (images, labels),
-        ESTIMATORS[score],
-        lambda names, measure: np.stack([measure(each) for each in names]),
-    )
-    greedy.catch_up([gone])
-    best, losses = greedy.step([unit.name for unit in units], {}, "macs")
-    expected = {unit.name: information([gone]) - information([gone, unit.name]) for unit in units}
-    assert losses == pytest.approx(expected, abs=1e-4)
-    assert best == min(units, key=lambda unit: expected[unit.name] / unit.macs).name
+    names = [unit.name for unit in find_units(model, images)]
+    moves = moves_on(remove_units(model, names[2], images).eval(), images[:1], ["depth"])
+    trials = Trials(moves, (images, labels), ESTIMATORS[score], 1)
+    for each in names[3 :: len(names) // 4]:
+        expected = information([names[2]]) - information([names[2], each])
+        assert trials(Option(Place("depth", each), 0))[0, 0] == pytest.approx(expected, abs=1e-4)

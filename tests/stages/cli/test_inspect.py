@@ -14,7 +14,10 @@ from infoprune.stages import run
 def test_inspect_gives_the_arrays_figures(finished, cli, refused):
     view = json.loads(cli("inspect", finished, "--json", "--stage", 2).out)
     (stage,) = view["scores"]
-    scores, greedy = (np.load(finished / "stage_02" / name) for name in ("scores.npy", "greedy.npy"))
+    scores, losses = (np.load(finished / "stage_02" / name) for name in ("scores.npy", "losses.npy"))
+    options = view["prices"][0]["options"]
+    rounds = {option["name"]: column for option, column in zip(options, losses.T, strict=True)}
+    assert [each["standard_error"] for each in options] == pytest.approx(abs(losses[0] - losses[1]) / 2)
     removed = summary(finished)["stages"][2]["removed"]
     for index, unit in enumerate(stage["units"]):
         if unit["name"] in removed[:2]:
@@ -23,7 +26,9 @@ def test_inspect_gives_the_arrays_figures(finished, cli, refused):
         assert unit["score"] == pytest.approx(scores[:, index].mean())
         assert unit["standard_error"] == pytest.approx(abs(scores[0, index] - scores[1, index]) / 2)
         assert unit["state"] == ("removed" if unit["name"] in removed else "kept")
-        assert unit["greedy_loss"] == greedy[0 if unit["name"] == removed[2] else 1, index]
+        assert unit["greedy_loss"] == rounds[unit["name"]].mean()
+    shown = cli("inspect", finished / "stage_02/losses.npy").out
+    assert shown.startswith("Stage 2's losses") and shown == cli("inspect", finished, "--stage", 2).out
     first, *_, last = view["stages"]
     assert view["change"]["top1"] == pytest.approx(last["test_top1"] - first["test_top1"])
     assert len(list(csv.DictReader(io.StringIO(cli("inspect", finished, "--csv").out)))) == 18

@@ -14,7 +14,14 @@ import infoprune
 
 SOURCE = f"{toys.__file__}:Net"
 IMAGES = torch.randn(2, 3, 12, 12, generator=torch.Generator().manual_seed(0))
-OF_EVERY_STAGE = ["stage.json", "model.safetensors", "train_log.csv", "predictions.npy", "plan.json"]
+OF_EVERY_STAGE = [
+    "stage.json",
+    "model.safetensors",
+    "train_log.csv",
+    "predictions.npy",
+    "quality.npy",
+    "plan.json",
+]
 OF_EVERY_STAGE += ["layers.json"]
 FILES = [
     "run.json",
@@ -26,7 +33,15 @@ FILES = [
 FILES += [
     f"stage_0{n}/{name}"
     for n in (1, 2)
-    for name in (*OF_EVERY_STAGE, "scores.npy", "greedy.npy", "policy.npy", "changed.json")
+    for name in (
+        *OF_EVERY_STAGE,
+        "scores.npy",
+        "losses.npy",
+        "costs.npz",
+        "prices.json",
+        "channels.npz",
+        "policy.npy",
+    )
 ]
 
 

@@ -20,6 +20,7 @@ from infoprune.sources.cifar import DenseLayer
 from infoprune.stages import run
 from infoprune.stages.store.folder import RunFolder
 from infoprune.stages.store.stage import Stage
+from infoprune.stages.tasks.evaluation import Evaluation
 from infoprune.stages.training.batches import Batches
 from infoprune.stages.training.config import TrainingConfig
 from infoprune.stages.training.distill import Teacher
@@ -239,8 +240,8 @@ def test_statistics_that_lag_after_a_few_steps_are_estimated_anew(tmp_path):
     assert before < 50 and after > 80
 
 
-@pytest.mark.parametrize(("noise", "kept"), [(0, 1), (4, 3)])
-def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_the_noise(tmp_path, noise, kept):
+@pytest.mark.parametrize(("noise", "broken", "kept"), [(0, None, 1), (4, None, 3), (0, 73, 3), (4, 70, 1)])
+def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_the_noise(tmp_path, noise, broken, kept):
     model, workers, weights = nn.Linear(2, 2), Workers(torch.device("cpu")), []
     stage = Stage(1, RunFolder(tmp_path), workers)
     step = Stepper(
@@ -250,10 +251,17 @@ def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_the_noise(tmp_pa
 
     def validate():
         weights.append(model.weight.clone())
-        return [73, 68, 70][len(weights) - 1]
+        return Evaluation({"top-1": [73, 68, 70][len(weights) - 1]}, np.zeros(2), np.array([-1, 1]) * 2**0.5)
 
     loop = Loop(
-        TrainingConfig(), 0, stage, stage.checkpoints("training"), step, validate, True, lambda _: noise
+        TrainingConfig(),
+        0,
+        stage,
+        stage.checkpoints("training"),
+        step,
+        validate,
+        lambda found: found.metric != broken,
+        noise,
     )
     loop.run(model, Schedule(3, "sgd", 1), 3, 1, stream, None)
     assert [torch.equal(model.weight, each) for each in weights] == [epoch == kept for epoch in (1, 2, 3)]
