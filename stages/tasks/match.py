@@ -66,7 +66,9 @@ class MatchClasses(Match):
     columns = ("label", "probability")
 
     def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
-        return softmax_divergence(output, teacher_output, temperature)
+        """The second term keeps the values themselves, which a softmax does not see."""
+        values = relative_squared_error(output, teacher_output, 0.01)
+        return softmax_divergence(output, teacher_output, temperature) + values
 
     def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return output.argmax(1, keepdim=True)

@@ -52,9 +52,7 @@ def test_the_runtime_changes_the_clock_and_nothing_else(trained, tmp_path):
     settings = trained | {
         "cut_macs": 0.2,
         "epochs": None,
-        "optimizer": "sgd",
-        "batch_size": 360,
-        "distill": False,
+        "data": write_digits(tmp_path / "few.npz", 60),
     }
     first, second = (run(out=tmp_path / each, runtime=each, **settings) for each in ("torch", "onnx"))
     assert differences(first, second) == [] and summary(first)["stages"][1]["epochs"] == 20

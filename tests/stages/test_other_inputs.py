@@ -14,13 +14,14 @@ from torch.utils.data import TensorDataset
 from toys import Signals
 
 import infoprune
+from infoprune.backends import BACKENDS
 from infoprune.forward.inputs import call, named
 from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.formats.datasets import read_dataset
 from infoprune.stages.data.reading import read_data
-from infoprune.stages.export.model_file import export
+from infoprune.stages.export.model_file import checked_export
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 MIX = QUICK | {"train_epochs": None, "shrink": "all", "cut_macs": 0.5}
@@ -46,7 +47,7 @@ def test_a_users_own_inputs(tmp_path, form):
     labels = call(model, inputs).argmax(1) if form == "unlabelled" else labels
     assert result["test_top1"] == pytest.approx(100 * (output.argmax(1) == labels).double().mean().item())
     assert result["params"] == sum(each.numel() for each in pruned.parameters())
-    export(pruned, RunFiles(folder).run(), "onnx", tmp_path / "model.onnx")
+    (tmp_path / "model.onnx").write_bytes(checked_export(pruned, RunFiles(folder).run(), BACKENDS["onnx"]())[0])
     arrays = {name: each.numpy() for name, each in named(inputs).items()}
     served = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, arrays)[0]
     np.testing.assert_allclose(served, output, atol=1e-4)
