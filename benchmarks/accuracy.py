@@ -1,58 +1,62 @@
-"""Test accuracy of the published CIFAR-10 ResNets after pruning. Finished runs are not repeated."""
+"""Test accuracy of the published CIFAR-10 ResNets after pruning. Seeds may run in separate processes."""
 
-import statistics
-import warnings
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-from common import cifar_settings, options_with_out, print_hardware
+from common import cifar_parser, cifar_settings, finish, flags_of
+from results import record
 
-from infoprune.runs.reader import RunFiles
-from infoprune.stages import run
-
+NAMES = {"resnet56": "ResNet-56", "resnet20": "ResNet-20"}
 SHORT = {"remove": 15, "epochs": 0.35}
-SGD = {"model": "resnet20", "remove": 3, "epochs": 3, "optimizer": "sgd", "lr": 0.02, "batch_size": 64}
-LARGE = SGD | {"batch_size": 512, "accumulate": 8}
-# Settings other than the defaults, and the number of seeds.
-ROWS: dict[str, tuple[dict[str, Any], int]] = {
-    "refit": ({"remove": 15, "epochs": 0}, 1),
-    "short": (SHORT, 3),
-    "3-epochs": ({"remove": 15, "epochs": 3}, 1),
-    "10-epochs": ({"remove": 15}, 1),
-    "20-units": ({"remove": 20}, 1),
-    "random": (SHORT | {"select": "random"}, 5),
+SGD = {"remove": 3, "epochs": 3, "optimizer": "sgd"}
+LARGE = {"batch_size": 512, "accumulate": 8}
+
+
+@dataclass(frozen=True)
+class Row:
+    table: str
+    settings: dict[str, Any]
+    model: str = "resnet56"
+
+
+ROWS = {
+    "refit": Row("cifar", {"remove": 15, "epochs": 0}),
+    "short": Row("cifar", SHORT),
+    "3-epochs": Row("cifar", {"remove": 15, "epochs": 3}),
+    "10-epochs": Row("cifar", {"remove": 15}),
+    "all-moves": Row("cifar_moves", {"shrink": ["all"], "cut_macs": 0.56}),
+    "random": Row("cifar_rules", SHORT | {"select": "random"}),
     **{
-        f"{rule}-{score}": (SHORT | {"select": rule, "score": score}, 3 if rule == "ckmeans" else 1)
-        for rule in ("greedy", "ckmeans", "rank")
-        for score in ("energy", "fisher", "shannon")
-        if (rule, score) != ("greedy", "shannon")
+        f"{rule}-{score}": Row("cifar_rules", SHORT | {"select": rule, "score": score})
+        for rule in ("ckmeans", "rank")
+        for score in ("shannon", "energy", "fisher")
     },
-    "3-stages": (SHORT | {"stages": 3}, 1),
-    "speedup": ({"speedup": 2, "epochs": 0.35}, 1),
-    "all-moves": ({"shrink": "all", "cut_macs": 0.56}, 1),
-    "all-moves-3": ({"shrink": "all", "cut_macs": 0.56, "epochs": 3}, 1),
-    "shift": ({"model": "resnet20", "remove": 0, "quantize": "shift", "epochs": 3}, 1),
-    "resnet20": ({"model": "resnet20", "remove": 3, "epochs": 3}, 1),
-    "batch-64": (SGD, 1),
-    "adascale": (LARGE | {"adascale": True}, 1),
-    "batch-512": (LARGE, 1),
-    "batch-512-linear": (LARGE | {"lr": 8 * SGD["lr"]}, 1),
+    "shift": Row("cifar_shift", {"remove": 0, "quantize": "shift", "epochs": 3}, "resnet20"),
+    "batch-64": Row("cifar_batches", SGD | {"lr": 0.02}, "resnet20"),
+    "adascale": Row("cifar_batches", SGD | {"lr": 0.02} | LARGE | {"adascale": True}, "resnet20"),
+    "batch-512": Row("cifar_batches", SGD | {"lr": 0.02} | LARGE, "resnet20"),
+    "batch-512-linear": Row("cifar_batches", SGD | {"lr": 0.16} | LARGE, "resnet20"),
 }
 
 if __name__ == "__main__":
-    options = options_with_out(__doc__, list(ROWS), "output/accuracy")
-    print_hardware(options.device)
-    warnings.filterwarnings("ignore", "The validation images")
-    for name in options.parts:
-        settings, seeds = ROWS[name]
-        settings = cifar_settings(options, settings.get("model", "resnet56")) | settings
-        folders = [
-            RunFiles(run(out=options.out / f"{name}-{seed}", seed=seed, **settings)) for seed in range(seeds)
-        ]
-        runs = [folder.results() for folder in folders]
-        steps = len(folders[0].log(1)) if folders[0].has(1, "train_log.csv") else 0
-        test, val = ([getattr(stages[-1], key) for stages in runs] for key in ("test_top1", "val_top1"))
-        cut = statistics.mean(1 - stages[-1].macs / stages[0].macs for stages in runs)
-        print(
-            f"{name}: test {statistics.mean(test):.2f} {test}, "
-            f"validation {statistics.mean(val):.2f}, MACs −{cut:.1%}, {steps} steps in the first stage"
-        )
+    parser = cifar_parser(__doc__, ROWS)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--out", type=Path, default=Path("output/accuracy"))
+    options = parser.parse_args()
+    for name in options.rows:
+        row = ROWS[name]
+        for seed in options.seeds:
+            settings = cifar_settings(options, row.model) | row.settings
+            done = finish(options.out / f"{name}-{seed}", seed=seed, **settings)
+            cells = {
+                "Model": NAMES[row.model],
+                "Flags": flags_of(row.settings),
+                "Seed": seed,
+                "MACs cut": f"{1 - done.result.macs / done.start.macs:.0%}",
+                "Steps": len(done.files.log(done.result.stage)),
+                "Minutes": done.minutes,
+                "Speed-up": done.result.speedup,
+                "Test top-1": done.result.test,
+            }
+            record(row.table, cells, keys=3)

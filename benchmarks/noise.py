@@ -1,21 +1,21 @@
-"""One pair of models timed again and again, alone and beside processes that keep every core busy."""
+"""One pair of models timed again and again, alone and beside processes that keep cores busy."""
 
+import argparse
 import os
 import subprocess
 import sys
 import time
 import warnings
 
+import common  # noqa: F401  It sets the allocator as the command line does.
 import numpy as np
 import torch
-from common import print_hardware
+from results import record
 
 from infoprune import find_units, remove_units
 from infoprune.backends.clock import Clock
 from infoprune.errors import NoisyTiming
 from infoprune.sources.cifar import ResNet
-
-REPEATS = 8
 
 
 @torch.no_grad()
@@ -28,27 +28,37 @@ def by_medians(models: list[torch.nn.Module], example: torch.Tensor, seconds: fl
     return before / after
 
 
-def main() -> None:
+def span(speedups: list[float]) -> str:
+    return f"{min(speedups):.2f} to {max(speedups):.2f}×"
+
+
+def main(repeats: int) -> None:
     model, example = ResNet(9, 10, 3).eval(), torch.zeros(1, 3, 32, 32)
-    pair = [model, remove_units(model, [unit.name for unit in find_units(model, example)[1::2]], example)]
-    cores = os.cpu_count() or 1
+    cut = remove_units(model, [unit.name for unit in find_units(model, example)[1::2]], example).eval()
+    clock, cores = Clock(model, example), os.cpu_count() or 1
     for busy, threads in ((0, 1), (cores, 1), (0, cores), (1, cores)):
         torch.set_num_threads(threads)
         others = [subprocess.Popen([sys.executable, "-c", "while True: pass"]) for _ in range(busy)]
+        ours, plain = [], []
         try:
-            timings = [(Clock().time(pair, example, 1), by_medians(pair, example, 1)) for _ in range(REPEATS)]
+            for _ in range(repeats):
+                ours.append(clock.against_start(clock.serve(cut), 1))
+                plain.append(by_medians([model, cut], example, 1))
         finally:
             for process in others:
                 process.kill()
-        ours, plain = [each.speedup for each, _ in timings], [each for _, each in timings]
-        print(
-            f"{busy} busy, {threads} threads: {min(ours):.2f} to {max(ours):.2f}×, "
-            f"{sum(each.is_noisy for each, _ in timings)} of {REPEATS} called noisy; "
-            f"plain medians {min(plain):.2f} to {max(plain):.2f}×"
-        )
+        row = {
+            "Busy processes": busy,
+            "Threads": threads,
+            "Speed-up": span([each.speedup for each in ours]),
+            "Warned of noise": f"{sum(each.is_noisy for each in ours)} of {repeats}",
+            "By plain medians": span(plain),
+        }
+        record("noise", row, keys=2)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--repeats", type=int, default=8)
     warnings.simplefilter("ignore", NoisyTiming)
-    print_hardware("cpu")
-    main()
+    main(parser.parse_args().repeats)

@@ -1,111 +1,119 @@
-"""Accuracy against measured speed on the Grocery Store photos. Finished runs are not repeated.
+"""Accuracy against measured speed on the Grocery Store photos.
 
-Each model is fine-tuned once, and all of its rows start from that. Only flags differ between rows.
+A model is fine-tuned once, and all of its rows start from that. A number in a row's name is its speed-up.
 """
 
 import argparse
-import statistics
-import time
 from pathlib import Path
 from typing import Any
 
-from common import print_hardware
+from common import finish, flags_of
 from photo_peers import Peers
+from results import record
 
-from infoprune.errors import InputError
-from infoprune.runs.reader import RunFiles
-from infoprune.runs.records import last_held
 from infoprune.stages import run
 
-MODELS = {
-    "resnet18": ("timm:resnet18.a1_in1k", 160),
-    "resnet50": ("timm:resnet50.a1_in1k", 160),
-    "dinov2": ("hf:facebook/dinov2-small", 168),
-    "mobilenet": ("timm:mobilenetv3_large_100.ra_in1k", 160),
+MODELS = {  # The name in tables, the source, and the images' side.
+    "resnet18": ("ResNet-18", "timm:resnet18.a1_in1k", 160),
+    "resnet50": ("ResNet-50", "timm:resnet50.a1_in1k", 160),
+    "dinov2": ("DINOv2", "hf:facebook/dinov2-small", 168),
+    "mobilenet": ("MobileNetV3", "timm:mobilenetv3_large_100.ra_in1k", 160),
 }
 ROWS: dict[str, dict[str, Any]] = {
     **{
-        f"{move}-{times}": {"shrink": move, "speedup": times}
+        f"{move}-{times}": {"shrink": [move], "speedup": times}
         for move in ("all", "depth", "width", "rank", "size")
         for times in (2, 3, 4)
     },
     "int8": {"remove": 0, "quantize": "int8"},
     "deploy": {"preset": "deploy"},
-    "deploy-6": {"preset": "deploy", "speedup": 6},
-    "deploy-10": {"preset": "deploy", "speedup": 10},
+    **{f"deploy-{times}": {"preset": "deploy", "speedup": times} for times in (4, 6, 10)},
 }
-PEERS = [
-    "plain-int8",
-    *(f"{peer}-{times}" for peer in ("torch-pruning", "smaller-input", "distilled") for times in (2, 3, 4)),
+PEERS = {
+    "torch-pruning": "Torch-Pruning",
+    "smaller-input": "A smaller input",
+    "distilled": "A distilled ResNet-18",
+}
+TRAINED_PEERS = [f"{peer}-{times}" for peer in PEERS for times in (2, 3, 4)]
+COLUMNS = [
+    "Model",
+    "Method",
+    "Seed",
+    "Cut",
+    "Epochs",
+    "Minutes",
+    "Speed-up",
+    "Validation top-1",
+    "Test top-1",
 ]
 
 
-def lists_in(folder: Path) -> dict[str, Any]:
-    names = {"data": "train", "val": "val", "test": "test"}
-    return {flag: folder / f"{name}.txt" for flag, name in names.items()} | {"label_column": 2}
-
-
 def settings_of(model: str, options: argparse.Namespace) -> dict[str, Any]:
-    """Those that every row shares. The starting weights are made on first use."""
-    source, side = MODELS[model]
-    settings = lists_in(options.data) | {"model": source, "image_size": side}
+    """Return the settings that every row shares. The starting weights are made on first use."""
+    _, source, side = MODELS[model]
+    splits = {"data": "train.txt", "val": "val.txt", "test": "test.txt"}
+    settings = {flag: options.data / name for flag, name in splits.items()} | {"label_column": 2}
+    settings |= {"model": source, "image_size": options.image_size or side, "device": "cpu"}
     settings |= {"runtime": "onnx", "latency_threads": 1}
-    start = options.out / f"{model}-start"
-    given = options.weights if model == options.model else None
-    if not (weights := given or start / "stage_00/model.safetensors").exists():
+    if options.weights and model == options.model:
+        return settings | {"weights": options.weights}
+    start = options.out / f"{model}-{settings['image_size']}-start"
+    if not (weights := start / "stage_00/model.safetensors").exists():
         run(out=start, stop_after="score", rounds=1, train_epochs=options.train_epochs, **settings)
     return settings | {"weights": weights}
 
 
-def own_row(name: str, options: argparse.Namespace) -> None:
-    changes = []
-    for seed in range(options.seeds):
-        settings = settings_of(options.model, options) | ROWS[name] | {"minutes": options.minutes}
-        began, out = time.monotonic(), options.out / f"{options.model}-{name}-{seed}"
-        results = RunFiles(run(out=out, seed=seed, **settings)).results()
-        start, result = results[0], last_held(results)
-        changes.append(result.test_top1 - start.test_top1)
-        print(
-            f"{name}, seed {seed}: {result.speedup:.2f}×, validation {start.val_top1:.2f} to "
-            f"{result.val_top1:.2f}, test {start.test_top1:.2f} to {result.test_top1:.2f}, "
-            f"in {(time.monotonic() - began) / 60:.0f} minutes",
-            flush=True,
-        )
-    print(f"{name}: {statistics.mean(changes):+.2f} points", flush=True)
+def report(options: argparse.Namespace, method: str, figures: dict[str, Any]) -> None:
+    name, _, side = MODELS[options.model]
+    names = {"Model": f"{name} at {options.image_size or side}", "Method": method}
+    record(options.table, dict.fromkeys(COLUMNS) | names | figures, keys=3)
 
 
-def peer_row(name: str, options: argparse.Namespace) -> str:
+def own_row(name: str, seed: int, options: argparse.Namespace) -> None:
+    flags, settings = ROWS[name], settings_of(options.model, options)
+    if options.margins:
+        flags, name = flags | {"shrink": [*flags.get("shrink", ["all"]), "margins"]}, f"{name}-margins"
+    out = options.out / f"{options.model}-{settings['image_size']}-{name}-{seed}"
+    done = finish(out, seed=seed, epochs=options.epochs, minutes=options.minutes, **settings | flags)
+    start, result = (
+        {"Speed-up": each.speedup, "Validation top-1": each.val, "Test top-1": each.test}
+        for each in (done.start, done.result)
+    )
+    report(options, "The starting model", start)
+    work = {"Seed": seed, "Cut": done.cut, "Epochs": done.epochs, "Minutes": done.minutes}
+    report(options, flags_of(flags), work | result)
+
+
+def peer_row(name: str, options: argparse.Namespace) -> None:
     peer, _, times = name.rpartition("-")
-    student = settings_of("resnet18", options) if peer == "distilled" else {}
+    student = [settings_of("resnet18", options)] if peer == "distilled" else []
     peers = Peers(settings_of(options.model, options), options.minutes or 0)
     if name == "plain-int8":
-        return peers.plain_int8()
-    if peer == "distilled":
-        return peers.distilled(student, float(times))
-    return (peers.torch_pruning if peer == "torch-pruning" else peers.smaller_input)(float(times))
+        report(options, "ONNX Runtime's int8", peers.plain_int8())
+    else:
+        report(options, PEERS[peer], getattr(peers, peer.replace("-", "_"))(float(times), *student))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=MODELS)
-    parser.add_argument("rows", nargs="+", choices=[*ROWS, *PEERS])
+    parser.add_argument("rows", nargs="+", choices=[*ROWS, "plain-int8", *TRAINED_PEERS])
     parser.add_argument("--data", type=Path, required=True, help="holds train.txt, val.txt and test.txt")
+    parser.add_argument("--margins", action="store_true", help="add that move to our rows")
+    parser.add_argument("--image-size", type=int)
     parser.add_argument("--weights", type=Path, help="the fine-tuned model, if you have it already")
-    parser.add_argument("--train-epochs", type=float, help="0 fits only a new head")
+    parser.add_argument("--train-epochs", type=float, help="of fine-tuning; 0 fits only a new head")
+    parser.add_argument("--epochs", type=float, help="of retraining, for each of our rows")
     parser.add_argument("--minutes", type=float, help="a budget for each row")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--table", default="photos", help="the one that gets the rows")
     parser.add_argument("--out", type=Path, default=Path("output/photos"))
     options = parser.parse_args()
-    if not options.minutes and set(options.rows) & set(PEERS) - {"plain-int8"}:
+    if not options.minutes and set(options.rows) & set(TRAINED_PEERS):
         parser.error("a peer that trains needs --minutes")
-    print_hardware("cpu")
     for row in options.rows:
-        if row in PEERS:
-            print(f"{row}: {peer_row(row, options)}", flush=True)
+        if row not in ROWS:
+            peer_row(row, options)
             continue
-        try:
-            own_row(row, options)
-        except InputError as refusal:
-            if ROWS[row].get("shrink", "all") == "all":
-                raise  # Only one move alone is expected to fall short of the speed.
-            print(f"{row}: {refusal}", flush=True)
+        for seed in options.seeds:
+            own_row(row, seed, options)

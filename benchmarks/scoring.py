@@ -1,36 +1,50 @@
-"""Scoring and greedy selection on ResNet-56, against what one would write by hand."""
+"""`score_units` on ResNet-56, against a forward pass, against `dcor`, and with ten times the work."""
 
 import copy
-import cProfile
 import itertools
 from argparse import Namespace
 from functools import partial
 
-import dcor
 import numpy as np
 import torch
-from common import cifar_method, medians, parser, print_hardware, top1
+from common import cifar_parser, cifar_settings, medians
+from results import record
 from torch import Tensor, nn
+from torchvision import datasets, transforms
 
-from infoprune import find_units, remove_units, score_units
-from infoprune.forward.frozen import Frozen
-from infoprune.forward.modes import batch_statistics
-from infoprune.search import ESTIMATORS
-from infoprune.search.unit_scores import Scorer
+from infoprune import find_units, score_units
 from infoprune.sources.cifar import ResNet
-from infoprune.stages.data.rounds import draw_round
-from infoprune.stages.method import Method
-from infoprune.stages.workers.seeds import Draw, generator
-from infoprune.structure.taps import masked
 
+ROUND_SIZE = 200
 Round = tuple[Tensor, Tensor]
 
 
-def rounds_of(method: Method, count: int) -> list[Round]:
-    feed, chance = method.score.feed, np.random.default_rng(0)
-    return [
-        feed.batch(draw_round(feed.labels, method.score.settings.round_size, chance)) for _ in range(count)
-    ]
+def resnet56(options: Namespace) -> nn.Module:
+    model, saved = ResNet(9, 10, 3), torch.load(cifar_settings(options)["weights"], "cpu")
+    model.load_state_dict({key.removeprefix("module."): each for key, each in saved["state_dict"].items()})
+    return model.eval()
+
+
+def draw_rounds(options: Namespace, count: int) -> list[Round]:
+    """Draw rounds with as many images of each class."""
+    normalise = transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+    images = datasets.ImageFolder(
+        options.data / "train", transforms.Compose([transforms.ToTensor(), normalise])
+    )
+    rng, classes = np.random.default_rng(0), [np.flatnonzero(np.equal(images.targets, n)) for n in range(10)]
+    drawn = (
+        np.concatenate([rng.permutation(each)[: ROUND_SIZE // 10] for each in classes]) for _ in range(count)
+    )
+    return [tuple(torch.utils.data.default_collate([images[index] for index in each])) for each in drawn]
+
+
+def report(
+    work: str, against: str, turns: int, ratio: float | None = None, speedup: float | None = None
+) -> None:
+    record(
+        "scoring",
+        {"Work": work, "Against": against, "Turns": turns, "Time ratio": ratio, "Speed-up": speedup},
+    )
 
 
 @torch.inference_mode()
@@ -40,145 +54,72 @@ def forward(model: nn.Module, rounds: list[Round], chunk: int, layout: torch.mem
             model(part.contiguous(memory_format=layout))
 
 
-def cost(arguments: Namespace) -> None:
-    """`score_units` as called, set-up included, against the fastest of 8 ways to run the model."""
-    method, _ = cifar_method(arguments)
-    rounds = rounds_of(method, method.score.settings.rounds)
-    layouts = {
-        layout: copy.deepcopy(method.original).to(memory_format=layout)
-        for layout in (torch.contiguous_format, torch.channels_last)
-    }
+def cost(options: Namespace) -> None:
+    """Time `score_units` with its set-up, against the fastest of 8 ways to run the model."""
+    model, rounds = resnet56(options), draw_rounds(options, 8)
     ways = {
-        f"{layout}, {chunk} at once": partial(forward, model, chunk=chunk, layout=layout)
-        for (layout, model), chunk in itertools.product(layouts.items(), (16, 32, 64, 200))
+        f"{layout}, {chunk}": partial(
+            forward, copy.deepcopy(model).to(memory_format=layout), chunk=chunk, layout=layout
+        )
+        for layout in (torch.contiguous_format, torch.channels_last)
+        for chunk in (16, 32, 64, ROUND_SIZE)
     }
-    trial = medians({name: partial(way, rounds[:1]) for name, way in ways.items()}, 3)
-    fastest = ways[min(trial, key=trial.__getitem__)]
-    folded = Frozen(fastest.args[0], method.recovery.structure.graph, method.example).model
-    tasks = {
-        "plain": partial(fastest, rounds),
-        "folded": partial(forward, folded, rounds, **fastest.keywords),
-    }
-    scores = ("energy", "fisher", "shannon")
+    trial = medians({name: partial(way, rounds[:1]) for name, way in ways.items()}, min(3, options.turns))
+    scores = {score: partial(score_units, model, rounds, score) for score in ("shannon", "energy", "fisher")}
     times = medians(
-        tasks | {score: partial(score_units, method.original, rounds, score) for score in scores}, 5
+        {"plain": partial(ways[min(trial, key=trial.__getitem__)], rounds)} | scores, options.turns
     )
     for score in scores:
-        print(
-            f"{score}: {times[score] / times['plain']:.2f}× a plain forward pass, "
-            f"{times[score] / times['folded']:.2f}× one with BatchNorm folded; "
-            f"{shares(method, rounds, score)}"
-        )
+        report(f"`{score}`, 8 rounds", "A forward pass", options.turns, ratio=times[score] / times["plain"])
 
 
-def shares(method: Method, rounds: list[Round], score: str) -> str:
-    with cProfile.Profile() as profile:
-        score_units(method.original, rounds, score)
-    spent = {entry.code: entry.totaltime for entry in profile.getstats()}
-    whole, estimator, set_up = (
-        spent[function.__code__] for function in (score_units, ESTIMATORS[score], Scorer.__init__)
-    )
-    return f"{estimator / whole:.0%} in the estimator, {set_up / whole:.0%} in the set-up"
+def against_dcor(options: Namespace) -> None:
+    import dcor
 
-
-def against_dcor(arguments: Namespace) -> None:
-    method, _ = cifar_method(arguments)
-    rounds, results = rounds_of(method, 2), {}
+    model, rounds, found = resnet56(options), draw_rounds(options, 2), {}
+    units = [unit.name for unit in find_units(model, rounds[0][0][:1])]
 
     @torch.no_grad()
     def one_unit(name: str, images: Tensor, labels: Tensor) -> float:
         seen: list[Tensor] = []
-        branch_end = method.original.get_submodule(f"{name}.bn2")
+        branch_end = model.get_submodule(f"{name}.bn2")
         with branch_end.register_forward_hook(lambda _module, _args, output: seen.append(output.clone())):
-            method.original(images)
-        features = seen[0].flatten(1).double().cpu()
-        groups = [features[labels == label].numpy() for label in labels.unique()]
-        pairs = [
-            dcor.energy_distance(a, b, estimation_stat="u_statistic")
-            for a, b in itertools.combinations(groups, 2)
-        ]
-        return float(np.mean(pairs)) / features.shape[1] ** 0.5
-
-    times = medians(
-        {
-            "ours": lambda: results.update(ours=score_units(method.original, rounds)),
-            "dcor": lambda: results.update(
-                dcor=[[one_unit(name, *each) for name in method.score.units] for each in rounds]
-            ),
-        },
-        1,
-    )
-    error = np.abs(results["ours"] / results["dcor"] - 1).max()
-    print(f"energy: {times['dcor'] / times['ours']:.1f}× as fast; largest relative difference {error:.1e}")
-
-
-def growth(arguments: Namespace) -> None:
-    method, stage = cifar_method(arguments)
-    rounds = rounds_of(method, 20)
-    shallow, deep = (ResNet(blocks, 10, 3).to(stage.workers.device) for blocks in (3, 30))
-    cases = {
-        "2 rounds": (method.original, 2),
-        "20 rounds": (method.original, 20),
-        "9 units": (shallow, 2),
-        "90 units": (deep, 2),
-    }
-    times = medians(
-        {name: partial(score_units, model, rounds[:count]) for name, (model, count) in cases.items()}, 5
-    )
-    print(f"10× the rounds and images: {times['20 rounds'] / times['2 rounds']:.1f}× the time")
-    print(f"10× the units: {times['90 units'] / times['9 units']:.1f}× the time")
-
-
-def greedy(arguments: Namespace) -> None:
-    """Against the whole model for every candidate at every step, on the same images."""
-    (method, stage), chosen = cifar_method(arguments, remove=15), {}
-    feed, config = method.score.feed, method.score.settings
-    images, labels = feed.batch(
-        draw_round(feed.labels, config.round_size, generator(method.score.seed, Draw.GREEDY, 1))
-    )
-    images = images.contiguous(memory_format=torch.channels_last)
-    model, seen = copy.deepcopy(method.original).to(memory_format=torch.channels_last), []
-    model.linear.register_forward_pre_hook(lambda _, args: seen.append(args[0]))
-
-    def information(without: list[str]) -> float:
-        with (
-            torch.no_grad(),
-            batch_statistics(model),
-            masked(model, map(method.recovery.structure.branches.get, without)),
-        ):
             model(images)
-        return ESTIMATORS[config.score](seen.pop(), labels)
+        features = seen[0].flatten(1).double()
+        groups = [features[labels == label].numpy() for label in labels.unique()]
+        pairs = itertools.combinations(groups, 2)
+        distances = [dcor.energy_distance(a, b, estimation_stat="u_statistic") for a, b in pairs]
+        return float(np.mean(distances)) / features.shape[1] ** 0.5
 
-    units = find_units(method.original, method.example)
-
-    def exhaustive() -> None:
-        gone = chosen["exhaustive"] = []
-        for _ in range(15):
-            whole, left = information(gone), [unit for unit in units if unit.name not in gone]
-            gone.append(
-                min(left, key=lambda unit: (whole - information([*gone, unit.name])) / unit.macs).name
-            )
-
-    def ours() -> None:
-        chosen["ours"] = method.select.units_to_remove(stage, method.original, np.empty(0), [])
-
-    times = medians({"ours": ours, "exhaustive": exhaustive}, 1)
-    shared = len(set(chosen["ours"]) & set(chosen["exhaustive"]))
-    print(
-        f"greedy: {times['exhaustive'] / times['ours']:.1f}× as fast; {shared} of 15 units the same",
-        flush=True,
+    tasks = {
+        "ours": lambda: found.update(ours=score_units(model, rounds, "energy")),
+        "dcor": lambda: found.update(dcor=[[one_unit(name, *each) for name in units] for each in rounds]),
+    }
+    times = medians(tasks, 1)
+    against = (
+        f"A pass for each unit, and `dcor`; equal to {np.abs(found['ours'] / found['dcor'] - 1).max():.1e}"
     )
-    for name, names in chosen.items():
-        pruned = remove_units(method.original, names, method.example)
-        method.recovery.recover(stage, pruned, epochs=0)
-        accuracy = top1(method, stage, pruned)
-        print(f"  {name}: test top-1 {accuracy:.2f} after the refit")
+    report("`energy`, 2 rounds", against, 1, speedup=times["dcor"] / times["ours"])
 
 
-PARTS = {"cost": cost, "dcor": against_dcor, "growth": growth, "greedy": greedy}
+def growth(options: Namespace) -> None:
+    model, rounds = resnet56(options), draw_rounds(options, 20)
+    tasks = {
+        "2 rounds": partial(score_units, model, rounds[:2]),
+        "20 rounds": partial(score_units, model, rounds),
+        "9 units": partial(score_units, ResNet(3, 10, 3), rounds[:2]),
+        "90 units": partial(score_units, ResNet(30, 10, 3), rounds[:2]),
+    }
+    times = medians(tasks, options.turns)
+    for more, fewer in (("20 rounds", "2 rounds"), ("90 units", "9 units")):
+        report(more, fewer, options.turns, ratio=times[more] / times[fewer])
+
+
+ROWS = {"cost": cost, "dcor": against_dcor, "growth": growth}
 
 if __name__ == "__main__":
-    options = parser(__doc__, list(PARTS)).parse_args()
-    print_hardware(options.device)
-    for part in options.parts:
-        PARTS[part](options)
+    parser = cifar_parser(__doc__, ROWS)
+    parser.add_argument("--turns", type=int, default=5)
+    options = parser.parse_args()
+    for row in options.rows:
+        ROWS[row](options)

@@ -1,47 +1,39 @@
-"""How the search's time grows with the units, and its peak memory. Each case has a process of its own."""
+"""How the search's time grows with the model, and its peak memory. Each case has a process of its own.
+
+The images are the built-in digits, enlarged, and the models are not trained: neither changes the work.
+"""
 
 import argparse
 import resource
-import subprocess
-import sys
-import tempfile
-import time
-from pathlib import Path
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
-from common import print_hardware
-from photos import lists_in
+from common import scratch, seconds
+from results import record
 
+from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
 
-# The model, and the images' side. The weights do not matter to the time.
-CASES = {"resnet20": 32, "resnet56": 32, "resnet110": 32, "timm:resnet50.a1_in1k": 224}
+SIDES = {"resnet20": 32, "resnet56": 32, "resnet110": 32, "timm:resnet50.a1_in1k": 224}
 
 
-def peak() -> str:
-    return f"{resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.2f} GB"
-
-
-def measure(model: str, data: Path) -> None:
-    """From the scores to the confirmed plan, for `--shrink all --runtime onnx --speedup 2`."""
-    lists = lists_in(data)
-    del lists["test"]
-    settings = lists | {"image_size": CASES[model], "train_epochs": 0, "out": tempfile.mkdtemp()}
+def measure(model: str) -> dict[str, Any]:
+    """Time the way from the scores to the confirmed plan."""
+    settings = {"image_size": SIDES[model], "train_epochs": 0, "out": scratch(), "device": "cpu"}
     settings |= {"shrink": "all", "runtime": "onnx", "latency_threads": 1, "speedup": 2}
-    run(model, stop_after="score", **settings)
-    print(f"{model}, until it is scored: {peak()}", flush=True)
-    began = time.monotonic()
-    run(model, stop_after="select", **settings)
-    print(f"{model}: {time.monotonic() - began:.0f} s, {peak()}", flush=True)
+    files = RunFiles(run(model, stop_after="score", **settings))
+    taken = seconds(lambda: run(model, stop_after="select", **settings))
+    return {
+        "Model": f"`{model}` at {SIDES[model]}",
+        "Units": len(files.run().units),
+        "Seconds": round(taken),
+        "Peak, GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+    }
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=list(CASES), metavar="CASE", help=", ".join(CASES))
-    parser.add_argument("--data", type=Path, required=True, help="the Grocery Store photos")
-    options = parser.parse_args()
-    if len(options.cases) == 1:
-        print_hardware("cpu")
-        measure(options.cases[0], options.data)
-    else:
-        for case in options.cases:
-            subprocess.run([sys.executable, __file__, case, "--data", options.data], check=True)
+    parser.add_argument("models", nargs="+", choices=SIDES)
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for row in pool.map(measure, parser.parse_args().models):
+            record("search", row)

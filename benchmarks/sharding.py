@@ -5,21 +5,18 @@ Start it under torchrun, once for each kind. The weights and images are random.
 
 import argparse
 import resource
-import tempfile
 import time
 from collections.abc import Iterable
 
-import common  # noqa: F401
 import torch
+from results import record
 from torch import Tensor
 from torch.utils.data import TensorDataset
+from workbench import Workbench
 
 from infoprune.forward.copying import copied
 from infoprune.forward.inputs import tensors_in
-from infoprune.stages.config.parsing import make_config
-from infoprune.stages.config.settings import IN_MEMORY
-from infoprune.stages.setup.assembly import assemble
-from infoprune.stages.training.distill import Teacher
+from infoprune.stages.config.fields import IN_MEMORY
 from infoprune.stages.training.optimizers import Schedule
 from infoprune.stages.workers.group import joined
 from infoprune.stages.workers.parallel import is_shard
@@ -32,18 +29,14 @@ def megabytes(tensors: Iterable[Tensor]) -> float:
 def main(options: argparse.Namespace) -> None:
     torch.manual_seed(0)
     data = TensorDataset(torch.randn(40, 3, 224, 224), torch.arange(40) % 2)
-    settings = {"model": "vit_b_16", "data": IN_MEMORY, "remove": 0, "quantize": "shift"}  # No search.
-    settings |= {"parallel": options.kind, "batch_size": options.batch_size, "out": tempfile.mkdtemp()}
+    settings = {"model": options.model, "data": IN_MEMORY, "remove": 0, "quantize": "shift"}  # No search.
+    settings |= {"parallel": options.kind, "batch_size": options.batch_size}
     with joined(options.device, 600) as workers:
-        _, _, method = assemble(make_config(settings), {"data": data}, workers)
-        trainer, student = method.recovery.trainer, copied(method.original)
-        teacher = Teacher(method.original, trainer.structure, method.example, trainer.task)
+        bench = Workbench(settings, workers, {"data": data})
+        trainer, student, teacher = bench.trainer, copied(bench.original), bench.teacher()
         with trainer.stepping(student, Schedule(1, "adamw", 1e-4), teacher, workers) as (stepper, layout):
-            held, stream, (optimizer,) = (
-                {},
-                trainer.stream(trainer.batches(1), workers, layout),
-                stepper.optimizers,
-            )
+            held, stream = {}, trainer.stream(trainer.batches(1), workers, layout)
+            (optimizer,) = stepper.optimizers
             optimizer.register_step_post_hook(
                 lambda *_: held.update(gradients=megabytes(each.grad for each in stepper.parameters))
             )
@@ -56,15 +49,18 @@ def main(options: argparse.Namespace) -> None:
             held["teacher"] = megabytes(teacher.model.parameters())
         on_gpu = workers.device.type == "cuda"
         peak = torch.cuda.max_memory_allocated() if on_gpu else 1024 * resource.getrusage(0).ru_maxrss
-        if workers.is_first:
-            parts = ", ".join(f"{name} {size:.0f}" for name, size in held.items())
-            print(f"{options.kind}: {sum(held.values()):.0f} MB ({parts})")
-            print(f"  at its peak, {peak / 1e6:.0f} MB in all; {seconds:.1f} s a step")
+        row = {"Kind": f"`{options.kind}`", "A worker's state, MB": round(sum(held.values()))}
+        row |= {"Its peak, GB": peak / 1e9, "Seconds a step": f"{seconds:.1f}"}
+        if workers.is_first and on_gpu:
+            print(row)  # The table names only the CPU.
+        elif workers.is_first:
+            record("sharding", row)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["ddp", "fsdp"])
+    parser.add_argument("--model", default="vit_b_16")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--device", default="cpu")
     main(parser.parse_args())
