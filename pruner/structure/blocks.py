@@ -2,14 +2,14 @@
 
 import random
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..errors import raise_if_out_of_memory
+from ..errors import InputError, raise_if_out_of_memory
 from ..forward.inputs import Inputs, cloned, map_tensors, rows, tensors_in, varied_pair
 from ..forward.outputs import agree, output_for
 from .program import Program
@@ -106,9 +106,8 @@ def _check(block: nn.Module, program: Program, given: Arguments) -> None:
         with _seeded():
             return [*tensors_in(run(*cloned(given))), torch.rand(4)]
 
-    own, replayed = (
-        outcome(lambda args, kwargs: block.forward(*args, **kwargs)),
-        outcome(partial(program, block)),
-    )
+    own, replayed = outcome(lambda args, kwargs: block.forward(*args, **kwargs)), []
+    with suppress(InputError):  # From a guard.
+        replayed = outcome(partial(program, block))
     if len(own) != len(replayed) or not all(map(agree, replayed, own)):
         raise UnrecordableError("in training mode, its steps depend on the batch size")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..errors import InputError
 from .arguments import Assumed, check_arguments
 
 MODULE, ARGS, KWARGS = range(3)  # The slots that are filled before the first step.
@@ -42,6 +43,22 @@ class Child:
         return module(*args, **kwargs)
 
 
+@dataclass(frozen=True)
+class Guard:
+    """Checks that a comparison of sizes comes out as it did when the steps were recorded."""
+
+    block: str
+    compare: Callable[[Any, Any], Any]
+    outcome: bool = True
+
+    def __call__(self, left: Any, right: Any) -> None:
+        if bool(self.compare(left, right)) != self.outcome:
+            raise InputError(
+                f"The code of a {self.block} depends on the size of its input, and it was pruned at another "
+                "size. Prune with an example of this size."
+            )
+
+
 @dataclass
 class Step:
     slot: int
@@ -65,6 +82,7 @@ class Program:
     output: Any
     assumed: Assumed | None = None
     reads_length: bool = False  # The code called `len` on a tensor.
+    same_shape: Step | None = None  # Allows only the recorded shape of a sample, where no other guard can.
 
     def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.assumed:
@@ -77,7 +95,7 @@ class Program:
     def without_unused_steps(self) -> "Program":
         needed, steps = slots_in(self.output), []
         for step in reversed(self.steps):
-            if step.slot in needed:
+            if step.slot in needed or isinstance(step.function, Guard):
                 needed |= step.needs
                 steps.append(step)
         return replace(self, steps=steps[::-1])

@@ -1,14 +1,13 @@
 """Recording one module's forward pass as a `Program`, with its children as single steps.
 
 The module runs on real tensors, so its Python control flow just works. Sizes read from tensors are
-integers that remember where they came from, which keeps the batch size free.
+integers that remember where they came from, which keeps the batch size and most other sizes free.
 """
 
 import operator
 import random
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -20,7 +19,8 @@ from ..errors import raise_if_out_of_memory
 from ..forward.inputs import cloned, tensors_in
 from .arguments import absent, assumed_of, optional_argument
 from .graph import function_name, merge_operands
-from .program import ARGS, KWARGS, MODULE, Child, Method, Program, Ref, Step, map_nested
+from .program import ARGS, KWARGS, MODULE, Child, Guard, Method, Program, Ref, Step, map_nested
+from .sizes import Size, plain
 
 _READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "equal"}
 _READS_VALUES |= {"allclose", "is_nonzero", "__array__", "__contains__"}
@@ -41,23 +41,35 @@ def record_program(module: nn.Module, inputs: tuple[Any, Any], inline: Collectio
 
     An argument that is None stays free if the module only hands it on to children, as with a mask.
     """
-    plain = program = _record(module, inputs, inline, [])
+    first = _Recorder(module)
+    program = _record(first, inputs, inline, [])
+    steps = repr((program.steps, program.output))
+
+    def changes(free: list[str], disguised: Collection[int] = ()) -> bool:
+        with ExitStack() as stack:
+            for child in module.modules():  # Whatever the trial leaves in attributes goes again.
+                stack.callback(vars(child).update, dict(vars(child)))
+            try:
+                trial = _record(_Recorder(module, disguised), inputs, inline, free)
+            except Exception as error:
+                raise_if_out_of_memory(error)
+                return True
+        stand_ins = [step.slot for step in trial.steps if step.function is optional_argument]
+        trial.substitute(stand_ins, None)
+        return repr((trial.steps, trial.output)) != steps
+
     free: list[str] = []
     for name in absent(module, *inputs):
-        try:
-            trial = _record(module, inputs, inline, [*free, name])
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            continue
-        blank = Program([replace(step) for step in trial.steps], trial.output)
-        blank.substitute([step.slot for step in trial.steps if step.function is optional_argument], None)
-        if repr((blank.steps, blank.output)) == repr((plain.steps, plain.output)):
-            program, free = trial, [*free, name]
-    return program
+        free += [] if changes([*free, name]) else [name]
+    is_read_unseen = first.sizes and changes([], first.sizes)
+    fixed = [size for size in first.sizes if is_read_unseen and changes([], [size])]
+    return _record(_Recorder(module, fixed=fixed), inputs, inline, free) if free or fixed else program
 
 
-def _record(module: nn.Module, inputs: tuple[Any, Any], inline: Collection[str], free: list[str]) -> Program:
-    recorder = _Recorder(module)
+def _record(
+    recorder: "_Recorder", inputs: tuple[Any, Any], inline: Collection[str], free: list[str]
+) -> Program:
+    module = recorder.module
     args, kwargs = cloned(inputs)
     args, kwargs = list(recorder.bind(args, Ref(ARGS))), recorder.bind(kwargs, Ref(KWARGS))
     for name, position in absent(module, *inputs).items():
@@ -78,45 +90,23 @@ def _record(module: nn.Module, inputs: tuple[Any, Any], inline: Collection[str],
             output = module.forward(*args, **kwargs)
         if random.getstate() != python_state:
             raise RandomPathError("it picks its path at random")
-    return Program(
-        recorder.steps,
-        recorder.template(output),
-        assumed_of(module, *inputs, free=free),
-        bool(recorder.lengths),
-    )
+    output, assumed = recorder.template(output), assumed_of(module, *inputs, free=free)
+    return Program(list(recorder.steps), output, assumed, bool(recorder.lengths), recorder.same_shape())
 
 
-class _Size(int):
-    """An integer that records the arithmetic done with it."""
-
-    recorder: "_Recorder"
-    ref: Ref
-
-
-def _arithmetic(operation: Callable[..., int], reflected: bool) -> Callable[[_Size, Any], Any]:
-    def method(self: _Size, other: Any) -> Any:
-        if not isinstance(other, int):
-            return NotImplemented
-        left, right = (other, self) if reflected else (self, other)
-        return self.recorder.emit(operation, (left, right), {}, operation(int(left), int(right)))
-
-    return method
-
-
-for _name in ("add", "sub", "mul", "floordiv", "mod"):
-    setattr(_Size, f"__{_name}__", _arithmetic(getattr(operator, _name), reflected=False))
-    setattr(_Size, f"__r{_name}__", _arithmetic(getattr(operator, _name), reflected=True))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, torch.Size):
-        return torch.Size([int(size) for size in value])
-    return int(value) if isinstance(value, _Size) else value
+def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    return tensor.shape[1:] == shape
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(
+        self, module: nn.Module, disguised: Collection[int] = (), fixed: Collection[int] = ()
+    ) -> None:
+        """Sizes with a value in `disguised` show another one to unseen readers. Those in `fixed` stay."""
         super().__init__()
+        self.module, self.disguised, self.fixed = module, disguised, fixed
+        self.sizes: set[int] = set()
+        self.from_size: set[int] = set()
         self.steps: list[Step] = []
         self.refs: dict[int, tuple[Tensor, Ref]] = {}  # Holding the tensor keeps its id its own.
         self.state = {
@@ -143,6 +133,17 @@ class _Recorder(TorchFunctionMode):
         )
         return tensor
 
+    def guard(self, compare: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
+        outcome = compare(plain(left), plain(right))
+        self._append(Guard(type(self.module).__name__, compare, outcome), self.template((left, right)))
+        return outcome
+
+    def same_shape(self) -> Step | None:
+        for tensor, ref in list(self.refs.values())[:1]:
+            with torch._C.DisableTorchFunction():
+                return Step(-1, Guard(type(self.module).__name__, _has_shape), (ref, tuple(tensor.shape[1:])))
+        return None
+
     def enter(self, path: str, inline: bool, _module: nn.Module, args: Any, kwargs: Any) -> Any:
         if inline and not self.depth:
             self.inlined.append((path, self.merges))
@@ -151,7 +152,7 @@ class _Recorder(TorchFunctionMode):
         if self.depth > 1:
             return None
         self.child_call = (Child(path), (Ref(MODULE), *args), kwargs)
-        return map_nested(lambda leaf: None if id(leaf) in self.stand_ins else _plain(leaf), (args, kwargs))
+        return map_nested(lambda leaf: None if id(leaf) in self.stand_ins else plain(leaf), (args, kwargs))
 
     def leave(self, _module: nn.Module, _args: Any, output: Any) -> Any:
         if not self.depth:
@@ -169,7 +170,12 @@ class _Recorder(TorchFunctionMode):
         if merge_operands(name, args):
             merge = (self.inlined[-1][0], self.merges - self.inlined[-1][1])
             self.merges += 1
-        result = func(*args, **kwargs)
+        # A size that reaches a child other than as its argument is no longer followed.
+        given, options = map_nested(
+            lambda leaf: leaf.fixed() if self.depth and isinstance(leaf, Size) else plain(leaf),
+            (args, kwargs),
+        )
+        result = func(*given, **options)
         if self.depth:
             return result
         if name in _READS_VALUES:
@@ -178,6 +184,8 @@ class _Recorder(TorchFunctionMode):
                 raise RandomPathError("it picks its path at random")
             if slots & self.from_input:
                 raise UnrecordableError("it branches on the data")
+            if slots & self.from_size and (step := self.same_shape()):
+                self._append(step.function, step.args)
             return result
         if name == "__setitem__":
             self.emit(Method(name), args, kwargs, args[0])
@@ -193,6 +201,7 @@ class _Recorder(TorchFunctionMode):
         bound = self.emit(func, args, kwargs, result, merge)
         if name == "__len__":  # `len` hands on a plain integer, which is then known by its value alone.
             self.lengths[result] = bound.ref
+            return result if result == TELLING_BATCH else bound.fixed()
         return bound
 
     def emit(self, function: Any, args: Any, kwargs: Any, result: Any, merge: Any = None) -> Any:
@@ -207,7 +216,7 @@ class _Recorder(TorchFunctionMode):
     def _append(self, function: Any, args: Any, kwargs: Any = None, merge: Any = None) -> Ref:
         step = Step(KWARGS + 1 + len(self.steps), function, args, kwargs or {}, merge)
         self.steps.append(step)
-        for origin in (self.from_input, self.from_chance):
+        for origin in (self.from_input, self.from_chance, self.from_size):
             if step.needs & origin:
                 origin.add(step.slot)
         return Ref(step.slot)
@@ -216,9 +225,14 @@ class _Recorder(TorchFunctionMode):
         if isinstance(value, Tensor):
             self.refs[id(value)] = (value, ref)
         elif isinstance(value, int) and not isinstance(value, bool):
-            value = _Size(value)
-            value.recorder, value.ref = self, ref
+            true = plain(value)
+            value = Size(2 * true + 1 if true in self.disguised else true)
+            value.recorder, value.ref, value.value = self, ref, true
             self.from_input.discard(ref.slot)
+            self.from_size.add(ref.slot)
+            self.sizes.add(true)
+            if true in self.fixed:
+                value.fixed()
         elif isinstance(value, (tuple, list, Mapping)):
             keys = list(value) if isinstance(value, Mapping) else range(len(value))
             parts = [self.bind(value[key], self._append(operator.getitem, (ref, key))) for key in keys]
@@ -232,8 +246,8 @@ class _Recorder(TorchFunctionMode):
         return map_nested(self._reference, value)
 
     def _reference(self, leaf: Any) -> Any:
-        if isinstance(leaf, _Size):
-            return leaf.ref if leaf.recorder is self else int(leaf)
+        if isinstance(leaf, Size):
+            return leaf.ref if leaf.recorder is self else leaf.value
         if type(leaf) is int and leaf == TELLING_BATCH and leaf in self.lengths:
             return self.lengths[leaf]
         if isinstance(leaf, torch.Size):

@@ -1,5 +1,6 @@
 """Cutting branches out of a model."""
 
+import operator
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from .graph import Op, function_name
 from .leftovers import drop_leftovers
 from .naming import remember
 from .placeholders import NoChannels, replace_module, zeros_beside
-from .program import Child, Method, Program, PrunedForward, Ref, Step, slots_in
+from .program import Child, Guard, Method, Program, PrunedForward, Ref, Step, slots_in
 from .recording import RandomPathError, UnrecordableError
 
 
@@ -100,6 +101,12 @@ def _bypass(block: nn.Module, program: Program, branch: Branch, site: str, train
         _make_empty(program, features, min(set(operands) - {features}, key=lambda ref: ref.slot))
         return
     shortcut, last = operands[1 - branch.site.operand], branch.merge
+    if not branch.is_dense and branch.features.shape == branch.merge.shape:
+        for reader in program.steps:  # The shortcut has the same sizes, and costs nothing.
+            if reader.args[:1] == (features,) and (
+                reader.function == Method("size") or reader.args[1:] == ("shape",)
+            ):
+                reader.args = (shortcut, *reader.args[1:])
     for spill in branch.spills:
         joining = next(each for each in program.steps if each.merge == (site, spill.merge.merge))
         parts, slot = list(joining.args[0]), max(each.slot for each in program.steps) + 1
@@ -155,5 +162,14 @@ def _without_parameters(block: nn.Module, program: Program, dead: set[str]) -> P
         parameters = _parameters_of(block, step)
         if step.needs & lost or (parameters and parameters <= dead):
             lost.add(step.slot)
+    # Those layers' sizes can no longer be read. An equality is taken for a check that they fit.
+    blind = [
+        each.function for each in program.steps if each.slot in lost and isinstance(each.function, Guard)
+    ]
+    program.steps = [
+        each for each in program.steps if not (each.slot in lost and isinstance(each.function, Guard))
+    ]
+    if program.same_shape and any(each.compare not in (operator.eq, operator.ne) for each in blind):
+        program.steps.append(program.same_shape)
     program.substitute(lost & slots_in(program.output), None)
     return program.without_unused_steps()
