@@ -17,6 +17,7 @@ def is_own_code(source: str) -> bool:
 
 
 def build(source: str, request: Request) -> Built:
+    """Build the model that `source` names, as `--model` takes it, for the classes in `request`."""
     hub, _, name = source.partition(":")
     if source in BUILT_IN:
         return Built(BUILT_IN[source](request.classes or 10, request.channels))

@@ -6,6 +6,7 @@ import re
 import torch
 from torch import nn
 
+from ..errors import InputError, some
 from .matching import Match, matches
 from .weights import State
 
@@ -19,14 +20,31 @@ def other_class_count(state: State, model: nn.Module) -> int | None:
     return counts.pop()[0] if len(counts) == 1 and only_rows and not match.missing else None
 
 
-def fit_head_to(model: nn.Module, state: State) -> nn.Module | None:
-    """Follow the checkpoint in its first convolution's inputs and its head. Returns a new head, if any."""
+def fit_head_to(model: nn.Module, state: State, relu_head: bool = False) -> None:
+    """Follow the checkpoint in its first convolution's inputs, and in a head of one linear layer.
+
+    Weights do not tell what stood between or around several layers, unless `relu_head` says so.
+    """
     match = matches(state, model)[0]
-    if (path := _replaced_head(model, match)) and (
-        head := _head_from(match, path, model.get_submodule(path))
-    ):
-        model.set_submodule(path, head)
-        return head
+    if path := _replaced_head(model, match):
+        weights = {
+            key.removeprefix(f"{path}."): each
+            for key, each in (match.found | match.beside).items()
+            if key.startswith(f"{path}.")
+        }
+        old = model.get_submodule(path)
+        width = next(each.in_features for each in old.modules() if type(each) is nn.Linear)
+        if "weight" in weights and weights["weight"].ndim == 2:
+            model.set_submodule(path, nn.Linear(width, len(weights["weight"]), "bias" in weights))
+        elif relu_head:
+            model.set_submodule(path, _relu_head(weights, width))
+        else:
+            raise InputError(
+                f"The weights are for a model with another {path} ({some(weights)}). They do not tell which "
+                "layers without weights it had, such as activations. Give your own function that builds "
+                "the model with that head: file.py:factory."
+            )
+        return
     first = next((each for each in model.modules() if isinstance(each, nn.Conv2d)), None)
     linears = {path: each for path, each in model.named_modules() if type(each) is nn.Linear}
     # Only a head and its auxiliary twins. An inner layer with other outputs was narrowed, or is wrong.
@@ -43,7 +61,6 @@ def fit_head_to(model: nn.Module, state: State) -> nn.Module | None:
             model.set_submodule(path, nn.Linear(layer.in_features, len(weight), layer.bias is not None))
         elif first and layer is first and weight[:, :1].shape == first.weight[:, :1].shape:
             first.in_channels, first.weight = weight.shape[1], nn.Parameter(torch.zeros(weight.shape))
-    return None
 
 
 def _replaced_head(model: nn.Module, match: Match) -> str | None:
@@ -62,39 +79,23 @@ def _replaced_head(model: nn.Module, match: Match) -> str | None:
     )
 
 
-def _head_from(match: Match, path: str, old: nn.Module) -> nn.Module | None:
-    """A linear layer, or a sequence of them. A checkpoint cannot tell what stood between, so that is ReLU."""
-    state = {
-        key[len(path) + 1 :]: each
-        for key, each in (match.found | match.beside).items()
-        if key.startswith(f"{path}.")
-    }
-    width = next(each.in_features for each in old.modules() if type(each) is nn.Linear)
-    if "weight" in state and state["weight"].ndim == 2:
-        return nn.Linear(width, len(state["weight"]), "bias" in state)
-    if not all(re.fullmatch(r"\d{1,2}\.\w+", key) for key in state):
-        return _named_head(state, width)
+def _relu_head(state: State, width: int) -> nn.Module:
+    """Numbered layers stand in their places. Named ones stand in the order in which their sizes chain."""
     head, wants_activation = nn.Sequential(), False
+    if not all(re.fullmatch(r"\d{1,2}\.\w+", key) for key in state):
+        layers = {key[:-7]: each for key, each in sorted(state.items()) if re.fullmatch(r"\w+\.weight", key)}
+        while name := next((name for name, each in layers.items() if each.shape[1:] == (width,)), None):
+            if len(head):
+                head.add_module(f"before_{name}", nn.ReLU())
+            head.add_module(name, nn.Linear(width, width := len(layers.pop(name)), f"{name}.bias" in state))
+        return head
     for index in range(max(int(key.partition(".")[0]) for key in state) + 1):
         if f"{index}.running_mean" in state:
             head.append(nn.BatchNorm1d(width))
         elif (weight := state.get(f"{index}.weight")) is None:
             head.append(nn.ReLU() if wants_activation else nn.Identity())
             wants_activation = False
-        elif weight.ndim == 2:
+        else:
             head.append(nn.Linear(width, width := len(weight), f"{index}.bias" in state))
             wants_activation = True
-        else:
-            return None
     return head
-
-
-def _named_head(state: State, width: int) -> nn.Module | None:
-    """Linear layers under names of their own, in the order in which their sizes chain."""
-    layers = {key[:-7]: each for key, each in sorted(state.items()) if re.fullmatch(r"\w+\.weight", key)}
-    head = nn.Sequential()
-    while name := next((name for name, each in layers.items() if each.shape[1:] == (width,)), None):
-        if len(head):
-            head.add_module(f"before_{name}", nn.ReLU())
-        head.add_module(name, nn.Linear(width, width := len(layers.pop(name)), f"{name}.bias" in state))
-    return None if layers or not len(head) else head

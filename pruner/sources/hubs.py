@@ -4,7 +4,7 @@ from typing import Any
 
 from ..errors import InputError, import_extra, suggestion
 from ..runs.records import Resize
-from .request import Built, Request, fetching
+from .request import Built, Request, check_takes_labels, fetching
 
 _SET_BY_WEIGHTS = ("image_size", "transform_input", "aux_logits")  # Arguments of torchvision's builders.
 
@@ -41,7 +41,7 @@ def from_torchvision(name: str, request: Request, tag: str = "DEFAULT") -> Built
     side, edge = recipe.crop_size[0], recipe.resize_size[0]
     preprocessing = {"size": (side, side), "mean": recipe.mean, "std": recipe.std, "crop": side / edge}
     preprocessing |= {"interpolation": recipe.interpolation.value, "resize": Resize((edge, edge), "shortest")}
-    return Built(model, request.pretrained, new_head, preprocessing, options or None)
+    return Built(model, request.pretrained, new_head, preprocessing, config=options or None)
 
 
 def from_timm(name: str, request: Request) -> Built:
@@ -49,16 +49,34 @@ def from_timm(name: str, request: Request) -> Built:
     architecture = name.partition(".")[0]
     if ":" not in name and not timm.is_model(architecture):
         raise InputError(f"timm has no model {architecture!r}.{suggestion(architecture, timm.list_models())}")
+    if request.config:
+        return Built(timm.create_model(num_classes=request.classes, **request.config), config=request.config)
     with fetching(f"timm:{name}"):
         # Some of timm's architectures have no published weights.
         pretrained = request.pretrained and (":" in name or timm.get_pretrained_cfg(name).has_weights)
         model = timm.create_model(name, pretrained=pretrained, num_classes=request.classes)
+        if pretrained and request.classes and model.pretrained_cfg.get("num_classes") == 1:
+            check_takes_labels(f"timm:{name}", None if request.classes == 2 else "scores")
+            model = timm.create_model(name, pretrained=True)
+        config = _timm_config(timm, name, model)
     preprocessing = timm_preprocessing(timm.data.resolve_model_data_config(model))
     new_head = pretrained and model.num_classes != model.pretrained_cfg.get("num_classes")
     names = model.pretrained_cfg.get("label_names") if pretrained and not new_head else None
-    return Built(
-        model, pretrained, new_head, preprocessing, classes=names if isinstance(names, list) else None
+    classes = names if isinstance(names, list) else None
+    return Built(model, pretrained, new_head, preprocessing, config=config, classes=classes)
+
+
+def _timm_config(timm: Any, name: str, model: Any) -> dict[str, Any] | None:
+    """What a repository or a folder adds to the architecture. timm itself knows its other models."""
+    place, rest = timm.models.parse_model_name(name)
+    if not place:
+        return None
+    hub = timm.models._hub
+    _, architecture, arguments = (
+        hub.load_model_config_from_hf(rest) if place == "hf-hub" else hub.load_model_config_from_path(rest)
     )
+    arguments.pop("num_classes", None)
+    return {"model_name": architecture, "pretrained_cfg": model.pretrained_cfg, **arguments}
 
 
 def timm_preprocessing(recipe: dict[str, Any]) -> dict[str, Any]:

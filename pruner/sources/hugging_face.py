@@ -1,56 +1,42 @@
-"""Models of `transformers`: classifiers and encoders of images or texts, and taggers."""
+"""Models of `transformers`: classifiers, scorers and encoders of images or texts, and taggers."""
 
-import json
-import warnings
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
-from ..errors import InputError, import_extra
-from ..runs.records import Output
-from .embedding import POOLINGS, Embedder
+from ..errors import InputError, import_extra, some
+from .form import Form
+from .hub_folder import HubFolder
 from .hubs import timm_preprocessing
 from .processors import preprocessing_of
-from .request import Built, Request, fetching
+from .request import Built, Request, check_takes_labels, fetching
+from .sentence_files import ENCODER_FILE, with_sentence_files
 
-_FORM_KEY = "_infoprune"  # In the stored config. Without it, the model is an image classifier.
-_POOLING_FLAGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max"}  # In older configs.
-_NO_LIMIT = 100_000  # A tokenizer that knows of none says 1e30.
-
-
-@dataclass(frozen=True)
-class Form:
-    """What is built on a config."""
-
-    factory: str = "AutoModelForImageClassification"
-    pooling: str | None = None  # For an `Embedder`.
-    normalise: bool = False
-
-    @classmethod
-    def stored_in(cls, config: dict[str, Any]) -> "Form":
-        return cls(**config.get(_FORM_KEY, {}))
-
-    @property
-    def output(self) -> Output:
-        return "embedding" if self.pooling else "tokens" if "Token" in self.factory else "classes"
-
-    def around(self, model: nn.Module) -> nn.Module:
-        return Embedder(model, self.pooling, self.normalise) if self.pooling else model
+_BASE_HEADS = ("", "MaskedLM", "PreTraining", "MaskedImageModeling")
+_NO_CURE_BUT_CODE = "infoprune runs no code from a hub. Give the model as file.py:factory."
 
 
 def reads_text(name: str) -> bool:
-    """Refuses a model that is neither an image classifier nor a text encoder."""
+    """Tell a text encoder from an image model, and refuse any other."""
     transformers = import_extra("transformers", "hf")
-    with fetching(f"hf:{name}"), quiet(transformers):
-        config = transformers.PretrainedConfig.get_config_dict(name)[0]
+    return _reads_text(transformers, HubFolder.pinned(name))
+
+
+def _reads_text(transformers: Any, folder: HubFolder) -> bool:
+    with fetching(str(folder)), quiet(transformers):
+        config = transformers.PretrainedConfig.get_config_dict(folder.name, revision=folder.revision)[0]
     kind, known = config.get("model_type"), transformers.models.auto.modeling_auto
     if "pruning" in config:
         raise InputError(
-            f"hf:{name} is an export with its own code. Give its run's folder as --model instead."
+            f"{folder} is an export with its own code. Give its run's folder as --model instead."
         )
+    _check_is_stock(folder, "config.json")
+    if own := [name for name in config.get("architectures") or () if name not in dir(transformers)]:
+        raise InputError(f"{folder} is a {own[0]}, whose code transformers lacks. {_NO_CURE_BUT_CODE}")
     if kind in known.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return False
     is_encoder = kind in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder")
@@ -59,106 +45,95 @@ def reads_text(name: str) -> bool:
         or kind in known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
         or (kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder)
     ):
-        raise InputError(f"hf:{name} is a generative model ({kind}), and those are not supported.")
+        raise InputError(f"{folder} is a generative model ({kind}), and those are not supported.")
     if not is_encoder or kind not in known.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         raise InputError(
-            f"hf:{name} is of the kind {kind or 'that has no transformers config'}, which is neither an "
+            f"{folder} is of the kind {kind or 'that has no transformers config'}, which is neither an "
             "image classifier nor a text encoder. Only those are supported."
         )
     return True
 
 
+def _check_is_stock(folder: HubFolder, file: str) -> None:
+    if (folder.read(file, must_know=False) or {}).get("auto_map"):
+        raise InputError(f"{folder} has its own code (auto_map in {file}). {_NO_CURE_BUT_CODE}")
+
+
 def from_hugging_face(name: str, request: Request) -> Built:
     transformers = import_extra("transformers", "hf")
     if request.config is not None:
-        form, fields = Form.stored_in(request.config), dict(request.config)
-        fields.pop(_FORM_KEY, None)
+        form = Form.stored_in(request.config)
+        fields = {key: value for key, value in request.config.items() if key not in form.stored()}
         config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
         model = getattr(transformers, form.factory).from_config(config, trust_remote_code=False)
-        return Built(form.around(model), config=request.config, output=form.output)
-    is_text = reads_text(name)
-    with fetching(f"hf:{name}"), quiet(transformers):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if getattr(config, "use_cache", False):
-        config.use_cache = False
-    form = _form(transformers, name, config, is_text, request.classes is not None)
-    with fetching(f"hf:{name}"), quiet(transformers):
-        built = _built(transformers, name, config, form, request)
-        if not is_text:
-            return replace(built, preprocessing=_image_preprocessing(transformers, name, config))
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        own = _json_file(transformers, name, "sentence_bert_config.json") if form.pooling else None
-    if len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise InputError(f"hf:{name} has no tokenizer. Save it there with tokenizer.save_pretrained.")
-    if own and own.get("do_lower_case"):
-        raise InputError(f"hf:{name} lowers the case of texts outside its tokenizer, which is not supported.")
-    # RoBERTa's positions start at 2, which only its tokenizer's limit allows for.
-    positions = getattr(config, "max_position_embeddings", 512) - 2 * (tokenizer.model_max_length > _NO_LIMIT)
-    tokenizer.model_max_length = min(
-        positions, (own or {}).get("max_seq_length") or tokenizer.model_max_length
-    )
+        return Built(form.around(model), config=request.config, output=form.gives)
+    # A run that has begun keeps its form, and with that its revision.
+    begun = Form.stored_in(request.begun) if request.begun else None
+    folder = HubFolder(name, begun.revision) if begun and begun.revision else HubFolder.pinned(name)
+    is_text = _reads_text(transformers, folder)
+    _check_is_stock(folder, "tokenizer_config.json" if is_text else "preprocessor_config.json")
+    with fetching(str(folder)), quiet(transformers):
+        config = folder.open(transformers.AutoConfig)
+        if getattr(config, "use_cache", False):
+            config.use_cache = False
+        tokenizer = folder.open(transformers.AutoTokenizer) if is_text else None
+        if tokenizer is not None and len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"{folder} has no tokenizer. Save it there with tokenizer.save_pretrained.")
+        form = begun or _form(folder, config, tokenizer, request.classes)
+        built = _built(transformers, folder, config, form, request)
+        if tokenizer is None:
+            return _with_preprocessing(built, transformers, folder, config)
+    stated = form.files.get(ENCODER_FILE, {}).get("max_seq_length") or tokenizer.model_max_length
+    tokenizer.model_max_length = min(stated, _positions(built.model, config))
     return replace(built, tokenizer=tokenizer)
 
 
-def _form(transformers: Any, name: str, config: Any, is_text: bool, has_labels: bool) -> Form:
+def _head_of(config: Any) -> str:
+    """What the saved architecture is for, such as `MaskedLM`; nothing for a bare encoder."""
+    found = re.fullmatch(r".+For([A-Z]\w*)", (config.architectures or [""])[0])
+    return found[1] if found else ""
+
+
+def _keeps_head(config: Any, classes: int | None) -> bool:
+    return classes in (None, config.num_labels) or (config.num_labels, classes) == (1, 2)
+
+
+def _form(folder: HubFolder, config: Any, tokenizer: Any, classes: int | None) -> Form:
     """Labels ask for a classifier. Without them, the model stays what it was saved as."""
-    head = (config.architectures or [""])[0].partition("For")[2]
-    if not is_text:
-        return Form() if has_labels or "Classification" in head else Form("AutoModel", "own")
-    if not has_labels and config.problem_type in ("multi_label_classification", "regression"):
-        raise InputError(
-            f"hf:{name} is for {config.problem_type}; only one class for each text is supported."
-        )
-    if has_labels or head == "SequenceClassification":
-        return Form("AutoModelForSequenceClassification")
+    head, is_text = _head_of(config), tokenizer is not None
+    classifier = Form(f"AutoModelFor{'Sequence' if is_text else 'Image'}Classification")
     if head == "TokenClassification":
-        return Form("AutoModelForTokenClassification")
-    if head not in ("", "MaskedLM", "PreTraining"):
-        raise InputError(f"hf:{name} has a head for {head}; classifiers, taggers and encoders are supported.")
-    return _sentence_form(transformers, name)
+        form = Form("AutoModelForTokenClassification")
+    elif "Classification" not in head:
+        form = Form("AutoModel", pooling="mean" if is_text else "own")
+    elif config.num_labels == 1 or config.problem_type == "regression":
+        form = replace(classifier, output="scores")
+    else:
+        form = replace(classifier, output="labels" if "multi_label" in str(config.problem_type) else None)
+    if not classes and form.pooling and head not in _BASE_HEADS:
+        raise InputError(f"{folder} has a head for {head}; classifiers, taggers and encoders are supported.")
+    if classes and not ((config.num_labels, classes) == (1, 2) and config.problem_type != "regression"):
+        check_takes_labels(str(folder), form.gives)
+    if classes and (form.pooling or not _keeps_head(config, classes)):
+        form = classifier
+    elif is_text:
+        form = with_sentence_files(classifier if classes else form, folder, config, tokenizer)
+    if classes:  # The task reads the logits.
+        form = Form(classifier.factory, prompt=form.prompt, files={} if form.pooling else form.files)
+    return replace(form, revision=folder.revision)
 
 
-def _sentence_form(transformers: Any, name: str) -> Form:
-    """As sentence-transformers would open it: by its list of modules, or else with the mean of the tokens."""
-    form = Form("AutoModel", "mean")
-    for module in _json_file(transformers, name, "modules.json") or ():
-        kind = module["type"].rpartition(".")[2]
-        if kind == "Pooling":
-            given = _json_file(transformers, name, f"{module['path']}/config.json") or {}
-            flags = [key[13:] for key in given if key.startswith("pooling_mode_") and given[key]]
-            mode = given.get("pooling_mode") or "+".join(_POOLING_FLAGS.get(each, each) for each in flags)
-            if mode not in POOLINGS:
-                raise InputError(f"hf:{name} pools by {mode!r}. Supported are {', '.join(POOLINGS)}.")
-            form = replace(form, pooling=mode)
-        elif kind == "Normalize":
-            form = replace(form, normalise=True)
-        elif kind != "Transformer":
-            raise InputError(f"hf:{name} has a {kind} module. Only pooling and normalisation may follow.")
-    return form
-
-
-def _json_file(transformers: Any, name: str, file: str) -> Any:
-    with fetching(f"{file} of hf:{name}"):
-        if path := transformers.utils.cached_file(name, file, _raise_exceptions_for_missing_entries=False):
-            with open(path, "rb") as opened:  # noqa: PTH123
-                return json.load(opened)
-    return None
-
-
-def _built(transformers: Any, name: str, config: Any, form: Form, request: Request) -> Built:
-    factory = getattr(transformers, form.factory)
-    own_head = request.classes in (None, config.num_labels) or (config.num_labels, request.classes) == (1, 2)
+def _built(transformers: Any, folder: HubFolder, config: Any, form: Form, request: Request) -> Built:
+    factory, own_head = getattr(transformers, form.factory), _keeps_head(config, request.classes)
+    if not own_head or (request.classes and "Classification" not in _head_of(config)):
+        config.problem_type = None
     if not own_head:
         config.num_labels = request.classes
     if request.pretrained:
-        model, loaded = factory.from_pretrained(
-            name, config=config, ignore_mismatched_sizes=not own_head, output_loading_info=True
+        model, loaded = folder.open(
+            factory, config=config, ignore_mismatched_sizes=True, output_loading_info=True
         )
-        # An encoder may lack BERT's pooler, which an embedding does not use.
-        missing = [
-            key for key in loaded["missing_keys"] if form.pooling in (None, "own") or "pooler" not in key
-        ]
-        own_head = own_head and not missing
+        own_head = not _lacks_head(folder, model, form, loaded, own_head) and own_head
     else:
         model = factory.from_config(config, trust_remote_code=False)
 
@@ -177,26 +152,54 @@ def _built(transformers: Any, name: str, config: Any, form: Form, request: Reque
         form.around(model),
         request.pretrained,
         new_head=request.pretrained and not own_head,
-        config=stored | {_FORM_KEY: asdict(form)},
+        config=stored | form.stored(),
         classes=names if named else None,
         rename=rename,
-        output=form.output,
+        output=form.gives,
     )
 
 
-def _image_preprocessing(transformers: Any, name: str, config: Any) -> dict[str, Any]:
-    side = getattr(config, "image_size", None)
-    known = {"size": (side, side)} if isinstance(side, int) else {}
-    try:
-        processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
-    except OSError:
-        warnings.warn(
-            f"hf:{name} has no image processor. Check --mean and --std against its training.", stacklevel=1
+def _lacks_head(folder: HubFolder, model: Any, form: Form, loaded: dict[str, Any], fits: bool) -> bool:
+    """Whether the file has no weights for the head. Any other gap is refused, since it would be random."""
+    misshapen = {each if isinstance(each, str) else each[0] for each in loaded["mismatched_keys"]}
+    gaps, base = {*loaded["missing_keys"], *misshapen}, f"{model.base_model_prefix}."
+    keys = dict(model.named_parameters())
+    head = {key for key in keys if not form.pooling and not key.startswith(base)}
+    if "Timm" in type(model).__name__ and not form.pooling:  # Its head is inside its base.
+        head = {key for key in keys if f".{model.config.pretrained_cfg['classifier']}." in key}
+    # BERT's pooler serves only a classifier's head.
+    pooler = {key for key in keys if "pooler" in key and form.pooling != "own"}
+    if "Classification" not in _head_of(model.config) or form.pooling or head <= gaps - misshapen:
+        allowed = head | pooler
+    else:
+        allowed = set() if fits else head & misshapen
+    if lost := sorted(gaps - allowed):
+        raise InputError(
+            f"{folder} has no weights of the right shape for {some(lost)}, which would be random. Save the "
+            "whole model again, with its own config."
         )
-        return known
-    if recipe := getattr(processor, "data_config", None):  # A timm model that transformers wraps.
-        return timm_preprocessing(recipe)
-    return known | preprocessing_of(processor)
+    return bool(gaps) and not form.pooling
+
+
+def _positions(model: nn.Module, config: Any) -> int:
+    """The longest text that the model takes. RoBERTa and its kin count on from their padding's number."""
+    tables = (each for path, each in model.named_modules() if path.endswith("position_embeddings"))
+    padding = getattr(next(tables, None), "padding_idx", None)
+    return getattr(config, "max_position_embeddings", 512) - (0 if padding is None else padding + 1)
+
+
+def _with_preprocessing(built: Built, transformers: Any, folder: HubFolder, config: Any) -> Built:
+    side, processor = getattr(config, "image_size", None), None
+    known = {"size": (side, side)} if isinstance(side, int) else {}
+    with suppress(OSError):
+        processor = folder.open(transformers.AutoImageProcessor)
+    if processor is None:
+        return replace(built, preprocessing=known, unknown_input=f"{folder} has no image processor")
+    recipe = getattr(processor, "data_config", None)  # Of a timm model that transformers wraps.
+    if declared := timm_preprocessing(recipe) if recipe else preprocessing_of(processor):
+        return replace(built, preprocessing=known | declared)
+    reason = f"{type(processor).__name__} of {folder} makes pixels that no resize and crop of ours gives"
+    return replace(built, preprocessing=known, unknown_input=reason)
 
 
 def without_hub_kernels(model: nn.Module) -> nn.Module:

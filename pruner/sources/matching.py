@@ -13,6 +13,8 @@ from .weights import State
 _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _USUAL_PLACES = ("state_dict", "model", "net", "model_state_dict", "model_state")  # The first is preferred.
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|teacher|shadow|avg)", re.IGNORECASE)
+_FOR_TRAINING = re.compile("aux|loss|criterion|metric|optim|discriminator", re.IGNORECASE)
+_STATISTICS = re.compile(r"(?<![a-z])(mean|std)$")
 _COUNTER = "num_batches_tracked"
 _BOOKKEEPING = (_COUNTER, "total_ops", "total_params", "attn_mask", "relative_coords_table")
 
@@ -70,48 +72,58 @@ def _preference(match: Match) -> tuple[int, bool, int]:
 
 
 def load_weights(model: nn.Module, state: State, origin: object, strict: bool = False) -> None:
-    """Every weight must be there. Unless `strict`, tensors that are no part of the model may be too."""
+    """Every weight must be there. Unless `strict`, tensors that cannot be part of the model may be too."""
     best, *others = matches(state, model)
-    copies = tuple(each.prefix for each in others if not each.faults)
-    beside = [key for key in best.beside if not f"{best.prefix}{key}".startswith(copies or "\0")]
+    copies = [each for each in others if not each.faults]
+    taken = {id(value) for each in (best, *copies) for value in each.found.values()}
+    left = {key: value for key, value in state.items() if id(value) not in taken}
     problems = {
         "missing": best.missing,
-        "unexpected": beside if strict else _layers_among(beside, best.beside, model),
+        "unexpected": list(left) if strict else _layers_among(left, best, model),
         "of another shape": best.misshapen,
     }
     if any(problems.values()):
         listed = "; ".join(f"{kind}: {some(keys)}" for kind, keys in problems.items() if keys)
-        raise InputError(f"{origin} holds weights of another architecture ({listed}). Check the model.")
-    if copies:
-        names = [each.rstrip("._/") or "the top level" for each in (best.prefix, *copies)]
+        raise InputError(
+            f"{origin} holds weights of another architecture ({listed}). Give the model that they are for, "
+            "as file.py:factory if it is your own, or save only this model's state_dict."
+        )
+    if copies := [each for each in copies if not _same(each, best)]:
+        names = [each.prefix.rstrip("._/") or "the top level" for each in (best, *copies)]
+        if _preference(copies[0]) == _preference(best):
+            raise InputError(f"{origin} holds several sets of weights: {some(names)}. Save only one of them.")
         warnings.warn(
             f"{origin} holds several sets of weights. Taken: {names[0]}. Left: {some(names[1:])}.",
             stacklevel=2,
         )
-    root = best.prefix.partition(".")[0] + "."
-    outside = [key for key in state if key.startswith(root) and not _is_under(key, (best.prefix, *copies))]
-    if left := beside + outside:
-        warnings.warn(f"{origin} also holds {some(left)}, which the model has no place for.", stacklevel=2)
+    root = best.prefix.partition(".")[0]
+    if named := [key for key in left if key.startswith(root) and not _AVERAGED.search(key)]:
+        warnings.warn(f"{origin} also holds {some(named)}, which the model has no place for.", stacklevel=2)
     own = model.state_dict()
     model.load_state_dict(own | {key: value.reshape(own[key].shape) for key, value in best.found.items()})
 
 
-def _is_under(key: str, prefixes: tuple[str, ...]) -> bool:
-    return key.startswith(prefixes) or _WRAPPERS.sub("", key).startswith(prefixes)
+def _same(one: Match, other: Match) -> bool:
+    return all(value.equal(other.found.get(key, value)) for key, value in one.found.items())
 
 
-def _layers_among(keys: list[str], state: State, model: nn.Module) -> list[str]:
-    """Those that would extend a part of the model: the checkpoint is then of a larger one."""
+def _layers_among(left: State, match: Match, model: nn.Module) -> list[str]:
+    """Those that would extend a part of the model, or be a layer or a normalisation before or after it."""
 
     def family(key: str) -> str:
         return re.sub(r"\d+", "", _WRAPPERS.sub("", key).partition(".")[0])
 
+    def is_layer(key: str) -> bool:
+        is_weight = key.endswith("weight") and left[key].ndim > 1
+        return (is_weight or bool(_STATISTICS.search(key))) and not (
+            _FOR_TRAINING.search(key) or _AVERAGED.search(key)
+        )
+
     families, buffers = {family(key) for key in model.state_dict()}, dict(model.named_buffers())
+    beside = {id(value): key for key, value in match.beside.items()}
     return [
         key
-        for key in keys
-        if family(key) in families
-        and state[key].is_floating_point()
-        and key not in buffers
-        and not key.endswith(_BOOKKEEPING)
+        for key, value in left.items()
+        if value.is_floating_point() and not key.endswith(_BOOKKEEPING)
+        if (own := beside.get(id(value), "")) not in buffers and (family(own) in families or is_layer(key))
     ]

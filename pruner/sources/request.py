@@ -16,7 +16,8 @@ class Request:
     classes: int | None = None  # None leaves the model its own number.
     channels: int = 3  # Followed by built-in models only.
     pretrained: bool = False  # Fetch the hub's weights, where the source has any.
-    config: dict[str, Any] | None = None  # `Built.config` of an earlier build.
+    config: dict[str, Any] | None = None  # `Built.config` of an earlier build, to do without the hub.
+    begun: dict[str, Any] | None = None  # The same of a run that goes on, to fetch what it began with.
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Built:
     pretrained: bool = False
     new_head: bool = False  # The hub's head was for other classes, so this one is untrained.
     preprocessing: dict[str, Any] = field(default_factory=dict)  # What the source knows of it.
+    unknown_input: str | None = None  # Why it lacks the preprocessing that the weights need.
     config: dict[str, Any] | None = None  # What the source needs to rebuild it without the hub.
     classes: list[str] | None = None  # What the source calls the head's outputs.
     # Renames a checkpoint's keys as the source's library does when it loads one.
@@ -33,10 +35,22 @@ class Built:
     tokenizer: Any = None
 
 
+def check_takes_labels(model: str, output: Output | None) -> None:
+    """Refuse to make a classifier of a model that was trained to give something else."""
+    kinds = {"scores": "scores", "labels": "several labels for a sample", "tokens": "a label for each token"}
+    if output in kinds:
+        raise InputError(
+            f"{model} gives {kinds[output]}, not one class for each sample, so it cannot be trained or "
+            "measured on these labels. Pass --task match to keep its answers."
+        )
+
+
 @contextmanager
 def fetching(what: str) -> Iterator[None]:
     try:
         yield
+    except InputError:
+        raise
     except Exception as error:  # Each hub client has its own family of errors.
         raise_if_out_of_memory(error)
         raise InputError(

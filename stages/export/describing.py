@@ -16,7 +16,10 @@ from .modeling_pruned import restructure
 
 
 def as_stock(pruned: Any, whole: Any) -> Any:
-    """The stock architecture with fewer whole layers or one narrower width, if the weights fit that."""
+    """The stock architecture with fewer whole layers or one narrower width, if the weights fit that.
+
+    The architecture may also raise, for sizes that it does not allow.
+    """
     config, state = copy.deepcopy(whole.config), pruned.state_dict()
     before = whole.state_dict()
     if not state.keys() <= before.keys():

@@ -25,13 +25,13 @@ from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Preprocessing, Run
 from infoprune.runs.tokenizers import load_tokenizer
 from infoprune.sources import Request, build
-from infoprune.sources.embedding import Embedder
-from infoprune.sources.hugging_face import Form, quiet
+from infoprune.sources.form import Finished, Form
+from infoprune.sources.hugging_face import quiet
 from infoprune.sources.weights import plain_state
 
 from ..data.images.preprocessing import taken_by
 from ..store.atomic import write_atomically
-from .companions import write_image_processor, write_json, write_sentence_modules
+from .companions import write_image_processor, write_json, write_sentence_files
 from .describing import as_stock, pruning_of
 from .model_file import trial_batches
 
@@ -69,9 +69,11 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
     assert run.architecture.config
     form, taken = Form.stored_in(run.architecture.config), taken_by(model, run.preprocessing)
     built = workable(build("hf:stored", Request(config=run.architecture.config)).model, None)
-    pruned, whole = (each.base if isinstance(each, Embedder) else each for each in (model, built))
+    pruned, whole = (each.base if isinstance(each, Finished) else each for each in (model, built))
     config: Any = whole.config
     config.update({_MARK: infoprune.__version__, "dtype": torch.float32})
+    if run.task == "classify" and config.num_labels > 1 and config.problem_type:
+        config.problem_type = "single_label_classification"
     if run.classes and len(run.classes) == config.num_labels:
         config.id2label = dict(enumerate(run.classes))
         config.label2id = {name: number for number, name in enumerate(run.classes)}
@@ -83,8 +85,21 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
         return max(relative_error(*pair) for pair in pairs) if all(agree(*pair) for pair in pairs) else None
 
     with tempfile.TemporaryDirectory() as name, quiet(transformers), _explaining_failure():
-        folder, stock = Path(name), _stock(pruned, whole, input_size(model))
-        if has_own_code := stock is None or error_of(stock) is None:
+        folder, stock = Path(name), None
+        for size in dict.fromkeys([input_size(model), None]):
+            with suppress(Exception):  # Each architecture has its own way to refuse sizes.
+                found = as_stock(pruned, _resized(whole, size))
+                if found is not None and error_of(found) is not None:
+                    stock = found
+                    break
+        if not isinstance(
+            taken, Preprocessing
+        ):  # First, so that no name in a run replaces the model's files.
+            tokenizer = load_tokenizer(files)
+            write_sentence_files(folder, form, config.hidden_size, tokenizer.model_max_length)
+            tokenizer.save_pretrained(folder)
+        has_own_code = stock is None
+        if stock is None:
             _write_with_code(folder, pruned, whole, form, run)
         else:
             stock.save_pretrained(folder)
@@ -95,11 +110,6 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
             raise RunError("The hf export differs from the PyTorch model, so it was not kept.")
         if isinstance(taken, Preprocessing):
             write_image_processor(folder, taken)
-        else:
-            tokenizer = load_tokenizer(files)
-            tokenizer.save_pretrained(folder)
-            if isinstance(model, Embedder):
-                write_sentence_modules(folder, model, config.hidden_size, tokenizer.model_max_length)
         _replace_export(target, folder)
     return error, has_own_code
 
@@ -125,12 +135,11 @@ def _replace_export(target: Path, folder: Path) -> None:
         write_atomically(target / name, (folder / name).read_bytes())
 
 
-def _stock(pruned: Any, whole: Any, size: tuple[int, int] | None) -> Any:
+def _resized(whole: Any, size: tuple[int, int] | None) -> Any:
     """A table of positions that was resampled follows from the config's image size."""
-    if size and size[0] == size[1] and hasattr(whole.config, "image_size"):
-        resized = type(whole)(type(whole.config).from_dict(whole.config.to_dict() | {"image_size": size[0]}))
-        return as_stock(pruned, resized) or as_stock(pruned, whole)
-    return as_stock(pruned, whole)
+    if not size:
+        return whole
+    return type(whole)(type(whole.config).from_dict(whole.config.to_dict() | {"image_size": size[0]}))
 
 
 def _write_with_code(folder: Path, pruned: Any, whole: Any, form: Form, run: Run) -> None:

@@ -2,8 +2,6 @@
 
 from dataclasses import replace
 
-from torch import nn
-
 from infoprune import sources
 from infoprune.forward.copying import bare
 from infoprune.sources import Built, Request
@@ -11,10 +9,10 @@ from infoprune.sources.heads import fit_head_to, other_class_count
 from infoprune.sources.matching import load_weights, matches
 from infoprune.sources.weights import State
 
-from ..console import warn
 
-
-def with_checkpoint(source: str, request: Request, state: State, origin: str) -> tuple[Built, Request]:
+def with_checkpoint(
+    source: str, request: Request, state: State, origin: str, relu_head: bool
+) -> tuple[Built, Request]:
     """The checkpoint decides the numbers of channels and classes, where the source can follow."""
     built = sources.build(source, request)
     stem = matches(state, built.model)[0].found.get("conv1.weight")
@@ -26,15 +24,6 @@ def with_checkpoint(source: str, request: Request, state: State, origin: str) ->
         built = sources.build(source, request)
     if built.rename and matches(state, built.model)[0].missing:
         state = built.rename(state)
-    fill(built.model, state, origin)
+    fit_head_to(bare(built.model), state, relu_head)
+    load_weights(built.model, state, origin)
     return replace(built, pretrained=True), request
-
-
-def fill(model: nn.Module, state: State, origin: str) -> None:
-    head = fit_head_to(bare(model), state)
-    load_weights(model, state, origin)
-    if head is not None and any(isinstance(each, nn.ReLU) for each in head.modules()):
-        warn(
-            f"{origin} has a head of several layers. It cannot tell what stood between them, so that is "
-            "taken to be ReLU. If it was not, give the model as file.py:factory."
-        )

@@ -9,16 +9,21 @@ from torch import nn
 
 from infoprune import sources
 from infoprune.errors import InputError
+from infoprune.forward.copying import bare
 from infoprune.forward.inputs import Inputs, example_of
 from infoprune.forward.outputs import select_output
 from infoprune.forward.resizing import WHOLE, input_size, shares_seen
-from infoprune.runs.loading import chosen_result, load_unwrapped, workable
+from infoprune.runs.loading import chosen_result, has_relu_head, load_unwrapped, workable
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Architecture, Origin, Output, Preprocessing, Run, Signature
-from infoprune.runs.tokenizers import load_tokenizer, tokenizer_files
+from infoprune.runs.tokenizers import for_model, load_tokenizer, tokenizer_files
 from infoprune.sources import Built, Request
+from infoprune.sources.form import Form
+from infoprune.sources.heads import fit_head_to
 from infoprune.sources.hubs import from_torchvision, torchvision_weights
 from infoprune.sources.hugging_face import reads_text
+from infoprune.sources.matching import load_weights
+from infoprune.sources.request import check_takes_labels
 from infoprune.structure.graph import record_graph
 
 from ..config.forms import flag
@@ -26,12 +31,13 @@ from ..data.formats.tensors import DatasetTensors
 from ..data.images.preprocessing import taken_by
 from ..data.splits import Data
 from ..data.texts.tokens import signature_of, tokenised
-from .checkpoint import fill, with_checkpoint
+from .checkpoint import with_checkpoint
 from .config import ModelConfig
 from .download import read_state
 from .image_input import preprocessing_for
 
 _MOST_HUB_CLASSES = 30_000
+_RESCALE_IF_PRETRAINED = ("googlenet", "inception_v3")
 
 
 @dataclass
@@ -78,31 +84,40 @@ def starting_model(
     `stored` is the run that is going on, whose preprocessing stays, unless a flag says otherwise.
     """
     if module is not None or not RunFiles(config.model or "resnet20").exists():
-        start = _from_source(config, data, home, module, stored.architecture if stored else None)
+        start = _from_source(config, data, home, module, stored)
     elif config.weights:
         raise InputError("A run folder brings its own weights. Leave out --weights.")
     else:
         start = from_run(RunFiles(str(config.model)), None, config, data, None)
     if stored and isinstance(own := stored.preprocessing, Preprocessing):
         return replace(start, preprocessing=preprocessing_for(config, vars(own), None, len(own.mean)))
+    if stored and start.tokenizer and not config.max_length:
+        return replace(start, preprocessing=stored.preprocessing)
     return start
 
 
 def _from_source(
-    config: ModelConfig, data: Data | None, home: Path, module: nn.Module | None, stored: Architecture | None
+    config: ModelConfig, data: Data | None, home: Path, module: nn.Module | None, run: Run | None
 ) -> Start:
-    source = config.model or "resnet20"
+    source, stored = config.model or "resnet20", run.architecture if run else None
     images = data.any_samples if data else None
     shape = images.shape() if images else None
     classes = stored.classes if stored else (len(data.classes) or None) if data else None
     request = Request(classes, shape[0] if shape else 3, pretrained=":" in source and data is not None)
+    request = replace(request, begun=stored.config if stored else None)
     module = None if module is None else workable(module, stored, copy=True)
-    built, request = _built(config, request, module, home)
+    built, request = _built(config, request, module, home, run)
     if built.new_head and data and not stored:
         built, request = _with_the_hubs_head(config, request, data, home) or (built, request)
     model = workable(built.model, stored)
 
-    taken: Preprocessing | Signature | None = _signature(config, built.tokenizer, data)
+    tokenizer = built.tokenizer and for_model(built.tokenizer, built.config)
+    taken: Preprocessing | Signature | None = _signature(config, tokenizer, built.config, data)
+    if built.unknown_input and images and not (run or images.normalised or (config.mean and config.std)):
+        raise InputError(
+            f"{built.unknown_input}. Give the --mean, --std and --image-size that it was trained with, or "
+            "from Python a Dataset of ready tensors."
+        )
     known = built.preprocessing or ({"size": (32, 32)} if source in sources.BUILT_IN and not data else {})
     channels = 0 if taken else _channels(model, request.channels, known.get("size"), config, data is not None)
     architecture = Architecture(
@@ -117,15 +132,17 @@ def _from_source(
     select_output(model, config.main_output)
     origin: Origin = "new head" if built.new_head else "trained" if built.pretrained else "scratch"
     taken = taken or preprocessing_for(config, known, images, channels)
-    return Start(model, origin, architecture, taken, built.classes, built.output, built.tokenizer)
+    return Start(model, origin, architecture, taken, built.classes, built.output, tokenizer)
 
 
-def _signature(config: ModelConfig, tokenizer: Any, data: Data | None) -> Signature | None:
+def _signature(
+    config: ModelConfig, tokenizer: Any, stored: dict[str, Any] | None, data: Data | None
+) -> Signature | None:
     """None for images. Refuses the settings that are for another kind of input."""
     tensors = data.any_samples if data and isinstance(data.any_samples, DatasetTensors) else None
-    found = (
-        signature_of(tokenizer, config.max_length) if tokenizer else tensors.signature if tensors else None
-    )
+    found = tensors.signature if tensors else None
+    if tokenizer:
+        found = signature_of(tokenizer, config.max_length, Form.stored_in(stored).prompt)
     for name in ("image_size", "mean", "std") if found else ():
         if getattr(config, name) is not None:
             raise InputError(f"{flag(name)} is for images, and this model takes none. Leave it out.")
@@ -135,20 +152,30 @@ def _signature(config: ModelConfig, tokenizer: Any, data: Data | None) -> Signat
 
 
 def _built(
-    config: ModelConfig, request: Request, module: nn.Module | None, home: Path
+    config: ModelConfig, request: Request, module: nn.Module | None, home: Path, run: Run | None = None
 ) -> tuple[Built, Request]:
     source, weights = config.model or "resnet20", config.weights
     if not weights:
         return sources.build(source, request) if module is None else Built(module, pretrained=True), request
-    if module is None and weights.isupper() and Path(weights).name == weights:
+    if module is None and _is_tag(weights):
         if torchvision_weights(source, weights) is None:
             raise InputError(f"{weights} is neither a file nor a torchvision weights tag of {source}.")
         return from_torchvision(source, replace(request, pretrained=True), weights), request
+    if module is None and source in _RESCALE_IF_PRETRAINED and not run:
+        raise InputError(
+            f"{source} rescales its input only if it began from the published weights (transform_input), "
+            f"which {weights} does not tell. Give your own function that builds it: file.py:factory."
+        )
     state = read_state(weights, config.allow_pickle, home)
     if module is None:
-        return with_checkpoint(source, replace(request, pretrained=False), state, weights)
-    fill(module, state, weights)
+        return with_checkpoint(source, replace(request, pretrained=False), state, weights, has_relu_head(run))
+    fit_head_to(bare(module), state, has_relu_head(run))
+    load_weights(module, state, weights)
     return Built(module, pretrained=True), request
+
+
+def _is_tag(weights: str) -> bool:
+    return weights.isupper() and Path(weights).name == weights
 
 
 def _with_the_hubs_head(
@@ -188,8 +215,10 @@ def from_run(
     first_size = architecture.first_size or (getattr(run.preprocessing, "size", None) if is_resized else None)
     architecture, output = replace(architecture, cuts_before=cuts, first_size=first_size), run.matches
     output = output or ("classes" if run.classes else None)
+    if data and data.classes and (output, len(data.classes)) != ("scores", 2):
+        check_takes_labels(f"The model of {files.path}", output)
     tokenizer = load_tokenizer(files) if run.noun == "texts" else None
-    signature = _signature(config, tokenizer, data)
+    signature = _signature(config, tokenizer, architecture.config, data)
     if isinstance(run.preprocessing, Signature):
         taken = signature if signature and (data or config.max_length) else run.preprocessing
         return Start(model, "trained", architecture, taken, run.classes, output, tokenizer)
@@ -211,12 +240,20 @@ def from_run(
 
 
 def source_is_gone(config: ModelConfig) -> bool:
-    paths = [Path(each) for each in (config.weights, config.model) if each and ".py:" not in each]
-    return any(path.is_absolute() and not path.exists() for path in paths)
+    """Whether the starting weights are out of reach, or on a hub, where they may have changed."""
+    hub, _, name = (config.model or "").partition(":")
+    place = name.removeprefix("local-dir:") if hub in sources.HUBS else config.model
+    paths = [Path(each) for each in (config.weights, place) if each and ".py:" not in each]
+    if any(path.is_absolute() and not path.exists() for path in paths):
+        return True
+    return _is_tag(config.weights) if config.weights else hub in sources.HUBS and not paths[0].exists()
 
 
 def kept_start(files: RunFiles, config: ModelConfig, module: nn.Module | None) -> Start:
     """Stage 0 holds the starting weights, so a run outlives the file that they came from."""
+    before = files.run().config["weights"]
+    if config.weights != before and not Path(config.weights or "").is_absolute():
+        raise InputError(f"{files.path} holds a run with other --weights. Choose another --out.")
     own = config.model if config.model and sources.is_own_code(config.model) else None
     config = config.model_copy(update={"architecture": config.architecture or own})
     return from_run(files, 0, config, None, module)

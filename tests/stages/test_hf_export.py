@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 
@@ -9,12 +10,15 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from encoders import batch, save_encoder, write_topics
+from encoders import batch, save_encoder, tokenizer, write_topics
 from harness import write_stripes
 from PIL import Image
 
 import infoprune
+from infoprune.forward.inputs import example_of
+from infoprune.forward.resizing import as_taken
 from infoprune.moves import MOVES
+from infoprune.runs.loading import chosen_result, load_unwrapped
 from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
 from infoprune.stages.export.hf_folder import export_folder
@@ -96,6 +100,67 @@ def test_every_shape_of_result_opens_and_gives_our_outputs(tmp_path):
         [sys.executable, "-c", OPENER, json.dumps(exports)], env=environment, capture_output=True, text=True
     )
     assert opened.returncode == 0, opened.stderr
+
+
+def random_plan(model, inputs, rng, is_even):
+    """Two stages of cuts. Even ones leave one width everywhere, as a stock config could describe it."""
+    for name in ("size", "width", "rank", "depth") * 2:
+        if rng.random() < 0.4 or (is_even and name == "rank"):
+            continue
+        move, share = MOVES[name](model, as_taken(model, inputs)), rng.random()
+        places = [place for place, reason in move.candidates().items() if not reason and move.levels(place)]
+        changes = {}
+        for place in places if is_even and name != "depth" else rng.sample(places, len(places) // 2):
+            levels = move.levels(place)
+            changes[place] = move.change(
+                place, levels[int(len(levels) * (share if is_even else rng.random()))]
+            )
+        model = move.apply(changes) if changes else model
+    return model
+
+
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 32}
+STAGES = {"image_size": 32, "depths": [1, 2], "num_labels": 3}
+KINDS = {
+    "bert": SMALL | {"hidden_size": 48, "num_attention_heads": 6},
+    "vit": SMALL | {"image_size": 32, "patch_size": 8},
+    **dict.fromkeys(["roberta", "electra", "mpnet", "deberta-v2", "roformer", "modernbert"], SMALL),
+    "distilbert": SMALL | {"hidden_dim": 32},
+    "resnet": STAGES | {"embedding_size": 16, "hidden_sizes": [64, 128]},
+    "regnet": STAGES | {"embedding_size": 16, "hidden_sizes": [32, 64], "groups_width": 8},
+    "convnext": STAGES | {"hidden_sizes": [16, 32], "num_stages": 2},
+    "swin": STAGES | {"embed_dim": 16, "num_heads": [2, 4], "window_size": 2},
+    **dict.fromkeys(["deit", "beit", "dinov2"], SMALL | {"image_size": 32, "patch_size": 8}),
+}
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [kind if kind in ("bert", "vit") else pytest.param(kind, marks=pytest.mark.sweep) for kind in KINDS],
+)
+def test_any_plan_exports(tmp_path, kind):
+    """`export_folder` opens what it has written, and raises unless that gives the model's outputs."""
+    if is_text := "image_size" not in KINDS[kind]:
+        config = transformers.AutoConfig.for_model(kind, vocab_size=64, pad_token_id=1, **KINDS[kind])
+        data, factory = write_topics(tmp_path / "data", 30), transformers.AutoModelForSequenceClassification
+        config.num_labels = 3
+        factory.from_config(config).save_pretrained(tmp_path / "hub")
+        tokenizer("distilbert").save_pretrained(tmp_path / "hub")
+    else:
+        data = write_stripes(tmp_path / "data")
+        save_vision(
+            tmp_path / "hub", transformers.AutoConfig.for_model(kind, **KINDS[kind] | {"num_labels": 3})
+        )
+    options = QUICK | {"stop_after": "score", "train_epochs": 0}
+    files = RunFiles(run(f"hf:{tmp_path / 'hub'}", data, out=tmp_path / "run", **options))
+    whole, inputs = (
+        load_unwrapped(files, chosen_result(files, 0), None),
+        example_of(files.run().preprocessing),
+    )
+    assert is_text == (files.run().noun == "texts")
+    for seed in range(4):
+        model = random_plan(whole, inputs, random.Random(f"{kind}{seed}"), is_even=seed % 2 == 0)
+        assert export_folder(model, files, tmp_path / "out")[0] < 1e-3
 
 
 def test_the_command_and_the_processor(tmp_path, cli, refused):

@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ import torch
 from infoprune.errors import InputError
 from infoprune.forward.padding import MASK, Padded
 from infoprune.runs.records import InputTensor, Signature
+from infoprune.runs.tokenizers import padding_id
 
 from ...console import warn
 from ..splits import Data, Reader, Samples
@@ -49,10 +52,10 @@ class Tokens(Samples[Signature]):
         parts, lengths, self.truncated = {name: list[np.ndarray]() for name in names}, [], 0
         for start in range(0, len(texts), _CHUNK):
             chunk = texts[start : start + _CHUNK]
-            encoded = _encoded(tokenizer, chunk, taken.max_length)
+            encoded = _encoded(tokenizer, chunk, taken.prompt, taken.max_length)
             own = [len(ids) for ids in encoded["input_ids"]]
             if full := [each for each, length in zip(chunk, own, strict=True) if length == taken.max_length]:
-                longer = _encoded(tokenizer, full, taken.max_length + 1)["input_ids"]
+                longer = _encoded(tokenizer, full, taken.prompt, taken.max_length + 1)["input_ids"]
                 self.truncated += sum(len(ids) > taken.max_length for ids in longer)
             lengths += own
             for name in names:
@@ -61,7 +64,26 @@ class Tokens(Samples[Signature]):
         self.lengths = np.array(lengths)
         self.starts = np.cumsum(lengths) - self.lengths
         self.order = [each.name for each in taken.tensors]
-        self.fillers = dict.fromkeys(names, 0) | {"input_ids": tokenizer.pad_token_id or 0}
+        self.fillers = dict.fromkeys(names, 0) | {"input_ids": padding_id(tokenizer)}
+        self.faults = self._faults(tokenizer)
+
+    def _faults(self, tokenizer: Any) -> dict[int, str]:
+        """By row, what the model has no embedding for."""
+        faults = {}
+        for name, size in getattr(tokenizer, "embedded", {}).items():
+            values = self.values.get(name, np.empty(0))
+            for place in np.flatnonzero(values >= size):
+                token = tokenizer.convert_ids_to_tokens(int(values[place]))
+                what = f"the token {token!r}" if name == "input_ids" else "a second text"
+                faults[int(self.starts.searchsorted(place, "right")) - 1] = what
+        return faults
+
+    def check(self, rows: Iterable[int]) -> None:
+        for row in (row for row in rows if row in self.faults):
+            raise InputError(
+                f"The model has no embedding for {self.faults[row]}, in {shorten(self.describe(row), 80)!r}. "
+                "Its tokenizer does not fit it: save the model's own, or resize its embeddings."
+            )
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -83,6 +105,7 @@ class Tokens(Samples[Signature]):
 
     def padded(self, rows: np.ndarray) -> Padded:
         assert self.lengths is not None
+        self.check(rows)
         steps = np.arange(self.lengths[rows].max())
         real = steps < self.lengths[rows, None]
         places = (self.starts[rows, None] + steps) * real
@@ -97,13 +120,14 @@ class Tokens(Samples[Signature]):
         return [hash(self.values["input_ids"][start : start + length].tobytes()) for start, length in spans]
 
 
-def _encoded(tokenizer: Any, texts: list[tuple[str, ...]], max_length: int) -> Any:
+def _encoded(tokenizer: Any, texts: list[tuple[str, ...]], prompt: str, max_length: int) -> Any:
+    texts = [(prompt + first, *rest) for first, *rest in texts]
     # Half of a surrogate pair, which JSON can hold, would stop the tokenizer.
     columns = ([text.encode(errors="replace").decode() for text in each] for each in zip(*texts, strict=True))
     return tokenizer(*columns, truncation=True, max_length=max_length, return_attention_mask=False)
 
 
-def signature_of(tokenizer: Any, max_length: int | None) -> Signature:
+def signature_of(tokenizer: Any, max_length: int | None, prompt: str = "") -> Signature:
     if max_length and max_length > tokenizer.model_max_length:
         raise InputError(
             f"--max-length {max_length} is over the model's {tokenizer.model_max_length} tokens."
@@ -111,7 +135,7 @@ def signature_of(tokenizer: Any, max_length: int | None) -> Signature:
     longest = max_length or tokenizer.model_max_length
     names = dict.fromkeys(["input_ids", MASK, *tokenizer.model_input_names])
     tensors = (InputTensor(name, (min(longest, USUAL_LENGTH),), "int64") for name in names)
-    return Signature(tuple(tensors), by_name=True, max_length=longest)
+    return Signature(tuple(tensors), by_name=True, max_length=longest, prompt=prompt)
 
 
 def tokenised(data: Data, tokenizer: Any, taken: Signature) -> tuple[Data, Signature]:
@@ -120,6 +144,7 @@ def tokenised(data: Data, tokenizer: Any, taken: Signature) -> tuple[Data, Signa
     for name, split in data.splits.items():
         assert isinstance(split.samples, Texts)
         tokens = Tokens(split.samples.texts, tokenizer, taken)
+        tokens.check(sorted(tokens.faults))
         tokens.warn_if_truncated(name)
         splits[name] = replace(split, samples=tokens)
         means[name] = len(tokens.values["input_ids"]) / len(tokens)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from zoo import ZOO, randomise
 
 import infoprune
 from infoprune.runs.reader import seal_of
+from infoprune.sources import Request, build
 from infoprune.sources.processors import preprocessing_of
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.feed import open_feeds
@@ -35,8 +37,12 @@ def photos(tmp_path_factory):
     return folder
 
 
+def started(settings):
+    return starting_model(make_config(settings).source, None, Path())
+
+
 def assert_same_pixels(photos, preprocessing, transform):
-    data = read_data(make_config({"data": photos.parent.parent}), {})
+    data = read_data(make_config({"data": photos.parent.parent}).dataset, {})
     feed = open_feeds(data.splits, preprocessing, photos.parent.parent / ".cache", torch.device("cpu"), 0)[
         "test"
     ]
@@ -57,14 +63,14 @@ def assert_same_pixels(photos, preprocessing, transform):
 def test_timm(photos, monkeypatch, overlay, size):
     model = timm.create_model("test_resnet", pretrained_cfg_overlay={"crop_pct": 0.875} | overlay)
     monkeypatch.setattr(timm, "create_model", lambda *_, **__: model)
-    start = starting_model(make_config({"model": "timm:test_resnet", "image_size": size}), None)
+    start = started({"model": "timm:test_resnet", "image_size": size})
     recipe = timm.data.resolve_model_data_config(model) | ({"input_size": (3, size, size)} if size else {})
     assert_same_pixels(photos, start.preprocessing, timm.data.create_transform(**recipe))
 
 
 @pytest.mark.parametrize("name", ["resnet18", "mobilenet_v2", "efficientnet_b1"])
 def test_torchvision(photos, name):
-    start = starting_model(make_config({"model": name}), None)
+    start = started({"model": name})
     assert_same_pixels(
         photos, start.preprocessing, torchvision.models.get_model_weights(name).DEFAULT.transforms()
     )
@@ -103,7 +109,6 @@ PROCESSORS = [
 ]
 
 
-@pytest.mark.filterwarnings("error:.*only comes near")
 @pytest.mark.parametrize("backend", ["", "Pil"])
 @pytest.mark.parametrize(("family", "options"), PROCESSORS)
 def test_hugging_face(photos, family, options, backend):
@@ -111,7 +116,7 @@ def test_hugging_face(photos, family, options, backend):
         "an older transformers"
     )
     processor = kind(**options)
-    preprocessing = preprocessing_for(make_config({}), preprocessing_of(processor), None, 3)
+    preprocessing = preprocessing_for(make_config({}).source, preprocessing_of(processor), None, 3)
     assert_same_pixels(
         photos, preprocessing, lambda image: processor(image, return_tensors="pt").pixel_values[0].float()
     )
@@ -121,18 +126,39 @@ def test_a_timm_model_that_transformers_wraps(photos, tmp_path):
     model = timm.create_model("test_resnet")
     config = {"architecture": "test_resnet", "num_classes": 1000, "pretrained_cfg": model.pretrained_cfg}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    start = starting_model(make_config({"model": f"hf:{tmp_path}"}), None)
+    start = started({"model": f"hf:{tmp_path}"})
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     assert_same_pixels(photos, start.preprocessing, transform)
 
 
-def test_a_processor_that_cannot_be_followed_is_said_to_be_so():
+def test_a_processor_that_cannot_be_followed_is_not_approximated():
     class Mirroring(transformers.ViTImageProcessor):
         def __call__(self, image, **options):
             return super().__call__(image.transpose(Image.Transpose.FLIP_LEFT_RIGHT), **options)
 
-    with pytest.warns(UserWarning, match="only comes near"):
-        preprocessing_of(Mirroring())
+    assert preprocessing_of(Mirroring()) is None
+    assert preprocessing_of(transformers.BitImageProcessor(do_center_crop=False)) is None
+
+
+def test_with_no_processor_the_normalisation_is_asked_for(tmp_path, cli, refused):
+    np.savez(tmp_path / "d.npz", x=np.zeros((4, 8, 8, 3), np.uint8), y=[0, 1, 2, 2])
+    words = flags(model=hub_folder(tmp_path / "hub", ["x", "y", "z"]), data=tmp_path / "d.npz")
+    (tmp_path / "hub/preprocessor_config.json").unlink()
+    assert "no image processor. Give the --mean, --std" in refused("evaluate", *words)
+    assert cli("evaluate", *words, "--mean", 0.5, "--std", 0.5).code == 0
+
+
+def test_a_timm_folder_is_not_needed_to_build_its_model_again(tmp_path):
+    model = timm.create_model("test_resnet", num_classes=1, act_layer="gelu").eval()
+    timm.models._hub.save_for_hf(model, tmp_path / "hub", model_args={"act_layer": "gelu"})
+    source, images = f"timm:local-dir:{tmp_path / 'hub'}", torch.randn(2, 3, 32, 32)
+    with pytest.raises(ValueError, match="--task match"):
+        build(source, Request(3, pretrained=True))
+    built = build(source, Request(2, pretrained=True))
+    (tmp_path / "hub").rename(tmp_path / "gone")
+    again = build(source, Request(1, config=json.loads(json.dumps(built.config)))).model
+    again.load_state_dict(built.model.state_dict())
+    assert not built.new_head and torch.equal(again.eval()(images), model(images))
 
 
 def hub_folder(path, names, dtype=torch.float32):
@@ -157,9 +183,7 @@ def test_classes_follow_the_models_names(tmp_path, cli, refused):
         ]
 
     assert json.loads(cli(*words("Sea cat, Felis marina", "Ant", "Bee")).out)["top1"] == 40
-    assert "paired in order: ant as x" in cli(*words("x", "y", "z")).err
-    assert "paired in order: ant as ants" in cli(*words("ants", "bee", "cats")).err
-    assert "unknown classes: sea_cat" in refused(*words("cat", "ant", "bee"))
+    assert "sea_cat" in refused(*words("cat", "ant", "bee"))
 
 
 def test_numbers_with_a_gap_keep_the_hubs_head(tmp_path, cli):
@@ -181,7 +205,7 @@ def test_half_precision_opens_and_another_version_is_named(tmp_path, cli, dtype)
     record = json.loads((out / "run.json").read_text())
     assert record["versions"]["transformers"] == transformers.__version__
     record["versions"]["transformers"] = "4.0.0"
-    record["architecture"]["removed_before"] = ["vit.an.older.name"]
+    record["architecture"]["cuts_before"] = [{"move": "depth", "changes": {"vit.an.older.name": 0}}]
     del record["checksum"]
     (out / "run.json").write_text(json.dumps(record | {"checksum": seal_of(record)}))
     with pytest.raises(ValueError, match=r"pip install transformers==4\.0\.0"):
@@ -195,7 +219,7 @@ def test_another_kind_of_model_is_named(tmp_path, refused):
 
 @pytest.mark.parametrize("name", ["resnet18", "timm:test_resnet"])
 def test_the_metadata_rebuilds_the_input_with_pillow_alone(photos, name):
-    preprocessing = starting_model(make_config({"model": name}), None).preprocessing
+    preprocessing = started({"model": name}).preprocessing
     stored = json.loads(json.dumps(dataclasses.asdict(preprocessing)))
     assert [stored["resize"][key] for key in ("mode", "library", "offset")] == [
         "shortest",
