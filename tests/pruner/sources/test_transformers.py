@@ -69,7 +69,7 @@ def test_only_a_classifier_takes_labels(tmp_path, is_text, outputs, problem, out
 
 
 def test_a_tagger_takes_no_labels_and_a_new_head_forgets_the_old_problem(tmp_path):
-    with pytest.raises(ValueError, match="each token.*--task match"):
+    with pytest.raises(ValueError, match=r"each token.*--task match"):
         built(save_encoder(tmp_path / "tagger", head="tagger"), 3)
     base = saved(tmp_path / "base", encoder(head="encoder", problem_type="regression"))
     assert built(base, 2).config["problem_type"] is None

@@ -265,13 +265,14 @@ def test_measuring_leaves_no_trace():
         ]
         return modules, {key: (value.tolist(), value.stride()) for key, value in model.state_dict().items()}
 
-    before, chance = state(), torch.get_rng_state()
+    before, rng_state = state(), torch.get_rng_state()
     find_units(model, IMAGES)
     score_units(model, [(IMAGES, LABELS)])
     pruned = remove_units(model, ["1"], IMAGES)
-    Clock(batch=2).time([model], IMAGES, seconds=0)
+    clock = Clock(model, IMAGES, batch=2)
+    clock.against_start(clock.serve(model), seconds=0)
     assert state() == before
-    assert torch.equal(torch.get_rng_state(), chance)
+    assert torch.equal(torch.get_rng_state(), rng_state)
     assert (pruned.training, pruned[0].training) == (True, False)
 
 
