@@ -47,7 +47,9 @@ def test_a_users_own_inputs(tmp_path, form):
     labels = call(model, inputs).argmax(1) if form == "unlabelled" else labels
     assert result["test_top1"] == pytest.approx(100 * (output.argmax(1) == labels).double().mean().item())
     assert result["params"] == sum(each.numel() for each in pruned.parameters())
-    (tmp_path / "model.onnx").write_bytes(checked_export(pruned, RunFiles(folder).run(), BACKENDS["onnx"]())[0])
+    (tmp_path / "model.onnx").write_bytes(
+        checked_export(pruned, RunFiles(folder).run(), BACKENDS["onnx"]())[0]
+    )
     arrays = {name: each.numpy() for name, each in named(inputs).items()}
     served = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, arrays)[0]
     np.testing.assert_allclose(served, output, atol=1e-4)

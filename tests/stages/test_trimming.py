@@ -16,6 +16,7 @@ from infoprune.forward.resizing import as_taken, set_input_size
 from infoprune.moves.plans import replay
 from infoprune.runs.records import Cut, Preprocessing, Resize
 from infoprune.stages import run
+from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.images.preprocessing import fitted, taken_by
 from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.distill import Teacher
@@ -127,15 +128,21 @@ def write_marks(root, count, at_the_edge):
 def marked_run(folder, at_the_edge, **more):
     for name, count in (("train", 200), ("test", 60)):
         write_marks(folder / "data" / name, count, at_the_edge)
-    settings = QUICK | {"train_epochs": 5, "epochs": 0, "augment": "none", "shrink": "size", "cut_macs": 0.6}
+    settings = QUICK | {"train_epochs": 5, "epochs": 0, "augment": "none", "cut_macs": 0.6}
+    settings |= {"shrink": ["size", "margins"]}
     out = run("resnet20", folder / "data", out=folder / "run", **settings | more)
     return out, json.loads((out / "stage_01/plan.json").read_text())[0]["changes"]
 
 
 @pytest.mark.parametrize(
-    ("at_the_edge", "more"), [(True, {}), (False, {"keep": "margins", "train_epochs": 0})]
+    ("at_the_edge", "more"),
+    [
+        (True, {}),
+        (False, {"keep": "margins", "train_epochs": 0}),
+        (False, {"shrink": "size", "train_epochs": 0}),
+    ],
 )
-def test_margins_stay_if_they_tell_the_label_or_are_kept(tmp_path, at_the_edge, more):
+def test_margins_stay_if_they_tell_the_label_or_are_not_asked_for(tmp_path, at_the_edge, more):
     assert marked_run(tmp_path, at_the_edge, **more)[1] == {"input": [20, 20]}
 
 
@@ -153,3 +160,8 @@ def test_idle_margins_go_and_every_user_of_the_run_knows(tmp_path, cli):
     later = run(out, tmp_path / "data", out=tmp_path / "later", **settings)
     assert summary(later)["stages"][0]["test_top1"] == top1
     assert torch.equal(as_taken(infoprune.load(later), images), images[..., 8:24, 8:24])
+
+
+def test_no_preset_trims():
+    for given in ({"preset": "deploy"}, {"shrink": "all"}):
+        assert "margins" not in make_config(given).search.shrink
