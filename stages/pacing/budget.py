@@ -57,8 +57,7 @@ def allot(forecast: Forecast, config: Config, minutes: float, spent: float) -> A
 
     stages, effort = next((each for each in choices if fits(*each)), choices[-1])
     trainings = stages + bool(recovery.shifting)
-    fixed = spent + forecast.before_cuts() + stages * forecast.per_cut(effort) + _REPORT_SECONDS
-    fixed += bool(recovery.shifting) * forecast.measurement(forecast.share, False)
+    fixed = spent + sum(forecast.phases(stages, effort, 0, 0).values()) + _REPORT_SECONDS
     full_epoch = forecast.epoch(1, False)
     least_start = min(fewest, usual) if config.training.train_epochs is None else usual
     if (least := fixed + least_start * full_epoch + trainings * forecast.retraining(fewest)) > seconds:
@@ -79,7 +78,7 @@ def budget_for(
     finished = first.workers.on_first(first.folder.results)
     before = 0.0
     if finished:  # Only a stage that retrains has noted when it would end.
-        forecast_end = forecast.before_cuts() + finished[0].epochs * forecast.epoch(1, False)
+        forecast_end = sum(forecast.phases(0, 1, finished[0].epochs, 0).values())
         before = first.numbered(len(finished) - 1).manifest().timings.get(_ENDS_AT, forecast_end)
     return Budget(forecast, 60 * minutes, began - before, allotment)
 

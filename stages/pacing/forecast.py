@@ -12,6 +12,7 @@ from ..method import Method
 from ..steps.config import SearchConfig
 from ..steps.cut import observed_count
 from ..steps.price import trial_size
+from .progress import Shares
 from .rates import Rates
 
 _USUAL_INT8_GAIN = 2.4
@@ -59,11 +60,27 @@ class Forecast:
     def validation(self, share: float) -> float:
         return share * self._held_out("val")
 
-    def start(self, epochs: float) -> float:
-        """Stage 0's training."""
-        recovery = self.method.recover
-        fitted = min(len(recovery.trainer.feed), 50 * len(recovery.trainer.task.classes))
-        return self.passes(fitted * (self.method.train.origin == "new head")) + epochs * self.epoch(1, False)
+    def phases(self, stages: int, effort: float, start_epochs: float, epochs: float) -> Shares:
+        """The seconds of each part of a run with so many cuts, and so many epochs of each training."""
+        method, trainer, first = self.method, self.method.recover.trainer, self.method.target.first_cut
+        fitted = min(len(trainer.feed), 50 * len(trainer.task.classes)) * (method.train.origin == "new head")
+        found: Shares = {(0, "training"): self.passes(fitted) + start_epochs * self.epoch(1, False)}
+        found[0, "measuring"] = self.measurement(1, False) + self.rates.quantise
+        if first > 1:
+            found[1, "measuring"] = self.quantising(1)
+        for stage in range(first, first + stages):
+            found[stage, "scoring"] = self.scoring(effort)
+            found[stage, "pricing"] = self.search(effort) - self.scoring(effort)
+            found[stage, "training"] = self.retraining(epochs) / stages
+            found[stage, "measuring"] = self.measurement(self.share, method.clock.int8)
+        if method.recover.shifting:
+            found[first + stages, "training"] = self.retraining(epochs / max(1, stages))
+            found[first + stages, "measuring"] = self.measurement(self.share, False)
+        return found
+
+    def planned(self, effort: float = 1) -> Shares:
+        method = self.method
+        return self.phases(method.target.stages, effort, method.train.epochs, method.recover.epochs)
 
     def retraining(self, epochs: float) -> float:
         taught, keeps = self.method.recover.trainer.settings.distill, self.method.recover.trainer.reads_texts
@@ -102,22 +119,9 @@ class Forecast:
         making = self.rates.export + 3 * self.rates.quantise + share * _CHECKED_PASSES * self.rates.forward
         return making + self._evaluation(share) / 2 + 2 * _TIMING_SECONDS
 
-    def before_cuts(self) -> float:
-        """All but training, until the first search."""
-        uncut = self.quantising(1) if self.method.target.first_cut > 1 else 0
-        return self.start(0) + self.measurement(1, False) + self.rates.quantise + uncut
-
     def per_cut(self, effort: float) -> float:
         """All of a stage but its retraining."""
         return self.search(effort) + self.measurement(self.share, self.method.clock.int8)
-
-    def whole(self) -> float:
-        recovery, stages = self.method.recover, self.method.target.stages
-        shifting = recovery.shifting.epochs if recovery.shifting else None
-        ending = 0 if shifting is None else self.retraining(shifting) + self.measurement(self.share, False)
-        training = self.method.train.epochs * self.epoch(1, False)
-        training += self.retraining(recovery.epochs) if stages else 0
-        return self.before_cuts() + training + stages * self.per_cut(1) + ending
 
     def passes(self, samples: float) -> float:
         return samples * self.rates.forward / self.workers

@@ -69,7 +69,12 @@ def outlook(
             if not any(other.speedup > each.speedup and other.loss < each.loss for other in found)
         ],
         alone,
-        minutes or (spent + forecast_for(method, first.manifest().timings, first.workers.count).whole()) / 60,
+        minutes
+        or (
+            spent
+            + sum(forecast_for(method, first.manifest().timings, first.workers.count).planned().values())
+        )
+        / 60,
         method.target.is_guarded,
         not has_start and method.train.epochs > 0,
     )

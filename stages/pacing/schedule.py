@@ -10,7 +10,7 @@ from ..method import Method
 from ..store.stage import Stage
 from .budget import Allotment, allot, budget_for, keys_for, within_budget
 from .forecast import Forecast
-from .progress import Overall, Shares
+from .progress import Overall
 from .rates import KEYS, Rates, measured_rates, usual_rates
 
 
@@ -38,26 +38,10 @@ def paced(method: Method, config: Config, first: Stage, began: float) -> tuple[M
     timings = first.manifest().timings
     forecast = forecast_for(method, timings, first.workers.count)
     if not config.run.minutes:
-        return method, Overall(_shares(forecast, 1))
+        return method, Overall(forecast.planned())
     allotment = Allotment(*(timings[key] for key in keys_for(config)))
     budget = budget_for(forecast, config.run.minutes, allotment, began, first)
     method = within_budget(budget, first)
-    shares = _shares(replace(forecast, method=method), allotment.effort)
+    shares = replace(forecast, method=method).planned(allotment.effort)
     # Only retraining stretches to fill a budget.
     return method, Overall(shares, budget.began + budget.seconds if method.target.stages else 0)
-
-
-def _shares(forecast: Forecast, effort: float) -> Shares:
-    recovery, target = forecast.method.recover, forecast.method.target
-    shares: Shares = {(0, "training"): forecast.start(forecast.method.train.epochs)}
-    shares[0, "measuring"] = forecast.measurement(1, False)
-    if target.first_cut > 1:
-        shares[1, "measuring"] = forecast.quantising(1)
-    for stage in range(target.first_cut, target.first_cut + target.stages):
-        shares[stage, "scoring"] = forecast.scoring(effort)
-        shares[stage, "pricing"] = forecast.search(effort) - forecast.scoring(effort)
-        shares[stage, "training"] = forecast.retraining(recovery.epochs) / target.stages
-        shares[stage, "measuring"] = forecast.measurement(forecast.share, forecast.method.clock.int8)
-    if recovery.shifting:
-        shares[1 + target.stages, "training"] = forecast.retraining(recovery.shifting.epochs)
-    return shares

@@ -83,14 +83,15 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
         run.fingerprints["weights"] = stored.fingerprints["weights"]
         run = replace(run, origin=stored.origin, val_flatters=stored.val_flatters)
     found = folder or RunFolder(default_folder(config, json.dumps(run.fingerprints)))
+    begun = None if folder else workers.on_first(lambda: stored_run(found, config))
+    if begun and as_begun(config, begun) != config:
+        return assemble(config.changed(out=str(found.path)), objects, workers)
     workers.on_first(lambda: check_contents(found, config, run))
     if frozen and not stored:
         say(
             f"Frozen parameters are retrained too, since a cut changes what every layer sees: {some(frozen)}."
         )
     method = method_for(config, run, task, samples.feeds, target, clock, depth.structure, workers)
-    if task.matches == "classes" and not (start.output or task.graph.squashed or config.run.task == name):
-        _check_is_classifier(method)
     return Assembled(config, found, run, replace(method, kept_files=start.kept_files()))
 
 
@@ -108,15 +109,6 @@ def _model_and_data(
     return starting_model(
         config.source, data, data_home(config.dataset), objects.get("model"), stored
     ).with_tokens(data)
-
-
-def _check_is_classifier(method: Method) -> None:
-    """A last linear layer may give scores, of which one is always the highest."""
-    if len(set(method.measure.feeds["val"].targets.tolist())) < 2:
-        raise InputError(
-            "The model's highest output is the same for every validation sample, so it may be no classifier. "
-            "Say what it gives: --task match-scores, match-labels, match-embedding or match-classes."
-        )
 
 
 def _policy(path: str, stored: Run | None, count: int) -> list[int] | None:

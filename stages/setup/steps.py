@@ -1,7 +1,5 @@
 """The method's steps, each built from the few things that it uses."""
 
-from dataclasses import replace
-
 from torch import nn
 
 from infoprune.backends.clock import Clock
@@ -66,7 +64,7 @@ def method_for(
         Baseline(original, task, held_out["val"], workers),
         Probes(original, task, train, seed, workers),
     )
-    recover = Recovery(replace(trainer, failure=baseline.failure), original, probes, target, epochs, shifting)
+    recover = Recovery(trainer, original, baseline, probes, target, epochs, shifting)
     speed = Speed(
         clock, target, Quantisation(seed, task, train, clock.backend, recover) if clock.int8 else None
     )

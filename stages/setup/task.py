@@ -13,6 +13,7 @@ from infoprune.errors import InputError
 from infoprune.forward.inputs import Inputs
 from infoprune.forward.outputs import select_output
 from infoprune.runs.records import EVERY_OUTPUT, Origin, Preprocessing, Run
+from infoprune.sources import is_own_code
 from infoprune.structure.graph import record_graph
 
 from ..data.feed import Feed
@@ -42,13 +43,7 @@ def task_for(
     given: str, start: Start, data: Data, stored: Run | None, is_ordered: bool, example: Inputs
 ) -> Chosen:
     """`given` is the setting. `is_ordered` says that the user has given the order of the classes."""
-    name = given
-    if given in ("auto", "match"):
-        name = (
-            "classify"
-            if data.classes
-            else f"match-{start.output or output_of(record_graph(start.model, example))}"
-        )
+    name = _usual_task(start, data, example) if given in ("auto", "match") else given
     kind = TASKS[name]
     part = EVERY_OUTPUT if kind.every_output else start.architecture.main_output
     select_output(start.model, part, kind.gives_logits)
@@ -64,6 +59,14 @@ def task_for(
     elif data.classes and not is_ordered:
         data = in_model_order(data, outputs, start.classes, stored.classes if stored else None)
     return Chosen(name, kind(data.classes, start.preprocessing, graph), start, data)
+
+
+def _usual_task(start: Start, data: Data, example: Inputs) -> str:
+    if data.classes or start.output:
+        return "classify" if data.classes else f"match-{start.output}"
+    graph, source = record_graph(start.model, example), start.architecture.source
+    is_unsure = (source is None or is_own_code(source)) and not graph.squashed
+    return "match-outputs" if output_of(graph) == "classes" and is_unsure else f"match-{output_of(graph)}"
 
 
 def check_training(task: Task, given: str, config: TrainingConfig, origin: Origin) -> None:

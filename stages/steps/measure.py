@@ -68,7 +68,7 @@ class Measurement:
             int8=int8,
             shift=_shift_record(model, training.shifted),
             file=f"model.{clock.backend.suffix}" if timed.content else None,
-            failure=self.baseline.failure(measured["val"]) if earlier else None,
+            failure=self.baseline.judge()(measured["val"]) if earlier else None,
             **_by_key(measured),
         )
         if earlier and self.max_drop is not None:

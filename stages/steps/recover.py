@@ -16,6 +16,7 @@ from infoprune.structure.graph import record_graph
 
 from ..console import say
 from ..store.stage import Stage
+from ..tasks.evaluation import Baseline
 from ..training.distill import Teacher
 from ..training.optimizers import Schedule, default_rate
 from ..training.probes import Probes
@@ -41,6 +42,7 @@ class Shifting(NamedTuple):
 class Recovery:
     trainer: Trainer
     original: nn.Module
+    baseline: Baseline
     probes: Probes
     target: Target
     epochs: float  # For all cuts together.
@@ -66,12 +68,12 @@ class Recovery:
 
     def retrain(self, stage: Stage, model: nn.Module, epochs: float, rate: float = 1.0) -> list[LogRow]:
         """Train at this share of the usual rate, or with no epochs refit in closed form."""
-        refit = Refit(self.trainer, self.original)
         if not epochs:
-            refit(stage, model)
+            Refit(self.trainer, self.original)(stage, model)
             return []
-        log = self._informed().train(stage, model, self._schedule(epochs, rate), self._teacher())
-        refit.refresh_statistics(stage, model, len(log))
+        trainer = self._informed()
+        log = trainer.train(stage, model, self._schedule(epochs, rate), self._teacher())
+        Refit(trainer, self.original).refresh_statistics(stage, model, len(log))
         return log
 
     def train_shifts(self, stage: Stage, model: nn.Module) -> Training:
@@ -100,12 +102,11 @@ class Recovery:
         )
 
     def _informed(self) -> Trainer:
-        """The trainer, with what the starting model shows of mirroring and, as a teacher, of its classes."""
+        """The trainer, with what the starting model shows. Sharded training would have moved that away."""
         trainer = self.trainer
         task = self.probes.balanced_task if trainer.settings.distill else trainer.task
-        return replace(
-            trainer, task=task, mirrors=trainer.chooses_augment and self.probes.mirroring_is_harmless
-        )
+        mirrors = trainer.chooses_augment and self.probes.mirroring_is_harmless
+        return replace(trainer, task=task, mirrors=mirrors, failure=self.baseline.judge())
 
     def _rate_for(self, model: nn.Module, before: Result, epochs: float) -> float:
         """A light cut gets a gentle rate. Fewer steps do less harm, and need to be larger to get as far."""

@@ -77,8 +77,8 @@ class Target:
         return left if left > 1e-9 else total * _EXTRA_STAGE_SHARE
 
     def _is_exhausted(self, results: list[Result]) -> bool:
-        """Whether no unit is left, or the last cut came to what an earlier one did."""
-        if self.only_units and len(last_held(results).removed) >= len(self.units):
-            return True
+        """Whether no unit is left, or the last try only found again what an earlier stage did."""
         *before, last = [(each.macs, each.params) for each in results]
-        return len(results) > self.first_cut and last in before
+        is_repeat = last in before and (not results[-1].held or math.isinf(self.amount))
+        is_bare = self.only_units and len(last_held(results).removed) >= len(self.units)
+        return len(results) > self.first_cut and (is_repeat or is_bare)

@@ -13,6 +13,7 @@ TASKS: "Registry[type[Task]]" = Registry(
     {
         "classify": "classify:Classify",
         "match-classes": "match:MatchClasses",
+        "match-outputs": "match:MatchOutputs",
         "match-labels": "match:MatchLabels",
         "match-scores": "match:MatchScores",
         "match-embedding": "match:MatchNeighbours",

@@ -116,8 +116,10 @@ class Baseline:
     def evaluation(self) -> Evaluation:
         return evaluate(self.original, self.task, self.val, self.workers, "The starting model on validation")
 
-    def failure(self, later: Evaluation) -> str | None:
-        return self.task.failure(later.answers, self.evaluation.answers, self.val.targets)
+    def judge(self) -> Callable[[Evaluation], str | None]:
+        """Return a function that says how a later model has failed, or None."""
+        start = self.evaluation.answers
+        return lambda later: self.task.failure(later.answers, start, self.val.targets)
 
 
 def over_samples(

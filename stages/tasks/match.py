@@ -16,6 +16,8 @@ from .classify import likeliest, sigmoid_divergence, softmax_divergence
 from .task import Task
 
 _ROWS_AT_ONCE = 1024
+_LOST_VARIANCE = 0.1  # Of outputs that may be scores.
+_PER_CHANGED_CLASS = 3  # More is let pass where agreement shows the loss as well.
 
 
 def output_of(graph: Graph) -> Output:
@@ -66,9 +68,7 @@ class MatchClasses(Match):
     columns = ("label", "probability")
 
     def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
-        """The second term keeps the values themselves, which a softmax does not see."""
-        values = relative_squared_error(output, teacher_output, 0.01)
-        return softmax_divergence(output, teacher_output, temperature) + values
+        return softmax_divergence(output, teacher_output, temperature)
 
     def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return output.argmax(1, keepdim=True)
@@ -88,6 +88,28 @@ class MatchClasses(Match):
 
     def predictions(self, output: Tensor, tokens: list[str | None]) -> list[list[Any]]:
         return likeliest(output.softmax(1), self.classes)
+
+
+class MatchOutputs(MatchClasses):
+    """A last linear layer may give logits or scores, so both the highest output and the values must stay."""
+
+    goal = "keep the starting model's class, and its values in case they are scores"
+
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
+        values = (temperature**2 - 1) * relative_squared_error(output, teacher_output, 1e-6)
+        return super().distillation_loss(output, teacher_output, temperature) + values
+
+    def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        return torch.cat([super().answers(output, mask), output], 1)
+
+    def failure(self, answers: np.ndarray, start: np.ndarray, labels: np.ndarray) -> str | None:
+        lost = np.square(answers - start)[:, 1:].mean() / max(start[:, 1:].var(0).mean(), 1e-30)
+        if lost <= max(_LOST_VARIANCE, _PER_CHANGED_CLASS * np.mean(answers[:, 0] != labels)):
+            return super().failure(answers, start, labels)
+        return (
+            f"Its values have changed by {lost:.0%} of their variance. If only the highest one counts, pass "
+            "--task match-classes; if all do, --task match-scores."
+        )
 
 
 class MatchLabels(Match):

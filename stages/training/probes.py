@@ -51,7 +51,7 @@ class Probes:
         each = np.clip(_SAMPLES // len(present), *_PER_CLASS)
         return np.concatenate([order[self.feed.labels[order] == label][:each] for label in present])
 
-    @cached_property
+    @property
     def _forward(self) -> Forward:
         return Forward.of_model(self.model, self.feed.example()).rows()
 

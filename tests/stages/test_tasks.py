@@ -54,8 +54,9 @@ def test_sigmoids_are_labels_of_their_own(tmp_path):
 def test_several_scores_are_not_taken_for_classes(tmp_path):
     model = toys.net(2)
     model.fc.bias.data = torch.tensor([0.0, 50])
-    with pytest.raises(ValueError, match="--task match-scores"):
-        matched(model, tmp_path / "run")
+    with pytest.warns(UserWarning, match="--task match-scores.* Do not ship"):
+        folder, before, after = matched(model, tmp_path / "unsaid", remove=3)
+    assert summary(folder)["stages"][1]["test_top1"] == 100 and r2_score(before, after) < 0.9
     folder, before, after = matched(model, tmp_path / "run", task="match-scores")
     assert summary(folder)["stages"][1]["test_top1"] == pytest.approx(100 * r2_score(before, after), abs=0.1)
 
