@@ -10,8 +10,8 @@ from torch import nn
 from infoprune.errors import InputError, RunError
 
 from .config.fields import IN_MEMORY
-from .config.forms import as_flags, default_folder
-from .config.parsing import make_config, overridden, read_toml
+from .config.forms import default_folder
+from .config.parsing import configured
 from .data.feed import MAIN_GUARD
 from .session import execute
 from .workers.launch import launch
@@ -40,8 +40,7 @@ def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = Non
     if not isinstance(objects.get("model", nn.Module()), nn.Module):
         raise InputError(f"model must be a name, a path or an nn.Module, not {type(model).__name__}.")
     file = settings.pop("config", None)
-    settings |= named | dict.fromkeys(objects, IN_MEMORY)
-    config = make_config(overridden(read_toml(Path(file)) if file else {}, settings))
+    config = configured(settings | named | dict.fromkeys(objects, IN_MEMORY), file)
     if config.workers.nproc == 1 or "RANK" in os.environ:
         with process_restored():
             return execute(config, objects)
@@ -50,7 +49,7 @@ def run(model: Any = None, data: Any = None, *, val: Any = None, test: Any = Non
             "nproc cannot hand objects to other processes. Start your script with torchrun instead, "
             "or pass the model as 'file.py:factory' and the data as a path."
         )
-    if status := launch(["run", *as_flags(config)], config.workers.nproc):
+    if status := launch(config.with_secrets(), config.workers.nproc):
         kind = {1: RunError, 2: InputError}.get(status, KeyboardInterrupt)
         raise kind("The workers stopped; their message is above.")
     return Path(config.run.out or default_folder(config))

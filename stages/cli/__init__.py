@@ -13,6 +13,7 @@ from typing import Any
 
 from infoprune.errors import InputError, NoisyTiming, RunError, explaining_memory
 
+from ..config.urls import without_secrets
 from ..console import is_first_worker, say
 from ..workers.process import keep_freed_memory
 from ..workers.signals import LAUNCHER_PID, Interrupted, exit_with_parent
@@ -45,7 +46,7 @@ def main(words: Sequence[str] | None = None) -> int:
         return 1
     except (InputError, RunError, OSError) as error:
         if not getattr(error, "already_shown", False):
-            print(f"error: {error}", file=sys.stderr)
+            print(without_secrets(f"error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, (InputError, FileNotFoundError, PermissionError)) else 1
     except KeyboardInterrupt as stop:
         command = stop.command if isinstance(stop, Interrupted) else None

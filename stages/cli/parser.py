@@ -23,6 +23,12 @@ _COMMANDS = {
     "report": "write a run's report.html",
     "export": "write a checked ONNX or torch.export file, or a folder for transformers",
 }
+_MAIN = "model weights data preset speedup max_drop minutes epochs shrink quantize out".split()  # noqa: SIM905
+_EXAMPLES = """examples:
+  infoprune run --model timm:resnet18.a1_in1k --data photos/ --preset deploy
+  infoprune run --model hf:distilbert/distilbert-base-uncased --data tickets.csv \\
+      --preset deploy --speedup 4 --minutes 60
+  infoprune run --model my_net.py:build --weights best.pt --data photos/ --cut-macs 0.5"""
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,7 +40,9 @@ def _add_settings(parser: Any, names: Iterable[str]) -> None:
     for name in names:
         field, default = FIELDS[name], FIELDS[name]["default"]
         shown = " ".join(map(str, default)) if isinstance(default, list) else default
-        text = field["description"] + ("" if default in (None, False) else f" (default: {shown})")
+        text = field["description"].replace("%", "%%") + (
+            "" if default in (None, False) else f" (default: {shown})"
+        )
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if field["type"] != "boolean":
             number = {"integer": "N", "number": "X"}.get(field["type"])
@@ -62,10 +70,17 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     )
     _add_settings(commands["predict"], ["architecture", "input_column"])
     for name in ("run", "plan", "resume"):
-        commands[name].add_argument("--config", metavar="FILE.toml", help="settings, which flags override")
+        command = commands[name]
+        command.usage = f"%(prog)s {'DIR ' * (name == 'resume')}[FLAG ...]"
+        main = command.add_argument_group("main flags")
+        _add_settings(main, [each for each in _MAIN if (name, each) != ("resume", "out")])
+        main.add_argument("--config", metavar="FILE.toml", help="settings, which flags override")
         for group in COMPONENTS:
-            names = [each for each in group.model_fields if (name, each) != ("resume", "out")]
-            _add_settings(commands[name].add_argument_group(group.__doc__), names)
+            names = [each for each in group.model_fields if each not in _MAIN]
+            _add_settings(command.add_argument_group(group.__doc__), names)
+    commands["run"].description = f"{_COMMANDS['run']}\n\n{_EXAMPLES}"
+    commands["run"].formatter_class = argparse.RawDescriptionHelpFormatter
+    commands["run"].add_argument("--launched", help=argparse.SUPPRESS)  # A worker's settings, under --nproc.
     _add_settings(commands["units"], ModelConfig.model_fields)
     measuring = ["seed", "device", "latency_batch", "runtime", "latency_threads"]
     _add_settings(
@@ -105,6 +120,5 @@ def parse(words: list[str]) -> argparse.Namespace | None:
         word = (unknown or words)[0].partition("=")[0]
         known = commands.get(arguments.command, parser)._option_string_actions
         raise InputError(f"{word} is not understood here.{suggestion(word, known)} See --help.")
-    arguments.words = words
     arguments.settings = {name: value for name, value in vars(arguments).items() if name in FIELDS}
     return arguments

@@ -6,9 +6,8 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 from dataclasses import asdict
-from pathlib import Path
 
-from ..config.parsing import make_config, overridden, read_toml
+from ..config.parsing import configured
 from ..console import is_first_worker, table
 from ..pacing.outlook import Outlook
 from ..pacing.progress import in_words
@@ -17,9 +16,8 @@ from ..store.folder import RunFolder
 
 
 def main(arguments: Namespace) -> None:
-    settings = overridden(read_toml(Path(arguments.config)) if arguments.config else {}, arguments.settings)
     with redirect_stdout(sys.stderr):  # The user's model may print.
-        found = look_ahead(make_config(settings))
+        found = look_ahead(configured(arguments.settings, arguments.config))
     if is_first_worker():
         print(json.dumps(asdict(found)) if arguments.json else _in_words(found))
 

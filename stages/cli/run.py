@@ -2,13 +2,15 @@
 
 import atexit
 import gc
+import json
 import os
 import sys
 from argparse import Namespace
 from importlib import import_module
 from pathlib import Path
 
-from ..config.parsing import make_config, overridden, read_toml
+from ..config.parsing import configured
+from ..config.settings import Config
 from ..console import is_first_worker
 from ..report.overview import describe, overview
 from ..store.folder import RunFolder
@@ -17,13 +19,18 @@ from ..workers.process import collector_paused
 
 
 def main(arguments: Namespace) -> int:
-    settings = overridden(read_toml(Path(arguments.config)) if arguments.config else {}, arguments.settings)
-    if arguments.command == "resume":
-        settings = overridden(RunFolder(arguments.folder).run().config, settings | {"out": arguments.folder})
-    config = make_config(settings)
-    _import_torch()
+    is_fresh = "torch" not in sys.modules
+    with collector_paused():
+        if launched := getattr(arguments, "launched", None):
+            config = Config.of(json.loads(Path(launched).read_text()))
+        else:
+            config = configured(arguments.settings, arguments.config, getattr(arguments, "folder", None))
+        import_module("torch")
+        if is_fresh:  # Torch's objects last as long as the process, and sweeping them costs seconds.
+            gc.freeze()
+            atexit.register(gc.freeze)
     if config.workers.nproc > 1 and "RANK" not in os.environ:
-        return launch(arguments.words, config.workers.nproc)
+        return launch(config.with_secrets(), config.workers.nproc)
 
     from ..session import execute
 
@@ -31,13 +38,3 @@ def main(arguments: Namespace) -> int:
     if is_first_worker():
         print(describe(overview(RunFolder(path))))
     return 0
-
-
-def _import_torch() -> None:
-    """Torch's objects last as long as the process, and sweeping them for garbage costs seconds."""
-    if "torch" in sys.modules:
-        return
-    with collector_paused():
-        import_module("torch")
-        gc.freeze()
-    atexit.register(gc.freeze)

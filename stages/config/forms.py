@@ -42,22 +42,20 @@ def as_record(config: Config) -> dict[str, Any]:
 
 def as_flags(config: Config) -> list[str]:
     """The `run` flags that give this configuration."""
-    defaults = DEFAULTS.flat() | implied(config.flat())
-    words = []
+    defaults, words = DEFAULTS.flat() | implied(config.flat()), []
     for name, value in config.flat().items():
-        if value == defaults[name]:
-            continue
-        if isinstance(value, bool):
-            words.append(flag(name if value else f"no_{name}"))
-        else:
-            words += [flag(name), *map(str, value if isinstance(value, tuple) else [value])]
+        if value != defaults[name]:
+            values = () if isinstance(value, bool) else value if isinstance(value, tuple) else (value,)
+            words += [flag(f"no_{name}" if value is False else name), *map(str, values)]
     return words
 
 
 def default_folder(config: Config, identity: str = "") -> Path:
     """Named from all that shapes the result, so that the same command finds its run again."""
-    shaping = {name: value for name, value in as_record(config).items() if FIELDS[name]["used_by"]}
-    changed = {name: value for name, value in shaping.items() if value != as_record(DEFAULTS)[name]}
+    settings, defaults = config.with_secrets(), DEFAULTS.flat()  # Another query may give other weights.
+    changed = {
+        name: each for name, each in settings.items() if FIELDS[name]["used_by"] and each != defaults[name]
+    }
     digest = hashlib.sha256((json.dumps(changed, sort_keys=True) + identity).encode()).hexdigest()[:8]
     parts = (config.source.model or "resnet20", config.dataset.data or "digits")
     label = "-".join(re.sub(r"[^\w.]+", "-", Path(part).name).strip("-")[-40:] for part in parts)

@@ -11,12 +11,14 @@ from pydantic import ValidationError
 
 from infoprune.errors import InputError, suggestion
 from infoprune.moves import ALL_MOVES, MOVES
+from infoprune.runs.reader import RunFiles
 
 from ..data.config import NAMED_DATA
 from ..steps.config import TARGETS
 from ..text import read_text
 from .fields import IN_MEMORY
 from .forms import FIELDS, flag
+from .grants import granted
 from .settings import PRESETS, Config, implied, whole_units_flag
 
 MAX_CONFIG_BYTES = 2**20
@@ -26,7 +28,15 @@ _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "exclusiveMaximum
 _KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
 
 
+def configured(flags: Mapping[str, Any], file: str | None = None, folder: str | None = None) -> Config:
+    """The settings of the run in `folder`, overridden by those of a TOML `file`, and those by `flags`."""
+    given = overridden(read_toml(Path(file)) if file else {}, flags)
+    settings = overridden(RunFiles(folder).run().config, given | {"out": folder}) if folder else given
+    return granted(make_config(settings), given)
+
+
 def make_config(given: Mapping[str, Any]) -> Config:
+    """Check settings by name, and fill in what they imply."""
     for name in given:
         if name not in FIELDS:
             raise InputError(f"There is no setting {name!r}.{suggestion(name, FIELDS)}")
@@ -121,6 +131,10 @@ def _refusal(name: str, value: Any, out_of_bounds: bool) -> InputError:
 
 def _absolute(name: str, value: str) -> str:
     """Paths are stored absolute, so that `resume` works from anywhere. Names stay as they are."""
+    if "://" in value:
+        if name != "weights":
+            raise InputError(f"{flag(name)} takes no URL. Download the files, and give their path.")
+        return value
     location, colon, factory = value.rpartition(":")
     if name in ("model", "architecture") and colon and location.endswith(".py"):
         return f"{Path(location).expanduser().resolve()}:{factory}"
@@ -130,7 +144,7 @@ def _absolute(name: str, value: str) -> str:
     is_name = {
         "model": not (path / "run.json").is_file(),
         "architecture": True,
-        "weights": "://" in value or (re.fullmatch("[A-Z0-9_]+", value) and not path.exists()),
+        "weights": re.fullmatch("[A-Z0-9_]+", value) and not path.exists(),
         "data": value in NAMED_DATA and not (path / "train").is_dir(),
     }.get(name)
     return value if is_name else str(path.resolve())

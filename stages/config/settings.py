@@ -17,6 +17,7 @@ from ..tasks import TASKS
 from ..training.config import TrainingConfig
 from ..workers.config import WorkersConfig
 from .fields import Component, one_of, setting
+from .urls import Url
 
 PRESETS: dict[str, dict[str, Any]] = {
     "ped": {
@@ -68,15 +69,20 @@ class Config:
     @classmethod
     def of(cls, values: Mapping[str, Any]) -> "Config":
         """From settings by name. Those that are not there have their defaults."""
-        return cls(
-            *(
-                kind(**{name: values[name] for name in kind.model_fields if name in values})
-                for kind in COMPONENTS
-            )
+        source, *rest = (
+            kind(**{name: values[name] for name in kind.model_fields if name in values})
+            for kind in COMPONENTS
         )
+        if "://" in (source.weights or ""):
+            source = source.model_copy(update={"weights": Url(values["weights"])})
+        return cls(source, *rest)
 
     def flat(self) -> dict[str, Any]:
         return {name: value for part in vars(self).values() for name, value in part}
+
+    def with_secrets(self) -> dict[str, Any]:
+        """As `flat`, with the whole of a URL. Never store or show it."""
+        return self.flat() | {"weights": getattr(self.source.weights, "whole", self.source.weights)}
 
     def changed(self, **values: Any) -> "Config":
         return Config.of(self.flat() | values)

@@ -52,6 +52,9 @@ def stored_run(folder: RunFolder, config: Config) -> Run | None:
     folder.check_usable()
     if not folder.exists():
         return None
+    for pattern in (".lock", "stage_*", "stage_*/progress"):
+        if link := next(filter(os.path.islink, folder.path.glob(pattern)), None):
+            raise InputError(f"{link} is a link, and a run writes only in its own folder. Replace the link.")
     run, begun = folder.run(), work_begun(folder)
     stored, now = as_record(DEFAULTS) | run.config, as_record(as_begun(config, run))
     for settings in (stored, now):
@@ -66,7 +69,7 @@ def stored_run(folder: RunFolder, config: Config) -> Run | None:
             and _comparable(name, stored[name]) != _comparable(name, now[name])
         ],
     )
-    return folder.run()
+    return run
 
 
 def check_contents(folder: RunFolder, config: Config, record: Run) -> None:

@@ -1,6 +1,5 @@
 """How the workers that torchrun starts find each other, also after a restart."""
 
-import os
 import time
 import uuid
 from datetime import timedelta
@@ -9,16 +8,11 @@ import torch.distributed as dist
 
 from infoprune.errors import RunError
 
-from ..console import warn
-
-_OWN_STORE = "TORCH_DISABLE_SHARE_RDZV_TCP_STORE"
-
 
 def start_group(backend: str, timeout: timedelta) -> dist.Store:
     # Workers may start far apart, so joining has time to spare whatever the time-out.
     patience = max(timeout, timedelta(minutes=2))
     store, rank, count = next(dist.rendezvous("env://", timeout=patience))
-    _warn_if_nodes_cannot_return(count)
     store = fresh_store(dist.PrefixStore("infoprune", store), rank, count, patience.total_seconds())
     dist.init_process_group(backend, store=store, rank=rank, world_size=count, timeout=timeout)
     return store
@@ -45,11 +39,3 @@ def fresh_store(store: dist.Store, rank: int, count: int, seconds: float) -> dis
         time.sleep(0.02)
     store.wait(everyone)
     return dist.PrefixStore(token, store)
-
-
-def _warn_if_nodes_cannot_return(count: int) -> None:
-    """Sharing its store, torchrun tells the address only once, and a node that comes back waits in vain."""
-    several_nodes = int(os.environ.get("LOCAL_WORLD_SIZE", count)) < count
-    restarts = int(os.environ.get("TORCHELASTIC_MAX_RESTARTS", 0))
-    if several_nodes and restarts and os.environ.get(_OWN_STORE) != "1":
-        warn(f"A lost node can rejoin only if torchrun is started with {_OWN_STORE}=1 in its environment.")

@@ -3,16 +3,18 @@
 import gc
 import multiprocessing
 import os
+import pkgutil
 import signal
 import subprocess
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 
+CLI = "infoprune.stages.cli:main"
 _SERVER = multiprocessing.get_context("forkserver")
 _SERVER.set_forkserver_preload(
     [
-        *("torch._dynamo", "torch.distributed.launcher.api", "torch.distributed.tensor", "torchvision"),
+        *("torch._dynamo", "torch.distributed.run", "torch.distributed.tensor", "torchvision"),
         *("infoprune.stages.session", "infoprune.stages.report.page", "matplotlib.backends.backend_svg"),
     ]
 )
@@ -21,9 +23,9 @@ _SERVER.set_forkserver_preload(
 class Fork:
     """As much of `subprocess.Popen` as the tests use."""
 
-    def __init__(self, words, environment):
+    def __init__(self, entry, words, environment):
         output, sink = _SERVER.Pipe(duplex=False)
-        self.process = _SERVER.Process(target=_serve, args=(words, environment, sink))
+        self.process = _SERVER.Process(target=_serve, args=(entry, words, environment, sink))
         self.process.start()
         self.stdout = os.fdopen(os.dup(output.fileno()))
         self.pid, self.kill, self.terminate = self.process.pid, self.process.kill, self.process.terminate
@@ -41,6 +43,11 @@ class Fork:
         return output, None
 
 
+def script(words):
+    """As `python -c`."""
+    exec(words[0], {})
+
+
 class _Worker(subprocess.Popen):
     """Where torchrun's launcher would start Python anew."""
 
@@ -56,10 +63,10 @@ class _Worker(subprocess.Popen):
             sys.modules["torch"].set_num_threads(1)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             signal.signal(signal.SIGINT, signal.default_int_handler)
-            _main(args[args.index("infoprune") + 1 :] if "-m" in args else args[2:], self.environment)
+            _main(CLI, args[args.index("run") :], self.environment)
 
 
-def _serve(words, environment, sink):
+def _serve(entry, words, environment, sink):
     import torch
     from shortcuts import take_shortcuts
     from torch.distributed.elastic.multiprocessing.subprocess_handler import SubprocessHandler
@@ -71,17 +78,15 @@ def _serve(words, environment, sink):
     torch.set_num_threads(1)
     take_shortcuts()
     SubprocessHandler._popen = lambda _self, args, env: _Worker(args, env)
-    _main(words, environment)
+    _main(entry, words, environment)
 
 
-def _main(words, environment):
-    from infoprune.stages.cli import main
-
+def _main(entry, words, environment):
     os.environ.clear()
     os.environ.update(environment)
     code = 1
     try:
-        code = main(words)
+        code = pkgutil.resolve_name(entry)(words) or 0
     except BaseException:
         traceback.print_exc()
     finally:

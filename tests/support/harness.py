@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from forks import Fork
+from forks import CLI, Fork
 from PIL import Image
 from sklearn.datasets import load_digits
 
@@ -58,9 +58,10 @@ def victim_run(data, out, **changes):
 
 
 def start(words, program=None, **environment):
-    """Runs `program`, or by default the command line in a fork."""
-    if program is None:
-        return Fork(list(map(str, words)), os.environ | ENVIRONMENT | environment)
+    """Runs `program`, by default the command line. One that starts with `module:function` runs in a fork."""
+    entry, *first = program or [CLI]
+    if entry != sys.executable and ":" in entry:
+        return Fork(entry, [*first, *map(str, words)], os.environ | ENVIRONMENT | environment)
     return subprocess.Popen(
         [*program, *map(str, words)],
         env=os.environ | ENVIRONMENT | environment,
@@ -85,8 +86,7 @@ def finish(words, program=None, **environment):
 
 
 def torchrun(*options):
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--local-addr", "127.0.0.1"]
-    return [*launcher, *map(str, options), PIPELINE[1]]
+    return ["torch.distributed.run:main", "--local-addr", "127.0.0.1", *map(str, options), PIPELINE[1]]
 
 
 def free_port():
@@ -145,12 +145,12 @@ def truncate(path):
 
 def write_stripes(root, count=24, size=(40, 56), names=("ant", "bee", "cat"), seed=0):
     """Class folders of noisy stripes, whose angle is the label."""
-    chance, (row, column) = np.random.default_rng(seed), np.indices(size)
+    rng, (row, column) = np.random.default_rng(seed), np.indices(size)
     for number in range(count):
         label = number % len(names)
         angle = np.pi * label / len(names)
-        wave = np.sin(0.5 * (row * np.cos(angle) + column * np.sin(angle)) + chance.uniform(0, 7))
-        pixels = (128 + 60 * wave[..., None] + chance.normal(0, 30, (*size, 3))).clip(0, 255)
+        wave = np.sin(0.5 * (row * np.cos(angle) + column * np.sin(angle)) + rng.uniform(0, 7))
+        pixels = (128 + 60 * wave[..., None] + rng.normal(0, 30, (*size, 3))).clip(0, 255)
         (root / names[label]).mkdir(parents=True, exist_ok=True)
         Image.fromarray(pixels.astype(np.uint8)).save(root / names[label] / f"{number}.png")
     return root

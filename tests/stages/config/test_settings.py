@@ -1,3 +1,5 @@
+import re
+import shlex
 import subprocess
 import sys
 
@@ -6,8 +8,8 @@ import pytest
 from infoprune import __version__
 from infoprune.search import ESTIMATORS
 from infoprune.search.rules import RULES
-from infoprune.stages.cli.parser import make_parser
-from infoprune.stages.config.forms import FIELDS, as_flags, default_folder
+from infoprune.stages.cli.parser import parse
+from infoprune.stages.config.forms import FIELDS, as_flags, default_folder, flag
 from infoprune.stages.config.parsing import make_config, overridden, read_toml
 from infoprune.stages.training.optimizers import OPTIMIZERS
 
@@ -57,6 +59,7 @@ def test_bad_toml(tmp_path, refused, text, message):
         ("run --device gpu", "cpu, cuda"),
         ("run --data cifar-10", "Did you mean cifar10"),
         ("run --mean 0.1 0.2", "2 values"),
+        ("run --data https://me:word@127.0.0.1/d.npz", "--data takes no URL"),
         ("resume nowhere", "not a run folder"),
     ],
 )
@@ -68,9 +71,20 @@ def test_flags_round_trip():
     config = make_config(
         {"preset": "ped", "distill": True, "keep": ["a*", "b"], "image_size": "32x24", "mean": -1}
     )
-    assert (config.select, config.distill, config.image_size) == ("ckmeans", True, (32, 24))
-    parsed = vars(make_parser()[1]["run"].parse_args(as_flags(config)))
-    assert make_config({name: value for name, value in parsed.items() if name in FIELDS}) == config
+    assert (config.search.select, config.training.distill) == ("ckmeans", True)
+    assert config.source.image_size == (32, 24)
+    assert make_config(parse(["run", *as_flags(config)]).settings) == config
+
+
+def test_help_opens_with_three_examples_and_a_dozen_flags(capsys):
+    with pytest.raises(SystemExit):
+        parse(["run", "--help"])
+    page = capsys.readouterr().out
+    _, _, examples, _, main, *_ = page.split("\n\n")
+    commands = examples.replace("\\\n", "").splitlines()[1:]
+    assert len([make_config(parse(shlex.split(each)[1:]).settings) for each in commands]) == 3
+    assert len(re.findall("^  --", main, re.M)) == 12
+    assert sorted(re.findall(r"^  (--[\w-]+)", page, re.M)) == sorted(map(flag, [*FIELDS, "config"]))
 
 
 def test_a_later_target_replaces_an_earlier_one():
