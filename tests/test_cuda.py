@@ -119,7 +119,7 @@ def test_a_killed_run_resumes_exactly(digits, tmp_path, workers, settings):
     broken, unbroken = (
         victim_run(digits, tmp_path / name, device="cuda", nproc=workers, **settings) for name in "ab"
     )
-    assert wait(start(broken, HARM="SIGKILL recover 120 0"))[0] != 0
+    assert wait(start(broken, HARM="SIGKILL 1:training 8 0"))[0] != 0
     finish(broken)
     finish(unbroken)
     assert differences(tmp_path / "a", tmp_path / "b") == []
@@ -135,5 +135,5 @@ def test_attention_trains_to_the_same_bits_twice(tmp_path):
 def test_an_error_on_one_gpu_ends_all(digits, tmp_path):
     needs(2)
     words = victim_run(digits, tmp_path / "run", device="cuda", nproc=2)
-    code, output = wait(start(words, HARM="raise train_start 33 1"))
+    code, output = wait(start(words, HARM="raise 0:training 8 1"))
     assert code == 1 and "the model's own fault" in output

@@ -55,14 +55,14 @@ def check_gains(kind, workers, accumulate):
 
 def trained(start, kind, name, precision, workers):
     """Half-way, the work goes on from its state."""
-    model, state, chance = copy.deepcopy(start), None, torch.Generator().manual_seed(workers.rank)
+    model, state, rng = copy.deepcopy(start), None, torch.Generator().manual_seed(workers.rank)
     for _ in range(2):
         step = stepper(
             model, kind, Schedule(1, name, OPTIMIZERS[name].lr), workers, classify(["a", "b"]), precision
         )
         if state:
             step.restore(state)
-        inputs = torch.randn(4, 8, 17, generator=chance)
+        inputs = torch.randn(4, 8, 17, generator=rng)
         batches = ((each, (each[:, 0] > 0).long()) for each in inputs)
         for _ in range(2):
             step(batches, [1 / (2 * workers.count)] * 2, 1)
@@ -72,7 +72,7 @@ def trained(start, kind, name, precision, workers):
     return model.state_dict()
 
 
-def main():
+def main(_words):
     with joined("cpu", 60) as workers:
         for kind in ("ddp", "fsdp"):
             for accumulate in (1, 2):
@@ -84,7 +84,3 @@ def main():
             assert not torch.equal(whole["0.weight"], start[0].weight), (name, precision)
             torch.testing.assert_close(sharded, whole, msg=lambda text, name=name: f"{name}: {text}")
     print("All alike")
-
-
-if __name__ == "__main__":
-    main()

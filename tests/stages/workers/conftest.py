@@ -2,7 +2,7 @@ import os
 
 import filelock
 import pytest
-from harness import PIPELINE, finish, victim_run
+from harness import finish, victim_run
 
 
 @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ def unbroken(digits, tmp_path_factory):
         out = base / f"unbroken-{workers}"
         with filelock.FileLock(f"{out}.lock"):
             if not out.exists():
-                finish(victim_run(digits, out, nproc=workers), PIPELINE if workers == 2 else None)
+                finish(victim_run(digits, out, nproc=workers))
         return out
 
     return reference

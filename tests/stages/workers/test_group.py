@@ -27,9 +27,9 @@ def failure(group):
     return caught.value
 
 
-def on_two_ranks(words, **environment):
+def on_two_ranks(words, program=(sys.executable,), **environment):
     environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2"}
-    ranks = [start(words, [sys.executable], RANK=rank, **environment) for rank in "01"]
+    ranks = [start(words, program, RANK=rank, **environment) for rank in "01"]
     return [wait(rank) for rank in ranks]
 
 
@@ -49,7 +49,11 @@ def test_a_models_own_time_out_is_not_blamed_on_a_worker():
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the priority of single threads")
 @pytest.mark.parametrize(
     ("ending", "starter", "status"),
-    [("finished", "infoprune", 0), ("failed", "infoprune", 1), ("finished", "caller", 0)],
+    [
+        pytest.param("finished", "infoprune", 0, marks=pytest.mark.sweep),
+        ("failed", "infoprune", 1),
+        pytest.param("finished", "caller", 0, marks=pytest.mark.sweep),
+    ],
 )
 def test_lagging_gloo_threads_do_not_abort_the_exit(ending, starter, status):
     for code, output in on_two_ranks([ROOT / "tests/support/leaver.py", ending, starter]):
@@ -66,5 +70,5 @@ except Exception as error:
     kinds = [type(each) for each in gc.get_objects()]
     print(error, "Alive:", kinds.count(torch.nn.parallel.DistributedDataParallel))
 """
-    (_, first), (_, second) = on_two_ranks(["-c", script], HARM="fill-disk train_start 33 0")
+    (_, first), (_, second) = on_two_ranks([script], ["forks:script"], HARM="fill-disk 0:training 8 0")
     assert "Could not write" in first and "Alive: 0" in first and "Alive: 0" in second, (first, second)

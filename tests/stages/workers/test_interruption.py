@@ -30,20 +30,32 @@ from harness import (
 import infoprune
 from infoprune.stages.store.folder import RunFolder
 
-# Where each kill lands, as the victim model spells it, and a file that shows that it landed there.
+sweep = pytest.mark.sweep
+# Each kill's fault point, a file that shows that it came so far, and one that it must not have come to.
 PHASES = [
-    ("train_start 130", "stage_00/progress/training-*"),
-    ("score_round 8", "stage_01/progress/scoring-*"),
-    ("_greedily {greedy}", "stage_01/progress/selection-*"),
-    ("recover 120", "stage_01/progress/training-*"),
-    ("write_atomically 5", "stage_01/**/.*.partial"),
+    ("0:training 15", "stage_00/progress/training-*", "stage_00/model.safetensors"),
+    ("1:scoring 2", "stage_01/progress/scoring-*", "stage_01/scores.npy"),
+    ("1:pricing 2", "stage_01/progress/pricing-*", "stage_01/losses.npy"),
+    ("1:training 8", "stage_01/progress/training-*", "stage_01/model.safetensors"),
+    ("1:writing 2", "stage_01/**/.*.partial", "stage_01/model.safetensors"),
+    ("1:measuring 1", "stage_01/progress/training-*", "stage_01/model.safetensors"),
+    ("2:training 8", "stage_02/progress/training-*", "stage_02/model.safetensors"),
 ]
+
+
+def kill_in_turn(words, out, phases, workers):
+    for turn, (point, evidence, ahead) in enumerate(phases):
+        rank = 0 if "writing" in point or "pricing" in point else turn % workers  # The first writes alone.
+        code, output = wait(start(words, HARM=f"SIGKILL {point} {rank}"))
+        assert code != 0 and "Traceback" not in output, (point, output)
+        assert list(out.glob(evidence)) and not list(out.glob(ahead)), (point, output)
+        assert len(list(out.glob("stage_*/progress/training-*"))) <= 2
 
 
 @pytest.fixture(scope="session")
 def half_done(digits, tmp_path_factory):
     out = tmp_path_factory.mktemp("half") / "run"
-    assert wait(start(victim_run(digits, out), HARM="SIGKILL recover 120 0"))[0] == -signal.SIGKILL
+    assert wait(start(victim_run(digits, out), HARM="SIGKILL 1:training 8 0"))[0] == -signal.SIGKILL
     return out
 
 
@@ -52,18 +64,11 @@ def unfinished(half_done, tmp_path):
     return shutil.copytree(half_done, tmp_path / "moved")
 
 
-@pytest.mark.parametrize("workers", [1, 2, 3])
+@pytest.mark.parametrize("workers", [1, 2, pytest.param(3, marks=sweep)])
 def test_killed_in_every_phase(digits, tmp_path, unbroken, workers):
     out = tmp_path / "run"
     words = victim_run(digits, out, nproc=workers)
-    for turn, (place, evidence) in enumerate(PHASES):
-        rank = 0 if "write" in place or "score" in place else turn % workers
-        place = place.format(greedy={1: 55, 2: 47, 3: 42}[workers])
-        code, output = wait(start(words, HARM=f"SIGKILL {place} {rank}"))
-        assert code != 0 and list(out.glob(evidence)), output
-        assert len(list(out.glob("stage_*/progress/training-*"))) <= 2
-        if "score" in place:
-            assert not (out / "stage_01/scores.npy").exists()  # Unfinished rounds are never averaged in.
+    kill_in_turn(words, out, PHASES, workers)
     done = snapshot(out / "stage_00")
     assert "resuming at step" in finish(words)
     assert differences(out, unbroken(workers)) == []
@@ -75,11 +80,11 @@ def test_killed_in_every_phase(digits, tmp_path, unbroken, workers):
 def test_a_signal_saves_the_very_step(digits, tmp_path, unbroken, name, workers):
     out = tmp_path / "run"
     words = victim_run(digits, out, nproc=workers, checkpoint_steps=None)
-    code, output = wait(start(words, HARM=f"{name} train_start 33 {workers - 1}"))
+    code, output = wait(start(words, HARM=f"{name} 0:training 8 {workers - 1}"))
     assert code == 128 + getattr(signal, name) and "Traceback" not in output
     assert output.count(f"infoprune resume {out}") == 1
     assert summary(out)["status"] == "interrupted"
-    # The model has 5 blocks, and runs once before training: call 33 is in the sixth step.
+    # Stage 0 names its training twice before the first step, and then after each.
     assert "resuming at step 6 " in finish(["resume", out])
     assert differences(out, unbroken(workers)) == []
 
@@ -106,7 +111,7 @@ def test_sigterm_to_the_launcher(digits, tmp_path):
 def test_one_writer_readers_and_a_killed_launcher(digits, tmp_path, unbroken, cli):
     out, marker = tmp_path / "run", tmp_path / "marker"
     words = victim_run(digits, out, nproc=2)
-    launcher = start(words, HARM="linger recover 120 1", HARM_ONCE=str(marker))
+    launcher = start(words, HARM="linger 1:training 8 1", HARM_ONCE=str(marker))
     try:
         wait_until(marker.exists)
         second = cli(*victim_run(digits, out))
@@ -124,7 +129,7 @@ def test_one_writer_readers_and_a_killed_launcher(digits, tmp_path, unbroken, cl
 
 def test_a_killed_launcher_is_not_blamed_on_the_first_worker_to_follow_it(digits, tmp_path, cli):
     out = tmp_path / "run"
-    code, output = wait(start(victim_run(digits, out, nproc=2), HARM="kill-launcher train_start 33 1"))
+    code, output = wait(start(victim_run(digits, out, nproc=2), HARM="kill-launcher 0:training 8 1"))
     assert code == -signal.SIGKILL and "A worker died" not in output
     assert "Status: interrupted" in cli("inspect", out).out
 
@@ -135,7 +140,7 @@ def test_torchrun_restarts_a_killed_rank(digits, tmp_path, unbroken):
     )
     marker = tmp_path / "marker"
     finish(
-        victim_run(digits, tmp_path / "run"), launcher, HARM="SIGKILL recover 120 1", HARM_ONCE=str(marker)
+        victim_run(digits, tmp_path / "run"), launcher, HARM="SIGKILL 1:training 8 1", HARM_ONCE=str(marker)
     )
     assert marker.exists() and differences(tmp_path / "run", unbroken(2)) == []
 
@@ -151,7 +156,7 @@ def test_two_nodes_of_which_only_the_first_sees_the_run_folder(digits, tmp_path,
 def test_a_stopped_rank_times_out(digits, tmp_path):
     out, marker = tmp_path / "run", tmp_path / "marker"
     launcher = start(
-        victim_run(digits, out, nproc=2, timeout=8), HARM="SIGSTOP train_start 33 1", HARM_ONCE=str(marker)
+        victim_run(digits, out, nproc=2, timeout=8), HARM="SIGSTOP 0:training 8 1", HARM_ONCE=str(marker)
     )
     wait_until(lambda: marker.exists() and summary(out)["status"] == "failed")
     assert any("no answer within --timeout (8 s)" in line for line in launcher.stdout)
@@ -161,13 +166,13 @@ def test_a_stopped_rank_times_out(digits, tmp_path):
 
 
 def test_an_error_on_one_rank_ends_all_with_its_message(digits, tmp_path):
-    code, output = wait(start(victim_run(digits, tmp_path / "run", nproc=2), HARM="raise train_start 33 1"))
+    code, output = wait(start(victim_run(digits, tmp_path / "run", nproc=2), HARM="raise 0:training 8 1"))
     assert code == 1 and "the model's own fault" in output and "gloo" not in output
     assert "the model's own fault" in summary(tmp_path / "run")["message"]
 
 
 def test_a_full_disk(unfinished, unbroken):
-    code, output = wait(start(["resume", unfinished], HARM="fill-disk recover 40 0"))
+    code, output = wait(start(["resume", unfinished], HARM="fill-disk 1:training 2 0"))
     assert code == 1 and "Could not write" in output and "Traceback" not in output
     assert not list(unfinished.rglob("*.partial"))
     finish(["resume", unfinished])
@@ -227,17 +232,21 @@ def test_a_run_outlives_its_weights_file(trained, tmp_path, cli):
     assert cli("resume", out).code == 0 and summary(out)["status"] == "finished"
 
 
-def test_scores_policy_and_accuracy_agree_across_worker_counts(trained, tmp_path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    settings = trained | {"remove": 4, "stop_after": "select"}  # Two rounds: fewer than three workers.
-    one, two = (infoprune.stages.run(out=tmp_path / str(count), nproc=count, **settings) for count in (1, 2))
-    finish(["run", *flags(out=tmp_path / "3", nproc=3, **settings)])
-    others = two, tmp_path / "3"
+@pytest.mark.parametrize(
+    "target",
+    [{"remove": 4}, {"shrink": "width,rank", "cut_macs": 0.5}],
+    ids=["depth", "width and rank"],
+)
+def test_what_decides_is_bit_equal_on_any_number_of_workers(trained, tmp_path, target):
+    settings = trained | target | {"stop_after": "select"}  # Two rounds: fewer than three workers.
+    one, *others = (tmp_path / str(count) for count in (1, 2, 3))
+    for out in (one, *others):
+        finish(["run", *flags(out=out, nproc=out.name, **settings)])
+    losses = np.load(one / "stage_01/losses.npy")
+    assert losses.shape[0] == 2 and len(np.unique(losses[0])) > 4
     for other in others:
-        for name in ("scores", "greedy", "policy"):
-            np.testing.assert_allclose(
-                *(np.load(each / f"stage_01/{name}.npy") for each in (other, one)), rtol=1e-5
-            )
+        for name in ("losses.npy", "scores.npy", "policy.npy", "plan.json"):
+            assert (other / "stage_01" / name).read_bytes() == (one / "stage_01" / name).read_bytes(), name
         assert np.load(other / "stage_00/predictions.npy").shape == (101, 2)
         assert summary(other)["stages"][0]["test_top1"] == summary(one)["stages"][0]["test_top1"]
 
@@ -258,22 +267,19 @@ def test_bad_input_on_several_workers_gives_one_message(tmp_path):
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.parametrize("workers", [pytest.param(1, marks=sweep), 2])
 def test_a_mix_of_moves_is_killed_in_every_phase(digits, tmp_path, workers):
     settings = {"model": VICTIM.replace("build", "wide"), "remove": None, "shrink": "all", "cut_macs": 0.85}
     settings |= {"augment": "zoom-flip", "rounds": 2, "nproc": workers}
     finish(victim_run(digits, tmp_path / "unbroken", **settings))
-    out, last = tmp_path / "run", workers - 1
-    words = victim_run(digits, out, **settings)
-    for place, evidence, ahead in [
-        ("gather 7", "stage_01/scores.npy", "stage_01/progress/selection-*"),
-        ("_gain 2" if last else "_features 38", "stage_01/progress/selection-*", "stage_01/plan.json"),
-        ("recover 80", "stage_01/progress/training-*", "stage_01/model.safetensors"),
-        ("_features 20", "stage_02/scores.npy", "stage_02/plan.json"),
-    ]:
-        # Only the first worker writes the plan, and it needs no other for that.
-        code, output = wait(start(words, HARM=f"SIGKILL {place} {0 if '_gain' in place else last}"))
-        assert code != 0 and list(out.glob(evidence)) and not list(out.glob(ahead)), (place, output)
+    words = victim_run(digits, out := tmp_path / "run", **settings)
+    phases = [
+        ("1:pricing 1", "stage_01/scores.npy", "stage_01/progress/pricing-*"),
+        ("1:pricing 2", "stage_01/progress/pricing-*", "stage_01/plan.json"),
+        ("1:training 8", "stage_01/progress/training-*", "stage_01/model.safetensors"),
+        ("2:pricing 2", "stage_02/progress/pricing-*", "stage_02/plan.json"),
+    ]
+    kill_in_turn(words, out, phases, workers)
     finish(words)
     assert differences(out, tmp_path / "unbroken") == []
     plans = [json.loads((each / "stage_02/plan.json").read_text()) for each in (out, tmp_path / "unbroken")]
@@ -282,7 +288,7 @@ def test_a_mix_of_moves_is_killed_in_every_phase(digits, tmp_path, workers):
 
 @pytest.mark.parametrize(
     ("quantize", "places", "workers"),
-    [("int8", ["calibrate 1", "fine_tune_faked 45"], 2), ("shift", ["train_shifts 120"], 1)],
+    [("int8", ["1:calibrating 1", "1:training 6"], 2), ("shift", ["1:training 8"], 1)],
 )
 def test_killed_while_quantising(digits, tmp_path, quantize, places, workers):
     settings = {"model": VICTIM.replace("build", "wide"), "remove": 0, "quantize": quantize, "nproc": workers}
@@ -296,7 +302,9 @@ def test_killed_while_quantising(digits, tmp_path, quantize, places, workers):
     assert differences(out, tmp_path / "unbroken") == [] and summary(out)["stages"][1][quantize]
 
 
-@pytest.mark.parametrize(("head", "task", "workers"), [("classifier", "auto", 1), ("encoder", "match", 2)])
+@pytest.mark.parametrize(
+    ("head", "task", "workers"), [("classifier", "auto", 1), pytest.param("encoder", "match", 2, marks=sweep)]
+)
 def test_a_run_on_texts_resumes_to_the_same_bits(tmp_path, head, task, workers):
     settings = {"model": save_encoder(tmp_path / "hub", head=head), "data": write_topics(tmp_path / "topics")}
     settings |= {"task": task, "nproc": workers, "shrink": "all", "cut_macs": 0.5, "epochs": 12, "rounds": 2}

@@ -11,8 +11,6 @@ from harness import differences, free_port, start, torchrun, victim_run, wait, w
 
 from infoprune.stages.workers.meeting import fresh_store
 
-OWN_STORE = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-
 
 def test_workers_never_meet_what_dead_ones_left():
     store = dist.HashStore()
@@ -31,14 +29,15 @@ def test_workers_never_meet_what_dead_ones_left():
 
 @pytest.fixture
 def node(digits, tmp_path):
-    """Starts node 0, which hosts the rendezvous, or node 1."""
+    """Starts node 0, which hosts the store, or node 1: as the manual does, or with ranks left to torchrun."""
     port, started = free_port(), []
 
-    def start_node(number, **environment):
-        meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--rdzv-id", "job"]
-        launcher = torchrun(
-            "--nnodes", 2, "--max-restarts", 1, *meeting, "--rdzv-conf", f"is_host={1 - number}"
-        )
+    def start_node(number, backend="static", **environment):
+        meeting = ["--node-rank", number, "--master-addr", "127.0.0.1", "--master-port", port]
+        if backend == "c10d":
+            meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{port}", "--rdzv-id", "job"]
+            meeting += ["--rdzv-conf", f"is_host={1 - number}"]
+        launcher = torchrun("--nnodes", 2, "--max-restarts", 1, *meeting)
         started.append(start(victim_run(digits, tmp_path / "run"), launcher, **environment))
         return started[-1]
 
@@ -54,12 +53,18 @@ def ended_alike(nodes, folder, reference):
     assert differences(folder, reference) == []
 
 
-@pytest.mark.parametrize("killed", [pytest.param(0, marks=pytest.mark.sweep), 1])
-def test_a_worker_is_killed_while_the_other_is_paused(node, tmp_path, unbroken, killed):
-    """The paused one's node restarts without counting it, so the nodes' counts differ."""
+@pytest.mark.parametrize(
+    ("killed", "backend"),
+    [
+        (1, "static"),
+        *(pytest.param(*each, marks=pytest.mark.sweep) for each in [(0, "static"), (0, "c10d"), (1, "c10d")]),
+    ],
+)
+def test_a_worker_is_killed_while_the_other_is_paused(node, tmp_path, unbroken, killed, backend):
+    """The paused one's node may restart without counting it, so that the nodes' counts differ."""
     markers = [tmp_path / f"rank{rank}" for rank in (0, 1)]
-    harm = {"HARM": "SIGSTOP recover 120 any", "HARM_ONCE": str(tmp_path / "rank{}")}
-    nodes = [node(number, **harm) for number in (0, 1)]
+    harm = {"HARM": "SIGSTOP 1:training 8 any", "HARM_ONCE": str(tmp_path / "rank{}")}
+    nodes = [node(number, backend, **harm) for number in (0, 1)]
     wait_until(lambda: all(each.exists() and each.read_text() for each in markers))
     os.kill(int(markers[killed].read_text()), signal.SIGKILL)
     time.sleep(3)
@@ -67,9 +72,12 @@ def test_a_worker_is_killed_while_the_other_is_paused(node, tmp_path, unbroken, 
     ended_alike(nodes, tmp_path / "run", unbroken(2))
 
 
-def test_a_node_that_is_stopped_and_started_again(node, tmp_path, unbroken):
-    first, second = (node(number, **OWN_STORE) for number in (0, 1))
-    wait_until(lambda: list(tmp_path.glob("run/stage_00/progress/training-*")))
-    second.terminate()
+@pytest.mark.parametrize("number", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.sweep)])
+def test_a_lost_node_rejoins(node, tmp_path, unbroken, number):
+    marker = tmp_path / "marker"
+    first, second = node(0), node(1, HARM="SIGSTOP 0:training 8 1", HARM_ONCE=str(marker))
+    wait_until(lambda: marker.exists() and marker.read_text())
+    os.kill(second.pid, number)
+    os.kill(int(marker.read_text()), number if number == signal.SIGKILL else signal.SIGCONT)
     assert wait(second)[0] != 0
-    ended_alike([first, node(1, **OWN_STORE)], tmp_path / "run", unbroken(2))
+    ended_alike([first, node(1)], tmp_path / "run", unbroken(2))

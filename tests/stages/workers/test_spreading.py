@@ -2,14 +2,12 @@
 
 import csv
 import shutil
-import sys
 
 import pytest
 import safetensors.torch
 import torch
 from encoders import save_encoder, write_topics
 from harness import (
-    ROOT,
     VICTIM,
     differences,
     finish,
@@ -28,9 +26,7 @@ from infoprune.stages.workers.group import Workers
 
 def test_three_workers_get_the_same_from_fsdp_and_ddp_and_the_gains_worked_by_hand():
     group = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "3"}
-    ranks = [
-        start([ROOT / "tests/support/spreader.py"], [sys.executable], RANK=rank, **group) for rank in "012"
-    ]
+    ranks = [start([], ["spreader:main"], RANK=rank, **group) for rank in "012"]
     for code, output in [wait(rank) for rank in ranks]:
         assert code == 0 and "All alike" in output, output
 
@@ -39,7 +35,9 @@ def test_the_gain_under_accumulation_alone():
     check_gains("ddp", Workers(torch.device("cpu")), 5)
 
 
-@pytest.mark.parametrize(("kind", "workers"), [("resnet", 3), ("transformer", 2)])
+@pytest.mark.parametrize(
+    ("kind", "workers"), [pytest.param("resnet", 3, marks=pytest.mark.sweep), ("transformer", 2)]
+)
 def test_a_sharded_run_ends_where_a_replicated_one_does(trained, tmp_path, kind, workers):
     settings = trained | {"shrink": "depth,width", "cut_macs": 0.7, "optimizer": "sgd", "accumulate": 2}
     settings |= {"nproc": workers, "batch_size": 180, "epochs": 1}
@@ -62,7 +60,7 @@ def test_kills_under_fsdp_and_adascale(digits, tmp_path):
     settings = {"nproc": 2, "parallel": "fsdp", "optimizer": "sgd", "stages": 1, "rounds": 2}
     unbroken, words = ([*victim_run(digits, tmp_path / name, **settings), "--adascale"] for name in "ab")
     finish(unbroken)
-    for place in ("train_start 130 1", "recover 120 0"):
+    for place in ("0:training 15 1", "1:training 15 0"):
         assert wait(start(words, HARM=f"SIGKILL {place}"))[0] != 0
     moved = shutil.copytree(tmp_path / "b", tmp_path / "moved")
     assert "resuming at step" in finish(words)
