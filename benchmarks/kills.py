@@ -1,22 +1,27 @@
 """SIGKILL runs at random moments, start them again, and compare each with an unbroken run."""
 
 import argparse
+import os
 import random
 import shutil
-import subprocess
+import signal
 import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests" / "support"))
 
 from forks import Fork
 from harness import differences, finish, start, victim_run, write_digits
+from results import record
 
 from infoprune.stages.report.overview import overview
 from infoprune.stages.store.folder import RunFolder
+
+PHASES = ("stage 0", "scoring", "selection", "retraining", "report")
 
 
 def start_working(words: list[str]) -> Fork:
@@ -28,41 +33,45 @@ def start_working(words: list[str]) -> Fork:
     return process
 
 
-def main(kills: int, seed: int, scratch: Path) -> None:
-    chance, data = random.Random(seed), write_digits(scratch / "digits.npz")
-    durations, places, runs = {}, Counter(), Counter()
-    for workers in (1, 2, 3):
-        process = start_working(victim_run(data, scratch / f"unbroken-{workers}", nproc=workers))
-        began = time.monotonic()
-        process.communicate()
-        durations[workers] = time.monotonic() - began
+def kill_runs(workers: int, kills: int, rng: random.Random, data: Path) -> None:
+    """Kill one process at a time, the launcher or a worker, over as many runs as that takes."""
+    unbroken, folder = data.with_name(f"unbroken-{workers}"), RunFolder(data.with_name("run"))
+    process = start_working(victim_run(data, unbroken, nproc=workers))
+    began = time.monotonic()
+    process.communicate()
+    seconds, words = time.monotonic() - began, victim_run(data, folder.path, nproc=workers)
+    places, runs, identical = Counter(), 0, 0
     while places.total() < kills:
-        workers, folder = 1 + runs.total() % 3, RunFolder(scratch / "run")
-        words = victim_run(data, folder.path, nproc=workers)
-        while places.total() < kills:
+        place = None
+        # The report has no checkpoints, so it could take every remaining kill.
+        while places.total() < kills and place != "the report":
             process = start_working(words)
-            time.sleep(chance.uniform(0, durations[workers] / 4))
-            children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
-            subprocess.run(["kill", "-KILL", chance.choice([str(process.pid), *children])], check=False)
+            time.sleep(rng.uniform(0, seconds / 4))
+            with suppress(FileNotFoundError, ProcessLookupError):  # It has just finished.
+                children = Path(f"/proc/{process.pid}/task/{process.pid}/children").read_text().split()
+                os.kill(int(rng.choice([process.pid, *children])), signal.SIGKILL)
             process.communicate()
-            if not (place := overview(folder).next if folder.exists() else "stage 0 training"):
+            if not (place := overview(folder).next if folder.exists() else "stage 0"):
                 break
-            places[place] += 1
-            if place == "the report":  # It has no checkpoints, so it could take every remaining kill.
-                break
+            places[next((each for each in PHASES if each in place), "other")] += 1
         finish(words)
-        if changed := differences(folder.path, scratch / f"unbroken-{workers}"):
-            sys.exit(f"On {workers} workers, these differ from the unbroken run: {changed}")
+        if changed := differences(folder.path, unbroken):
+            print(f"On {workers} workers, these differ from the unbroken run: {changed}")
+        runs, identical = runs + 1, identical + (not changed)
         shutil.rmtree(folder.path)
-        runs[workers] += 1
-        print(f"{places.total()} kills; identical runs by worker count: {dict(runs)}", flush=True)
-    print(dict(sorted(places.items())))
+    row = {"Workers": workers, "Kills": places.total(), "Runs": runs, "Bit-identical": identical}
+    record("kills", row | {f"In {phase}": places[phase] for phase in PHASES})
+    if identical < runs:
+        sys.exit(1)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--kills", type=int, default=34, help="for each number of workers")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as directory:
-        main(options.kills, options.seed, Path(directory))
+    with tempfile.TemporaryDirectory() as scratch:
+        digits, rng = write_digits(Path(scratch, "digits.npz")), random.Random(options.seed)
+        for count in options.workers:
+            kill_runs(count, options.kills, rng, digits)
