@@ -1,10 +1,14 @@
 """Make a trained PyTorch model faster."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 __version__ = "0.2.0"
 __all__ = ["Unit", "choose_cut", "find_units", "load", "remove_units", "score_units"]
+
+# ONNX Runtime reports to its maker unless this is set before it is imported. Workers inherit it.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 if TYPE_CHECKING:
     from .runs.loading import load

@@ -9,17 +9,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..structure.graph import Graph, function_name
-from .rounding import LARGEST, balanced
+from .rounding import LARGEST, ROW_LEVELS, Range, balanced, grid
 
-Range = tuple[float, float]
 _LAYERS = {"conv1d", "conv2d", "conv3d", "linear"}
 
 
 class FakeQuantize(TorchFunctionMode):
     """While it is active, these layers of this model round their weights, inputs and outputs.
 
-    `ranges` gives each layer's input and output range, by path. None stands for an input whose range is
-    found in each pass, and for an output that stays as it is.
+    `ranges` gives each layer's input and output range, by path. None stands for an input with a range for
+    each row, and for an output that stays as it is.
     """
 
     def __init__(
@@ -43,25 +42,25 @@ class FakeQuantize(TorchFunctionMode):
             return func(*args, **kwargs)
         values, weight, *rest = args
         reads, writes, is_normed = self.layers[id(weight)]
-        reads = reads or (min(0, float(values.detach().min())), max(1e-6, float(values.detach().max())))
-        result = func(_rounded(values, reads), _rounded_weight(weight), *rest, **kwargs)
+        values = _rounded(values, reads) if reads else _rounded_rows(values, ROW_LEVELS)
+        result = func(values, _rounded_weight(weight), *rest, **kwargs)
         if writes and is_normed:  # The file has the norm folded in, and so rounds after it.
             self.before_norm[result] = writes
         return _rounded(result, writes) if writes and not is_normed else result
 
 
 def _rounded(values: Tensor, ends: Range) -> Tensor:
-    step = (ends[1] - ends[0]) / 255
-    return torch.fake_quantize_per_tensor_affine(values.float(), step, round(-ends[0] / step), 0, 255).to(
-        values.dtype
-    )
+    return torch.fake_quantize_per_tensor_affine(values.float(), *grid(ends), 0, 255).to(values.dtype)
+
+
+def _rounded_rows(values: Tensor, levels: int) -> Tensor:
+    """Round each row on its own scale, with gradients that pass straight through."""
+    exact = values.detach().float()
+    steps = exact.abs().amax(-1, keepdim=True).clamp(min=1e-20) / levels
+    return values + ((exact / steps).round() * steps - exact).to(values.dtype)
 
 
 def _rounded_weight(weight: Tensor) -> Tensor:
-    if weight.ndim > 2:  # A convolution's, with gradients that pass straight through.
-        return (
-            weight + (torch.from_numpy(balanced(weight.detach().cpu().numpy())).to(weight) - weight).detach()
-        )
-    steps = weight.detach().flatten(1).abs().amax(1).clamp(min=1e-12) / LARGEST
-    zeros = torch.zeros_like(steps, dtype=torch.int32)
-    return torch.fake_quantize_per_channel_affine(weight, steps, zeros, 0, -LARGEST, LARGEST)
+    if weight.ndim == 2:
+        return _rounded_rows(weight, LARGEST)
+    return weight + (torch.from_numpy(balanced(weight.detach().cpu().numpy())).to(weight) - weight).detach()

@@ -1,25 +1,36 @@
-"""Rounding weights so that their errors cancel, after SQuant (Guo et al., 2022)."""
+"""The integers that stand for weights and activations."""
 
 import numpy as np
 
-LARGEST = 64  # Of a 7-bit weight, as ONNX Runtime's quantiser has it.
+Range = tuple[float, float]
+# Weights have 7 bits: with more, two products can overflow the 16 bits that x86 without VNNI sums them in.
+LARGEST = 64
+ROW_LEVELS = 127  # On each side of zero, for a row of a linear layer's input.
+
+
+def grid(ends: Range) -> tuple[float, int]:
+    """Give the step between a range's 256 levels, and the level that stands for zero."""
+    step = (ends[1] - ends[0]) / 255
+    return step, round(-ends[0] / step)
+
+
+def weight_steps(weight: np.ndarray) -> np.ndarray:
+    """Give the step between the levels of each output channel."""
+    return np.abs(weight).reshape(len(weight), -1).max(1).clip(min=1e-20) / LARGEST
 
 
 def balanced(weight: np.ndarray) -> np.ndarray:
-    """A convolution's weights on their int8 grid, with errors that add up to nearly nothing.
+    """Round a convolution's weights so that their errors cancel, after SQuant (Guo et al., 2022).
 
     Neighbouring pixels are alike, and activations mostly positive. So what harms an output is less each
     weight's own error than their sum over a kernel, and over all of the channel's kernels.
     """
     kernels = weight.reshape(*weight.shape[:2], -1).astype(np.float64)
-    steps = np.abs(kernels).max((1, 2), keepdims=True).clip(min=1e-30) / LARGEST
+    steps = weight_steps(kernels)[:, None, None]
     exact = kernels / steps
     sums = _rounded_to_total(exact.sum(2), exact.sum((1, 2)).round())
-    return (
-        (_rounded_to_total(exact, sums).clip(-LARGEST, LARGEST) * steps)
-        .reshape(weight.shape)
-        .astype(weight.dtype)
-    )
+    levels = _rounded_to_total(exact, sums).clip(-LARGEST, LARGEST)
+    return (levels * steps).reshape(weight.shape).astype(weight.dtype)
 
 
 def _rounded_to_total(values: np.ndarray, totals: np.ndarray) -> np.ndarray:

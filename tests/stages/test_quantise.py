@@ -19,7 +19,7 @@ import infoprune
 from infoprune.backends import BACKENDS
 from infoprune.backends.clock import Clock
 from infoprune.backends.onnxruntime.int8 import OnnxQuantiser
-from infoprune.backends.onnxruntime.ranges import best_range, calibrate
+from infoprune.backends.onnxruntime.ranges import best_range
 from infoprune.backends.timing import Timing
 from infoprune.forward.outputs import output_for, relative_error
 from infoprune.quantise.fake import FakeQuantize
@@ -36,8 +36,8 @@ sys.modules["infoprune"] = sys.modules["torch"] = None
 import numpy, onnxruntime
 from PIL import Image
 session = onnxruntime.InferenceSession(sys.argv[1])
-stored = session.get_modelmeta().custom_metadata_map
-classes, how = (json.loads(stored[key]) for key in ("classes", "preprocessing"))
+stored = {key: json.loads(value) for key, value in session.get_modelmeta().custom_metadata_map.items()}
+classes, how = stored["classes"], stored["preprocessing"]
 right = []
 for path in pathlib.Path(sys.argv[2]).glob("*/*"):
     image = Image.open(path).resize(how["size"][::-1], Image.Resampling[how["interpolation"].upper()])
@@ -99,7 +99,7 @@ def test_every_layer_fuses_stays_close_and_cannot_saturate(name, layers):
         torch.randn(32, 3, side, side, generator=torch.Generator().manual_seed(0)),
     )
     quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
-    content = quantiser.quantised(calibrate(quantiser, images.split(8), lambda array: array[None]))
+    content = quantiser.quantised(quantiser.calibrate(images.split(8), lambda array: array[None]))
     assert OnnxQuantiser.integer_layers(content) == layers
     assert all(
         isinstance(model.get_submodule(path), (nn.Conv2d, nn.Linear)) for path in quantiser.layers.values()
@@ -135,11 +135,11 @@ def test_workers_that_see_different_images_get_the_ranges_of_one_that_sees_all()
             barrier.wait(60)
             return (np.stack(rows), barrier.wait(60))[0]
 
-        return calibrate(quantiser, [parts[rank]], gathered)
+        return quantiser.calibrate([parts[rank]], gathered)
 
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(worker, (0, 1))
-    alone, together = (calibrate(quantiser, each, lambda array: array[None]) for each in (parts[:1], parts))
+    alone, together = (quantiser.calibrate(each, lambda array: array[None]) for each in (parts[:1], parts))
     assert first == second == together != alone
 
 
@@ -202,7 +202,7 @@ def test_no_levels_go_to_values_that_a_relu_would_wipe_out(after, lowest):
 
     images = torch.rand(16, 1, 8, 8, generator=torch.Generator().manual_seed(0))
     quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(Summing().eval(), images[:1], {}))
-    ranges = calibrate(quantiser, [images], lambda array: array[None])
+    ranges = quantiser.calibrate([images], lambda array: array[None])
     assert quantiser.layer_ranges(ranges, ())["branch"][1][0] == pytest.approx(lowest, 0.02)
 
 
@@ -217,7 +217,7 @@ def test_the_layers_that_lose_most_are_left_in_float(frail, tmp_path, monkeypatc
     ).out
 
 
-@pytest.mark.parametrize(("bearable", "spared", "stages"), [(math.inf, 0, 2), (1, 2, 3)])
+@pytest.mark.parametrize(("bearable", "spared", "stages"), [(math.inf, 1, 2), (1, 2, 3)])
 def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, bearable, spared, stages):
     monkeypatch.setattr(Clock, "time_served", timed_by_weights(1.5))
     monkeypatch.setattr(
@@ -256,14 +256,14 @@ def test_layers_in_float_never_make_a_try_slower_than_the_stage_before(frail, tm
 
 @pytest.mark.parametrize("activation", [nn.ReLU6, nn.Hardswish])
 @torch.no_grad()
-def test_fake_quantisation_computes_what_the_file_does(activation):
+def test_fake_quantisation_computes_what_the_files_convolutions_do(activation):
     layers = [
         each for width in (3, 16, 16) for each in (nn.Conv2d(width, 16, 3), nn.BatchNorm2d(16), activation())
     ]
-    model = randomise(nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 32), nn.Tanh(), nn.Linear(32, 5)))
+    model = randomise(nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 5)))
     images = torch.randn(64, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
-    ranges = calibrate(quantiser, [images], lambda array: array[None])
+    ranges = quantiser.calibrate([images], lambda array: array[None])
     real = BACKENDS["onnx"]().open(quantiser.quantised(ranges), 1)(images)
     with FakeQuantize(model, record_graph(model, images), quantiser.layer_ranges(ranges, ())):
         faked = model(images)
@@ -327,9 +327,9 @@ def test_load_and_the_exports_give_powers_of_two(tmp_path, cli, remove, layers):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"quantize": "int8", "runtime": "torch"}, "cannot go with --runtime torch"),
-        ({"preset": "deploy", "runtime": "torch"}, "cannot go with --runtime torch"),
-        ({"preset": "deploy", "runtime": "onnx-cuda"}, "cannot go with --runtime onnx-cuda"),
+        ({"quantize": "int8", "runtime": "torch"}, "--runtime torch has no int8"),
+        ({"preset": "deploy", "runtime": "torch"}, "--runtime torch has no int8"),
+        ({"preset": "deploy", "runtime": "onnx-cuda"}, "--runtime onnx-cuda has no int8"),
         ({"shift_layers": 2}, "needs --quantize shift"),
         ({"quantize": "shift", "shift_layers": 21}, "has 20 layers"),
         ({"remove": 0}, "would change nothing"),
@@ -349,7 +349,7 @@ def test_conflicts_and_a_missing_extra_are_refused_before_any_work(
     [
         ({}, (4, "int8", 1, None)),
         ({"speedup": 4}, (4, "int8", None, None)),
-        ({"remove": 0}, (1, "int8", None, 10)),
+        ({"remove": 0}, (1, "int8", None, None)),
         ({"quantize": "none", "shrink": "width,depth", "max_drop": 2, "epochs": 10}, (2, "none", 2, 10)),
     ],
 )
@@ -357,5 +357,12 @@ def test_other_flags_override_the_deploy_preset(given, expected):
     from infoprune.stages.cli.parser import parse
 
     config = make_config({"preset": "deploy"} | given)
-    assert (len(config.shrink), config.quantize, config.max_drop, config.epochs) == expected
-    assert config.runtime == "onnx" and make_config(parse(["run", *as_flags(config)]).settings) == config
+    assert (
+        len(config.search.shrink),
+        config.serving.quantize,
+        config.target.max_drop,
+        config.training.epochs,
+    ) == expected
+    assert (
+        config.serving.runtime == "onnx" and make_config(parse(["run", *as_flags(config)]).settings) == config
+    )

@@ -1,6 +1,8 @@
 """ONNX files, run by ONNX Runtime on the CPU."""
 
+import ast
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,11 +29,10 @@ class OnnxRuntime(Backend):
             from .attention import lean_attention
 
             captured, only = traced(model, inputs), metadata.get("output") == '"embedding"'
-            names = captured.call_spec.out_spec.context or ["embeddings" if only else "logits"]
             program = torch.onnx.export(
                 captured,
                 input_names=list(named(inputs)),
-                output_names=names,
+                output_names=captured.call_spec.out_spec.context or ["embeddings" if only else "logits"],
                 opset_version=OPSET,
                 dynamo=True,
                 optimize=fold,
@@ -39,14 +40,14 @@ class OnnxRuntime(Backend):
                 verbose=False,
             )
             assert program is not None
+            _tidy(program.model)
+            program.model.metadata_props.update(metadata)
             proto = program.model_proto
             for value in (*proto.graph.input, *proto.graph.output):
                 batch, *others = value.type.tensor_type.shape.dim
                 batch.dim_param = "batch"
                 if isinstance(inputs, Padded) and others and others[0].dim_param:
                     others[0].dim_param = "length"
-            for key, text in metadata.items():
-                proto.metadata_props.add(key=key, value=text)
             return proto.SerializeToString()
 
     @exporting("onnx")
@@ -64,3 +65,17 @@ class OnnxRuntime(Backend):
         from .int8 import OnnxQuantiser
 
         return OnnxQuantiser(content)
+
+
+def _tidy(model: Any) -> None:
+    """Name each node by its module, and drop the exporter's notes, which may hold this machine's paths."""
+    from onnxscript.ir.passes.common import ClearMetadataAndDocStringPass
+
+    outputs = {each.name for each in model.graph.outputs}
+    for node in model.graph:
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        node.name = ":".join([*scopes[-2:-1], node.name])
+        for value in node.outputs:  # An output may have an operator's name, such as "mean".
+            if value.name in outputs and not value.is_graph_output():
+                value.name += ":inner"
+    ClearMetadataAndDocStringPass()(model)

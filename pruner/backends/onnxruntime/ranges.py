@@ -1,17 +1,18 @@
 """The range of each activation: the one whose 256 levels leave the least squared error."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import onnx
 import torch
 
-from ...forward.inputs import Inputs
+from ...forward.inputs import Inputs, chunks
+from ...forward.padding import Padded
 from ..backend import Ranges
+from .float_graph import FloatGraph
 from .session import arrays_of, session_of
-
-if TYPE_CHECKING:
-    from .int8 import OnnxQuantiser
 
 _BINS = 1024
 _LEVELS = 255
@@ -21,17 +22,21 @@ _FLAT_BELOW = {("HardSwish",): -3.0, ("Mul", "Sigmoid"): -8.0, ("Gelu",): -4.0, 
 
 
 def calibrate(
-    quantiser: "OnnxQuantiser", batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]
+    graph: FloatGraph, batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]
 ) -> Ranges:
     """`gathered` stacks every worker's array. Extremes and counts are exact, so all get the same ranges."""
-    readers = quantiser.tensors()
-    if not (names := list(readers)):
+    touched = {name for node in graph.static().values() for name in (*node.input, *node.output) if name}
+    if not (names := sorted(touched - graph.constants.keys())):
         return {}
-    given = {each.name for each in quantiser.model.graph.input}
-    inner = [name for name in names if name not in given]
-    session = session_of(quantiser.showing(inner), torch.get_num_threads())
-    floors = {name: _FLAT_BELOW.get(tuple(sorted(each)), -np.inf) for name, each in readers.items()}
-    beside = quantiser.rectified_terms()
+    model = copy.deepcopy(graph.model)
+    inner = sorted(set(names) - {each.name for each in model.graph.input})
+    del model.graph.output[:]
+    model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in inner)
+    session = session_of(model.SerializeToString(), torch.get_num_threads())
+    floors = {name: _FLAT_BELOW.get(tuple(sorted({*graph.readers[name]})), -np.inf) for name in names}
+    beside = graph.rectified_terms()
+    # Texts go one at a time, since padding must not count.
+    batches = [part for each in batches for part in (chunks(each, 1) if isinstance(each, Padded) else [each])]
 
     def clipped(name: str, found: dict[str, np.ndarray]) -> np.ndarray:
         """A term that has taken its sum below zero could as well be clipped there."""

@@ -1,5 +1,6 @@
 """Opening and running an ONNX file."""
 
+import os
 from typing import Any
 
 import torch
@@ -17,6 +18,10 @@ def session_of(
     content: bytes, threads: int | None, provider: Any = "CPUExecutionProvider", **settings: Any
 ) -> Any:
     runtime = import_extra("onnxruntime", "onnx")
+    if (
+        os.environ.get("ORT_DISABLE_TELEMETRY", "1") == "1"
+    ):  # The variable is too late if it was imported first.
+        runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, _ERRORS_ONLY
     # An idle session's spinning threads would slow the one that is being timed.
