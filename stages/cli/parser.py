@@ -23,6 +23,14 @@ _COMMANDS = {
     "report": "write a run's report.html",
     "export": "write a checked ONNX or torch.export file, or a folder for transformers",
 }
+_MEASURING = ["task", "seed", "device", "latency_batch", "runtime", "latency_threads"]
+_SETTINGS = {  # Of the commands that do not take them all.
+    "units": [*ModelConfig.model_fields],
+    "evaluate": [*ModelConfig.model_fields, *DataConfig.model_fields, *_MEASURING],
+    "predict": ["architecture", "input_column"],
+    "report": ["data", "val", "test"],
+    "export": ["architecture", "latency_threads"],
+}
 _MAIN = "model weights data preset speedup max_drop minutes epochs shrink quantize out".split()  # noqa: SIM905
 _EXAMPLES = """examples:
   infoprune run --model timm:resnet18.a1_in1k --data photos/ --preset deploy
@@ -59,50 +67,35 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
         name: subparsers.add_parser(name, help=text, description=text, allow_abbrev=False)
         for name, text in _COMMANDS.items()
     }
-    for name in ("resume", "report", "export", "predict"):
-        commands[name].add_argument("folder", metavar="DIR", help="the run folder")
-    commands["evaluate"].add_argument(
-        "folder", metavar="DIR", nargs="?", help="a run folder, or give --model"
-    )
-    commands["inspect"].add_argument("folders", metavar="DIR|scores.npy", nargs="+")
-    commands["predict"].add_argument(
-        "inputs", metavar="INPUT", nargs="+", help="a file, folder, table or text"
-    )
-    _add_settings(commands["predict"], ["architecture", "input_column"])
+
+    def add(to: str, name: str, help: str | None = None, **options: Any) -> None:
+        for command in to.split():
+            commands[command].add_argument(name, help=help, **options)
+
+    add("resume report export predict", "folder", "the run folder", metavar="DIR")
+    add("evaluate", "folder", "a run folder, or give --model", metavar="DIR", nargs="?")
+    add("inspect", "folders", metavar="DIR|scores.npy", nargs="+")
+    add("predict", "inputs", "a file, folder, table or text", metavar="INPUT", nargs="+")
+    add("evaluate inspect export predict", "--stage", "that stage only", type=int, metavar="N")
+    add("plan units evaluate inspect predict", "--json", "print only JSON", action="store_true")
+    add("report", "--samples", "add texts or thumbnails whose answer changed", action="store_true")
+    add("inspect", "--csv", "print the unit tables as CSV", action="store_true")
+    add("inspect", "--remove", "preview ckmeans' and rank's choice", dest="preview", type=int, metavar="N")
+    add("export", "--format", "(default: from the file's suffix)", metavar="onnx|pt2|hf")
+    add("export", "--to", required=True, metavar="PATH")
+    add("run", "--launched", argparse.SUPPRESS)  # A worker's settings, under --nproc.
+    for name, settings in _SETTINGS.items():
+        _add_settings(commands[name], settings)
     for name in ("run", "plan", "resume"):
-        command = commands[name]
-        command.usage = f"%(prog)s {'DIR ' * (name == 'resume')}[FLAG ...]"
-        main = command.add_argument_group("main flags")
+        commands[name].usage = f"%(prog)s {'DIR ' * (name == 'resume')}[FLAG ...]"
+        main = commands[name].add_argument_group("main flags")
         _add_settings(main, [each for each in _MAIN if (name, each) != ("resume", "out")])
         main.add_argument("--config", metavar="FILE.toml", help="settings, which flags override")
         for group in COMPONENTS:
-            names = [each for each in group.model_fields if each not in _MAIN]
-            _add_settings(command.add_argument_group(group.__doc__), names)
+            others = [each for each in group.model_fields if each not in _MAIN]
+            _add_settings(commands[name].add_argument_group(group.__doc__), others)
     commands["run"].description = f"{_COMMANDS['run']}\n\n{_EXAMPLES}"
     commands["run"].formatter_class = argparse.RawDescriptionHelpFormatter
-    commands["run"].add_argument("--launched", help=argparse.SUPPRESS)  # A worker's settings, under --nproc.
-    _add_settings(commands["units"], ModelConfig.model_fields)
-    measuring = ["seed", "device", "latency_batch", "runtime", "latency_threads"]
-    _add_settings(
-        commands["evaluate"], [*ModelConfig.model_fields, *DataConfig.model_fields, "task", *measuring]
-    )
-    _add_settings(commands["export"], ["architecture", "latency_threads"])
-    for name in ("evaluate", "inspect", "export", "predict"):
-        commands[name].add_argument("--stage", type=int, metavar="N", help="that stage only")
-    for name in ("plan", "units", "evaluate", "inspect", "predict"):
-        commands[name].add_argument("--json", action="store_true", help="print only JSON")
-    commands["report"].add_argument(
-        "--samples", action="store_true", help="add texts or thumbnails whose answer changed, from the data"
-    )
-    _add_settings(commands["report"], ["data", "val", "test"])
-    commands["inspect"].add_argument("--csv", action="store_true", help="print the unit tables as CSV")
-    commands["inspect"].add_argument(
-        "--remove", dest="preview", type=int, metavar="N", help="preview what ckmeans and rank would remove"
-    )
-    commands["export"].add_argument(
-        "--format", metavar="onnx|pt2|hf", help="(default: from the file's suffix)"
-    )
-    commands["export"].add_argument("--to", required=True, metavar="PATH")
     return parser, commands
 
 
@@ -112,9 +105,7 @@ def parse(words: list[str]) -> argparse.Namespace | None:
         parser.print_help()
         return None
     if not words[0].startswith("-") and words[0] not in commands:
-        raise InputError(
-            f"There is no command {words[0]!r}.{suggestion(words[0], commands)} See `infoprune --help`."
-        )
+        raise InputError(f"There is no command {words[0]!r}.{suggestion(words[0], commands)} See --help.")
     arguments, unknown = parser.parse_known_args(words)
     if unknown or not arguments.command:
         word = (unknown or words)[0].partition("=")[0]

@@ -49,6 +49,11 @@ def granted(config: Config, named: Collection[str]) -> Config:
     return config
 
 
+def granted_dir(stored: str | None) -> str | None:
+    """A stored `--data-dir`, if the user has named it before."""
+    return granted(DEFAULTS.changed(data_dir=stored), ()).dataset.data_dir
+
+
 def _code(source: str | None) -> str | None:
     """A module's name counts with the place where it is found, since the working directory comes first."""
     from infoprune.sources import is_own_code

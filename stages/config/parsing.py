@@ -52,9 +52,7 @@ def make_config(given: Mapping[str, Any]) -> Config:
         checked["shrink"] = tuple(
             name for name in MOVES if name in moves or ("all" in moves and name in ALL_MOVES)
         )
-    checked |= {
-        name: _absolute(name, values[name]) for name in _PATHS if values.get(name, IN_MEMORY) != IN_MEMORY
-    }
+    checked |= {name: _absolute(name, checked[name]) for name in _PATHS if name in checked}
     if len(classes := checked.get("classes", ())) == 1:
         lines = read_text(Path(classes[0]), MAX_CONFIG_BYTES).splitlines()
         checked["classes"] = tuple(filter(None, map(str.strip, lines)))
@@ -131,9 +129,9 @@ def _refusal(name: str, value: Any, out_of_bounds: bool) -> InputError:
 
 def _absolute(name: str, value: str) -> str:
     """Paths are stored absolute, so that `resume` works from anywhere. Names stay as they are."""
-    if "://" in value:
-        if name != "weights":
-            raise InputError(f"{flag(name)} takes no URL. Download the files, and give their path.")
+    if "://" in value and name != "weights":
+        raise InputError(f"{flag(name)} takes no URL. Download the files, and give their path.")
+    if "://" in value or value == IN_MEMORY:
         return value
     location, colon, factory = value.rpartition(":")
     if name in ("model", "architecture") and colon and location.endswith(".py"):

@@ -134,6 +134,7 @@ def test_a_killed_launcher_is_not_blamed_on_the_first_worker_to_follow_it(digits
     assert "Status: interrupted" in cli("inspect", out).out
 
 
+@sweep
 def test_torchrun_restarts_a_killed_rank(digits, tmp_path, unbroken):
     launcher = torchrun(
         "--nproc-per-node", 2, "--max-restarts", 1, "--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0"
@@ -288,10 +289,15 @@ def test_a_mix_of_moves_is_killed_in_every_phase(digits, tmp_path, workers):
 
 @pytest.mark.parametrize(
     ("quantize", "places", "workers"),
-    [("int8", ["1:calibrating 1", "1:training 6"], 2), ("shift", ["1:training 8"], 1)],
+    [
+        ("int8", ["1:training 6"], 1),
+        pytest.param("int8", ["1:calibrating 1", "1:training 6"], 2, marks=sweep),
+        ("shift", ["1:training 8"], 1),
+    ],
 )
 def test_killed_while_quantising(digits, tmp_path, quantize, places, workers):
     settings = {"model": VICTIM.replace("build", "wide"), "remove": 0, "quantize": quantize, "nproc": workers}
+    settings |= {"train_epochs": 1}
     finish(victim_run(digits, tmp_path / "unbroken", **settings))
     out = tmp_path / "run"
     words = victim_run(digits, out, **settings)

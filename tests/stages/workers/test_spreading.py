@@ -58,9 +58,10 @@ def test_a_sharded_run_ends_where_a_replicated_one_does(trained, tmp_path, kind,
 
 def test_kills_under_fsdp_and_adascale(digits, tmp_path):
     settings = {"nproc": 2, "parallel": "fsdp", "optimizer": "sgd", "stages": 1, "rounds": 2}
+    settings |= {"train_epochs": 0.5, "epochs": 1}
     unbroken, words = ([*victim_run(digits, tmp_path / name, **settings), "--adascale"] for name in "ab")
     finish(unbroken)
-    for place in ("0:training 15 1", "1:training 15 0"):
+    for place in ("0:training 6 1", "1:training 6 0"):
         assert wait(start(words, HARM=f"SIGKILL {place}"))[0] != 0
     moved = shutil.copytree(tmp_path / "b", tmp_path / "moved")
     assert "resuming at step" in finish(words)
