@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import QUICK, VICTIM, flags, summary
+from harness import QUICK, VICTIM, differences, flags, summary
 from victim import build
 
 from infoprune.runs.reader import seal_of
@@ -146,6 +146,8 @@ def test_a_run_from_a_secret_url_keeps_no_secret_and_resumes(digits, server, cli
     assert json.loads((folder / "run.json").read_text())["config"]["weights"] == server.plain
     files = [path for path in Path().rglob("*") if path.is_file()]
     assert [path for path in files if b"SECRET" in bytes(path) + path.read_bytes()] == []
+    settings = BRIEF | {"stop_after": None}
+    assert differences(folder, run(VICTIM, digits, weights="w.pt", out="unbroken", **settings)) == []
 
 
 @pytest.mark.parametrize("change", [("w.pt", "absent"), ("w.pt", "a b"), ("%2F", "/"), ("", "")])
