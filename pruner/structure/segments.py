@@ -12,7 +12,20 @@ from ..forward.inputs import Inputs, arguments, in_layout, rows, varied_pair
 from ..forward.modes import measuring
 from ..forward.outputs import agree, joined, output_for, selected_output
 from .branches import Branch, Structure
-from .program import ARGS, KWARGS, MODULE, Child, Program, Ref, Step, Values, fill, map_nested, slots_in
+from .program import (
+    ARGS,
+    KWARGS,
+    MODULE,
+    Child,
+    Guard,
+    Program,
+    Ref,
+    Step,
+    Values,
+    fill,
+    map_nested,
+    slots_in,
+)
 from .recording import record_program
 
 
@@ -59,8 +72,10 @@ def split_into_segments(model: nn.Module, structure: Structure, example: Inputs)
     if "" not in owners:
         with measuring(model):
             try:
-                program = record_program(model, arguments(rows(example, 0, 1)), outer).without_unused_steps()
-                segments = _segments(model, program, branches)
+                program = record_program(model, arguments(rows(example, 0, 1)), outer)
+                # Guards on the batch size would only rule out what the comparison below can allow.
+                program.steps = [step for step in program.steps if not isinstance(step.function, Guard)]
+                segments = _segments(model, program.without_unused_steps(), branches)
                 pair = varied_pair(example)
                 found = Counter(branch for step in segments.branches for branch in step)
                 if found == Counter(branches) and agree(

@@ -1,6 +1,5 @@
 """Telling `transformers` how a pruned model differs from the stock one: by its config, or by a list."""
 
-import copy
 import re
 from contextlib import ExitStack
 from functools import partial
@@ -8,38 +7,34 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from infoprune.forward.inputs import Inputs, call, first_tensor
+from infoprune.forward.inputs import Inputs, call, first_tensor, tensors_in
 from infoprune.moves.rank import Factored
 from infoprune.structure.placeholders import Removed, Unread
 
 from .modeling_pruned import restructure
 
+_DERIVED = ("stage_names", "out_features", "out_indices")
 
-def as_stock(pruned: Any, whole: Any) -> Any:
-    """The stock architecture with fewer whole layers or one narrower width, if the weights fit that.
 
-    The architecture may also raise, for sizes that it does not allow.
+def as_stock(pruned: Any, whole: Any, size: tuple[int, int] | None) -> Any:
+    """Build the stock architecture with fewer whole layers or one narrower width. Raises if none fits.
+
+    `size` is for the config, where a table of positions was resampled.
     """
-    config, state = copy.deepcopy(whole.config), pruned.state_dict()
-    before = whole.state_dict()
-    if not state.keys() <= before.keys():
-        return None
-    changes = {
-        (old, new)
-        for key, tensor in state.items()
-        for old, new in zip(before[key].shape, tensor.shape, strict=True)
-        if old != new
-    }
-    for name, value in vars(whole.config).items():
-        for new in (new for old, new in changes if type(value) is int and value == old):
-            setattr(config, name, new)
+    # A backbone's stages are worked out again from the number of layers.
+    fields = {name: value for name, value in whole.config.to_dict().items() if name not in _DERIVED}
+    if size:
+        fields["image_size"] = size[0]
+        whole = type(whole)(type(whole.config).from_dict(dict(fields)))
+    state, before = pruned.state_dict(), whole.state_dict()
+    sides = (zip(before[key].shape, tensor.shape, strict=True) for key, tensor in state.items())
+    changes = {old: new for pairs in sides for old, new in pairs if old != new}
+    fields |= {name: changes.get(value, value) for name, value in fields.items() if type(value) is int}
     for path, module in whole.named_modules():
         if isinstance(module, nn.ModuleList) and len(module) == getattr(whole.config, "num_hidden_layers", 0):
-            state, config.num_hidden_layers = _renumbered(state, path)
-    stock = type(whole)(config).eval()
-    shapes = [{key: each.shape for key, each in side.items()} for side in (state, stock.state_dict())]
-    if shapes[0] != shapes[1]:
-        return None
+            name = whole.config.attribute_map.get("num_hidden_layers", "num_hidden_layers")
+            state, fields[name] = _renumbered(state, path)
+    stock = type(whole)(type(whole.config).from_dict(fields)).eval()
     stock.load_state_dict(state)
     return stock
 
@@ -57,7 +52,7 @@ def pruning_of(pruned: nn.Module, whole: nn.Module, example: Inputs) -> dict[str
     modules = dict(pruned.named_modules())
     skipped = [path for path, each in modules.items() if isinstance(each, (Removed, Unread))]
     pruning: dict[str, Any] = {
-        "skipped": _outputs_of(whole, skipped, example),
+        "skipped": _zeros_for(skipped, _calls(whole, example), _calls(pruned, example)),
         "factored": [path for path, each in modules.items() if isinstance(each, Factored)],
     }
     restructure(whole, pruning)
@@ -74,22 +69,32 @@ def pruning_of(pruned: nn.Module, whole: nn.Module, example: Inputs) -> dict[str
     return pruning
 
 
-def _outputs_of(model: nn.Module, paths: list[str], example: Inputs) -> dict[str, dict[str, Any]]:
+def _zeros_for(paths: list[str], whole: dict[str, Any], pruned: dict[str, Any]) -> dict[str, dict[str, Any]]:
     """The arguments for a `Skipped` whose zeros have the form of each module's output."""
+    found = {}
+    for path in paths:
+        (given, output), parent = whole[path], path.rpartition(".")[0]
+        made = first_tensor(output).shape
+        is_map = len(made) == 4 and made != given and made[1:3] != given[1:3]
+        # A later cut may have narrowed the stream that the zeros are added to.
+        stream = first_tensor(pruned[parent][1]).shape if is_map and parent in pruned else made
+        found[path] = {
+            "parts": None if isinstance(output, Tensor) else len(output),
+            "channels": stream[1] if is_map else None,
+            "stride": -(-given[2] // made[2]) if is_map else 1,
+        }
+    return found
+
+
+def _calls(model: nn.Module, example: Inputs) -> dict[str, Any]:
+    """By path, the shape of each module's input, and its output."""
     found = {}
 
     def note(path: str, _module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        given, made = first_tensor((args, kwargs)).shape, first_tensor(output).shape
-        is_map = len(made) == 4 and made != given and made[1:3] != given[1:3]
-        found[path] = {
-            "parts": None if isinstance(output, Tensor) else len(output),
-            "channels": made[1] if is_map else None,
-            "stride": -(-given[2] // made[2]) if is_map else 1,
-        }
+        found[path] = next((each.shape for each in tensors_in((args, kwargs))), None), output
 
     with ExitStack() as hooks:
-        for path in paths:
-            module = model.get_submodule(path)
+        for path, module in model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(note, path), with_kwargs=True))
         call(model, example)
     return found

@@ -84,21 +84,19 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
         ]
         return max(relative_error(*pair) for pair in pairs) if all(agree(*pair) for pair in pairs) else None
 
+    stock = None
+    for size in dict.fromkeys([input_size(model), None]):
+        with quiet(transformers), suppress(Exception):  # Each architecture has its own way to refuse sizes.
+            if stock is None and error_of(found := as_stock(pruned, whole, size)) is not None:
+                stock = found
     with tempfile.TemporaryDirectory() as name, quiet(transformers), _explaining_failure():
-        folder, stock = Path(name), None
-        for size in dict.fromkeys([input_size(model), None]):
-            with suppress(Exception):  # Each architecture has its own way to refuse sizes.
-                found = as_stock(pruned, _resized(whole, size))
-                if found is not None and error_of(found) is not None:
-                    stock = found
-                    break
-        if not isinstance(
-            taken, Preprocessing
-        ):  # First, so that no name in a run replaces the model's files.
+        folder, has_own_code = Path(name), stock is None
+        if isinstance(taken, Preprocessing):
+            write_image_processor(folder, taken)
+        else:
             tokenizer = load_tokenizer(files)
             write_sentence_files(folder, form, config.hidden_size, tokenizer.model_max_length)
             tokenizer.save_pretrained(folder)
-        has_own_code = stock is None
         if stock is None:
             _write_with_code(folder, pruned, whole, form, run)
         else:
@@ -108,8 +106,6 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
             error = None if loaded["missing_keys"] or loaded["unexpected_keys"] else error_of(opened)
         if error is None:
             raise RunError("The hf export differs from the PyTorch model, so it was not kept.")
-        if isinstance(taken, Preprocessing):
-            write_image_processor(folder, taken)
         _replace_export(target, folder)
     return error, has_own_code
 
@@ -133,13 +129,6 @@ def _replace_export(target: Path, folder: Path) -> None:
     # The config comes last, so that a folder which a kill left unfinished does not open.
     for name in (*names, "config.json"):
         write_atomically(target / name, (folder / name).read_bytes())
-
-
-def _resized(whole: Any, size: tuple[int, int] | None) -> Any:
-    """A table of positions that was resampled follows from the config's image size."""
-    if not size:
-        return whole
-    return type(whole)(type(whole.config).from_dict(whole.config.to_dict() | {"image_size": size[0]}))
 
 
 def _write_with_code(folder: Path, pruned: Any, whole: Any, form: Form, run: Run) -> None:

@@ -40,8 +40,12 @@ def resize(model: nn.Module, pruning: dict[str, Any]) -> None:
     for key, shape in pruning["shapes"].items():
         path, _, name = key.rpartition(".")
         old = getattr(module := model.get_submodule(path), name)
-        new = None if shape is None else old.new_zeros(shape)
-        setattr(module, name, nn.Parameter(new) if new is not None and isinstance(old, nn.Parameter) else new)
+        if shape is None:  # A bias has gone, or the scale of a removed branch.
+            delattr(module, name)
+            setattr(module, name, None if name == "bias" else 0.0)
+        else:
+            new = old.new_zeros(shape)
+            setattr(module, name, nn.Parameter(new) if isinstance(old, nn.Parameter) else new)
     for key, value in pruning["sizes"].items():
         path, _, name = key.rpartition(".")
         setattr(model.get_submodule(path), name, tuple(value) if isinstance(value, list) else value)

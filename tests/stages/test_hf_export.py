@@ -120,17 +120,19 @@ def random_plan(model, inputs, rng, is_even):
 
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 32}
+PATCHES = SMALL | {"image_size": 32, "patch_size": 8}
 STAGES = {"image_size": 32, "depths": [1, 2], "num_labels": 3}
 KINDS = {
     "bert": SMALL | {"hidden_size": 48, "num_attention_heads": 6},
-    "vit": SMALL | {"image_size": 32, "patch_size": 8},
+    "vit": PATCHES,
     **dict.fromkeys(["roberta", "electra", "mpnet", "deberta-v2", "roformer", "modernbert"], SMALL),
     "distilbert": SMALL | {"hidden_dim": 32},
     "resnet": STAGES | {"embedding_size": 16, "hidden_sizes": [64, 128]},
     "regnet": STAGES | {"embedding_size": 16, "hidden_sizes": [32, 64], "groups_width": 8},
     "convnext": STAGES | {"hidden_sizes": [16, 32], "num_stages": 2},
     "swin": STAGES | {"embed_dim": 16, "num_heads": [2, 4], "window_size": 2},
-    **dict.fromkeys(["deit", "beit", "dinov2"], SMALL | {"image_size": 32, "patch_size": 8}),
+    **dict.fromkeys(["beit", "dinov2"], PATCHES),
+    "deit": PATCHES | {"architectures": ["DeiTForImageClassification"]},
 }
 
 
