@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from infoprune.errors import InputError, some
+from infoprune.errors import InputError, counted, some
 
 from ..console import warn
-from .labels import places_of_numbers
+from .labels import NO_NUMBER, places_of_numbers
 from .names import likeness
 from .splits import Data, Split
 
@@ -66,22 +66,42 @@ def _empty_classes(data: Data) -> list[str]:
 
 def _matched_by_name(data: Data, names: list[str]) -> Data:
     places = places_by_name(data.classes, names)
-    moved = any(place not in (None, own) for own, place in enumerate(places)) and not data.numbered
-    if None not in places or moved or len(names) != len(data.classes):
-        # The data's own spelling stays. It also tells apart classes that a hub gives one name.
-        spelling = dict(zip(places, data.classes, strict=True))
-        try:
-            return in_class_order(data, [spelling.get(*each) for each in enumerate(names)], "the model")
-        except InputError as error:
-            raise InputError(f"{error} Rename them, or give the model's order with --classes.") from error
-    if data.numbered or places_of_numbers(data.classes, names):  # Folders sort as 1, 10, 2.
+    is_moved = any(place not in (None, own) for own, place in enumerate(places)) and not data.numbered
+    are_numbers = data.numbered or places_of_numbers(data.classes, names)  # Folders sort as 1, 10, 2.
+    if None in places and are_numbers and not is_moved and len(names) == len(data.classes):
         ordered = in_class_order(data, sorted(data.classes, key=int), "the model")
         # Numbered folders of images are what their user calls the classes. A table's numbers are only codes.
         are_codes = data.any_samples.lengths is not None and len(set(names)) == len(names)
         return replace(ordered, classes=names) if are_codes else ordered
-    pairs = some(f"{own} as {theirs}" for own, theirs in zip(data.classes, names, strict=True))
-    warn(
-        f"The model has other class names, so they are paired in order: {pairs}. --classes gives another "
-        "order."
+    # The data's own spelling stays. It also tells apart classes that a hub gives one name.
+    spelling = dict(zip(places, data.classes, strict=True))
+    try:
+        return in_class_order(data, [spelling.get(*each) for each in enumerate(names)], "the model")
+    except InputError as error:
+        raise InputError(
+            f"{error} To pair them, list the data's names in the order of the model's ({some(names, 10)}), "
+            "as --classes FIRST,SECOND,… or in a file with one a line."
+        ) from error
+
+
+def check_no_strays(data: Data, head: list[str]) -> None:
+    """Refuse to replace a trained head, with these classes, for a few labels beside all of them."""
+    labels = np.concatenate([each.labels for each in data.splits.values()])
+    sizes = Counter(data.classes[label] for label in labels)
+    if data.numbered or head[0] == "LABEL_0":  # With no names to go by, its classes are the largest.
+        known = [name for name, _ in sizes.most_common() if not NO_NUMBER.fullmatch(name)][: len(head)]
+    else:
+        known = [
+            name for name, at in zip(sizes, places_by_name([*sizes], head), strict=True) if at is not None
+        ]
+    extra, usual = (
+        [name for name in sizes if name not in known],
+        sum(sizes[name] for name in known) / len(head),
     )
-    return data
+    are_strays = all(2 * sizes[name] < usual or NO_NUMBER.fullmatch(name) for name in extra)
+    if 0 < len(extra) < len(head) == len(known) and are_strays:
+        found = some(f"{name!r} ({counted(sizes[name], 'sample')})" for name in extra)
+        raise InputError(
+            f"The model's trained head fits every class but {found}. Correct those labels, or write - to "
+            "leave their samples out. To train a new head for them too, list all classes in --classes."
+        )

@@ -1,7 +1,7 @@
 """The settings of the samples."""
 
 from pydantic import StrictBool
-from pydantic.types import NonNegativeInt
+from pydantic.types import NonNegativeInt, PositiveFloat
 
 from ..config.fields import Component, Share, setting
 
@@ -29,6 +29,9 @@ class DataConfig(Component):
         None, "start", "a table's column of images or texts; for pairs of texts, FIRST,SECOND", "NAME|N"
     )
     label_column: str | None = setting(None, "start", "a table's column of labels", "NAME|N")
+    white: PositiveFloat | None = setting(
+        None, "start", "the value of white in images of more than 8 bits, such as 4095 for 12 bits", "VALUE"
+    )
     keep_copies: StrictBool | None = setting(
         None, "start", "count held-out samples that are copies of training samples (default: leave them out)"
     )

@@ -22,8 +22,8 @@ from infoprune.runs.records import Preprocessing, Signature
 from ..workers.process import usable_cores
 from ..workers.seeds import Key
 from ..workers.signals import exit_with_parent
-from .images.preprocessing import augmented, normalised
-from .images.views import viewed
+from .images.preprocessing import normalised
+from .images.views import shifted, zoomed
 from .splits import Read, Reader, Samples, Split
 
 T = TypeVar("T")
@@ -39,9 +39,9 @@ class Order(NamedTuple):
     """A batch to fetch."""
 
     positions: np.ndarray  # In the split.
-    moves: np.ndarray | None = None  # For `augmented`.
+    moves: np.ndarray | None = None  # For `shifted`.
     key: Key = ()  # Seeds a Dataset's own random transforms.
-    views: np.ndarray | None = None  # For `viewed`.
+    views: np.ndarray | None = None  # For `zoomed`.
     blend: float = 0.0  # If set, the second half of the images is mixed into the first by this share.
 
 
@@ -89,13 +89,10 @@ class Feed:
         lengths = self.lengths
         return np.arange(len(positions)) if lengths is None else np.argsort(lengths[positions], kind="stable")
 
-    def digests(self) -> list[int]:
-        rows = self.split.rows
-        return [
-            each
-            for start in range(0, len(rows), 256)
-            for each in self.reader.digests(rows[start : start + 256])
-        ]
+    def digests(self) -> np.ndarray:
+        """Give a number for each sample, which only its copies share."""
+        parts = np.array_split(self.split.rows, 1 + len(self) // 256)
+        return np.array([each for rows in parts for each in self.reader.digests(rows)], np.int64)
 
     def example(self) -> Inputs:
         return example_of(self.preprocessing, self.device)
@@ -126,54 +123,46 @@ class Feed:
     ) -> Iterator[tuple[Inputs, Any]]:
         reader = reader or self.reader
         source = _Batches(reader.read, self.split.rows)
-        fetched: Iterable[_Fetched | InputError] = map(source.__getitem__, orders)
+        fetched: Iterable[Any] = map(source.__getitem__, orders)
         if reader.streams and self.loader_workers:
             fetched = DataLoader(
                 source,
                 batch_size=None,
                 sampler=orders,
+                collate_fn=list,  # Or it would make tensors of the order's arrays.
                 num_workers=self.loader_workers,
                 pin_memory=self.device.type == "cuda",
                 worker_init_fn=_start_loader,
                 generator=torch.Generator(),  # Or it would draw from the global one.
             )
-        for batch in _explaining_loader_faults(fetched):
-            if isinstance(batch, InputError):
-                raise batch
-            yield self._prepared(
-                map_tensors(lambda part: part.to(self.device, non_blocking=True), batch), layout
-            )
+        for order, inputs in _explaining_loader_faults(fetched):
+            if isinstance(inputs, InputError):
+                raise inputs
+            yield self._prepared(order, tuple(inputs) if isinstance(inputs, list) else inputs, layout)
 
     def batch(self, positions: np.ndarray) -> tuple[Inputs, Tensor]:
-        inputs = map_tensors(
-            lambda each: each.to(self.device), self.reader.read(self.split.rows[positions], ())
-        )
-        if isinstance(self.preprocessing, Preprocessing):
-            inputs = normalised(inputs, self.preprocessing)
-        return in_layout(inputs, torch.contiguous_format), torch.from_numpy(self.labels[positions])
+        """Give these samples, and on the CPU their class numbers."""
+        inputs, _ = self._prepared(Order(positions), self.reader.read(self.split.rows[positions], ()))
+        return inputs, torch.from_numpy(self.labels[positions])
 
-    def _prepared(self, batch: "_Fetched", layout: torch.memory_format) -> tuple[Inputs, Any]:
-        labels: Any = self.targets[batch.positions]
+    def _prepared(
+        self, order: Order, inputs: Any, layout: torch.memory_format = torch.contiguous_format
+    ) -> tuple[Inputs, Any]:
+        inputs = map_tensors(lambda each: each.to(self.device, non_blocking=True), inputs)
+        labels: Any = self.targets[order.positions]
         labels = torch.from_numpy(labels).to(self.device) if self.split.targets is None else labels
         if isinstance(self.preprocessing, Signature):
-            inputs = tuple(batch.pixels) if isinstance(batch.pixels, list) else batch.pixels  # From a loader.
             return in_layout(inputs, layout), labels
-        pixels = batch.pixels if batch.moves is None else augmented(batch.pixels, batch.moves)
-        pixels = pixels if batch.views is None else viewed(pixels, batch.views, self.preprocessing.size)
-        images = normalised(pixels, self.preprocessing)
-        if not batch.blend:
+        if order.moves is not None:
+            inputs = shifted(inputs, order.moves)
+        if order.views is not None:
+            inputs = zoomed(inputs, order.views, self.preprocessing.size, not self.split.samples.normalised)
+        images = normalised(inputs, self.preprocessing)
+        if not order.blend:
             return in_layout(images, layout), labels
         own, other = images.chunk(2)
         first, second = labels[: len(own)], labels[len(own) :]
-        return in_layout(own.lerp(other, batch.blend), layout), Blended(first, second, batch.blend)
-
-
-class _Fetched(NamedTuple):
-    pixels: Inputs
-    positions: list[int]
-    moves: Tensor | None
-    views: Tensor | None
-    blend: float
+        return in_layout(own.lerp(other, order.blend), layout), Blended(first, second, order.blend)
 
 
 @dataclass
@@ -181,15 +170,11 @@ class _Batches(Dataset):
     read: Read
     rows: np.ndarray
 
-    def __getitem__(self, order: Order) -> _Fetched | InputError:
+    def __getitem__(self, order: Order) -> tuple[Order, Inputs | InputError]:
         try:
-            pixels = self.read(self.rows[order.positions], order.key)
+            return order, self.read(self.rows[order.positions], order.key)
         except InputError as error:
-            return error  # Raised in a loader process, it would arrive wrapped in a traceback.
-        moves, views = (
-            None if each is None else torch.from_numpy(each) for each in (order.moves, order.views)
-        )
-        return _Fetched(pixels, order.positions.tolist(), moves, views, order.blend)
+            return order, error  # Raised in a loader process, it would arrive wrapped in a traceback.
 
 
 def _explaining_loader_faults(batches: Iterable[T]) -> Iterator[T]:
@@ -221,17 +206,14 @@ def open_feeds(
     feeds = {}
     for name, split in splits.items():
         if isinstance(preprocessing, Preprocessing):
-            _check_channels(name, (split.samples.shape() or (3,))[0], len(preprocessing.mean))
+            given, taken = (split.samples.shape() or (3,))[0], len(preprocessing.mean)
+            if given not in (taken, 1) and (given, taken) != (3, 1):
+                raise InputError(f"The {name} images have {given} channels; the model takes {taken}.")
         if split.samples not in readers:
             readers[split.samples] = split.samples.open(preprocessing, cache, device)
         feeds[name] = Feed(split, readers[split.samples], preprocessing, device, loader_workers, cache)
     _check_scales(feeds)
     return feeds
-
-
-def _check_channels(split: str, given: int, taken: int) -> None:
-    if given not in (taken, 1) and (given, taken) != (3, 1):
-        raise InputError(f"The {split} images have {given} channels; the model takes {taken}.")
 
 
 def _check_scales(feeds: dict[str, Feed]) -> None:

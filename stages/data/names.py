@@ -1,4 +1,4 @@
-"""Names as people write them: of splits, and of classes."""
+"""Names as people write them: of splits, classes and files."""
 
 import re
 import unicodedata
@@ -10,20 +10,26 @@ SPLIT_NAMES = {
     "test": ("test", "testing"),
 }
 IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pg]m|avif|jp2)$", re.IGNORECASE)
+TABLE_SUFFIXES = (
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".txt",
+    ".lst",
+    ".list",
+    ".xlsx",
+    ".parquet",
+    ".jsonl",
+    ".ndjson",
+    ".json",
+)
 _FILLERS = "sets?|data(?:set)?|images?|imgs?|split|labels?|list|files?"
 
 
 def split_named(name: str) -> str | None:
     """The split that `Train`, `val_set` or `testImages` stands for."""
     core = re.sub(rf"{_FILLERS}|[\W_]", "", name.casefold())
-    return next(
-        (
-            split
-            for split, words in SPLIT_NAMES.items()
-            if core in (*words, "dev" if split == "val" else None)
-        ),
-        None,
-    )
+    return "val" if core == "dev" else next((key for key in SPLIT_NAMES if core in SPLIT_NAMES[key]), None)
 
 
 @lru_cache(4096)

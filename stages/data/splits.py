@@ -18,16 +18,18 @@ from infoprune.runs.records import Preprocessing
 
 from ..workers.seeds import Key
 
-MAX_ARCHIVE_BYTES = 16 * 2**30  # Unpacked: an archive has to fit in memory.
-
-# Gives the samples at these positions. Images have the model's size, as uint8 pixels or ready floats.
+# Gives the samples at these positions. Images have the model's size, as uint8 pixels or floats.
 Read = Callable[[np.ndarray, Key], Inputs]
 Taken = TypeVar("Taken")  # The record of what a model takes.
 
 
+def digest_of(content: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(content, digest_size=7).digest())
+
+
 def digests_of(images: Tensor) -> list[int]:
-    hashes = (hashlib.blake2b(each.tobytes(), digest_size=7) for each in images.detach().cpu().numpy())
-    return [int.from_bytes(each.digest()) for each in hashes]
+    images = images.float() if images.is_floating_point() else images
+    return [digest_of(each.tobytes()) for each in images.detach().cpu().numpy()]
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Samples(ABC, Generic[Taken]):
 
     normalised = False  # They go to the model as they are.
     lengths: np.ndarray | None = None  # Of texts, in tokens.
+    white: float | None = None  # If set, pixels are read as floats, divided by this.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -56,6 +59,13 @@ class Samples(ABC, Generic[Taken]):
     def shape(self) -> tuple[int, int, int] | None:
         """Channels, height and width, if they are images of one size."""
         return None
+
+    def deep_values(self) -> list[np.ndarray]:
+        """Give pixels that have more than 8 bits, as they are stored: all, or a spread of them."""
+        return []
+
+    def scaled(self, white: float) -> "Samples[Taken]":
+        return self
 
     def describe(self, row: int) -> str:
         """What a person would know the sample by."""
@@ -82,7 +92,7 @@ class Split:
     @classmethod
     def whole(cls, samples: Samples[Any], labels: np.ndarray) -> "Split":
         if len(samples) != len(labels):
-            raise InputError(f"There are {len(samples):,} images but {len(labels):,} labels.")
+            raise InputError(f"There are {len(samples):,} samples but {len(labels):,} labels.")
         return cls(samples, np.asarray(labels, dtype=np.int64), np.arange(len(labels)))
 
     @classmethod
@@ -125,8 +135,7 @@ class Data:
         return next(iter(self.splits.values())).samples
 
     def without_labels(self) -> "Data":
-        splits = {
-            name: replace(each, labels=np.zeros_like(each.labels), targets=None)
-            for name, each in self.splits.items()
+        zeros = {
+            name: replace(each, labels=each.labels * 0, targets=None) for name, each in self.splits.items()
         }
-        return Data([], splits)
+        return Data([], zeros)

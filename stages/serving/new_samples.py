@@ -13,15 +13,12 @@ from infoprune.forward.inputs import Inputs
 from infoprune.runs.records import Preprocessing, Signature
 
 from ..console import warn
-from ..data import tables
 from ..data.images.files import read_files
-from ..data.images.listed import ListReader
-from ..data.images.listing import entries, images_below
+from ..data.images.listing import images_below, tables_in
 from ..data.images.locating import Locator
 from ..data.images.preprocessing import normalised
-from ..data.names import split_mentioned
-from ..data.texts import tables as text_tables
-from ..data.texts.columns import text_columns, titles_with
+from ..data.names import TABLE_SUFFIXES, split_mentioned
+from ..data.tables.columns import table_and_inputs
 from ..data.texts.tokens import Tokens
 
 
@@ -43,11 +40,10 @@ def images_in(given: str, taken: Preprocessing, column: str | None) -> Iterator[
         if not (paths := images_below(path)):
             raise InputError(f"{given} holds no images.")
         found = [(str(each), [each]) for each in paths]
-    elif path.suffix.lower() in tables.SUFFIXES:
-        reader = ListReader(Locator(path.parent), column, None)
-        table, index = reader.with_inputs(tables.read_table(path))
+    elif path.suffix.lower() in TABLE_SUFFIXES:
+        table, (index,) = table_and_inputs(path, locator := Locator(path.parent), column)
         cells, split = table.columns[index], split_mentioned(path.stem) or "test"
-        found = list(zip(cells, reader.locator.find_all(cells, [split] * len(cells), path.stem), strict=True))
+        found = list(zip(cells, locator.find_all(cells, [split] * len(cells), path.stem), strict=True))
     else:
         found = [(given, [path])]
     return (Sample(name, partial(read, paths, name)) for name, paths in found)
@@ -74,10 +70,10 @@ def _tables(given: str) -> list[Path]:
     except (OSError, ValueError, RuntimeError):  # Too long, or otherwise no path.
         return []
     if is_folder:
-        if found := [each for each in entries(path, False) if each.suffix.lower() in text_tables.SUFFIXES]:
+        if found := tables_in(path, json=True):
             return found
         raise InputError(f"The folder {given} holds no tables of texts.")
-    if not is_file and path.suffix.lower() in (*text_tables.SUFFIXES, ".xlsx"):
+    if not is_file and path.suffix.lower() in TABLE_SUFFIXES:
         raise InputError(f"{given} does not exist.")
     if not is_file and re.fullmatch(r"\S+[/\\]\S*", given):
         warn(f"There is no file {given}, so that is taken as a text.")
@@ -85,6 +81,5 @@ def _tables(given: str) -> list[Path]:
 
 
 def _texts_of(path: Path, column: str | None) -> list[tuple[str, ...]]:
-    table = text_tables.read_table(path, titles_with(column))
-    found = text_columns(table, column if len(table.columns) > 1 else None)
+    table, found = table_and_inputs(path, None, column)
     return list(zip(*(table.columns[index] for index in found), strict=True))

@@ -7,15 +7,8 @@ from infoprune.runs.records import Preprocessing, Result, Run, Signature
 
 from ..config.fields import IN_MEMORY
 from ..console import say, warn
-from ..data.feed import Feed
 from ..model.config import ModelConfig
 from ..tasks.task import Task
-
-_EFFECTS = {
-    ("train", "val"): "so validation {metric} flatters",
-    ("train", "test"): "so test {metric} flatters",
-    ("val", "test"): "so the test {noun} have a say in the result",
-}
 
 
 def describe_input(run: Run, config: ModelConfig, task: Task) -> None:
@@ -31,6 +24,8 @@ def describe_input(run: Run, config: ModelConfig, task: Task) -> None:
     say(f"  Model:   {model}, with {counted(len(run.units), 'unit')}")
     say(f"  Weights: {weights}")
     say(f"  {run.noun.title() + ':':9}{sizes}")
+    if any(run.copies.values()):
+        say(f"  Copies:  {', '.join(f'{n:,} {name}' for name, n in run.copies.items())}, which are left out")
     if task.goal:
         say(f"  Task:    {'with no labels, ' * (task.reads == 'none')}{task.goal}")
     if run.classes:
@@ -60,19 +55,12 @@ def _input_in_words(given: Preprocessing | Signature) -> str:
     mean, std = (" ".join(f"{value:.4g}" for value in each) for each in (given.mean, given.std))
     resize = given.resize
     cut = f", cut from a resize to {'×'.join(map(str, resize.to))} ({resize.mode})" if resize else ""
+    cut += f"; white is {given.white:g}" if given.white else ""
     return f"{'×'.join(map(str, given.shape))}{' BGR' if given.bgr else ''}{cut}; mean {mean}, std {std}"
 
 
-def warn_of_overlap(feeds: dict[str, Feed], run: Run) -> None:
-    words = {"noun": run.noun, "metric": run.metric if run.matches else "accuracy"}
-    digests = {name: feed.digests() for name, feed in feeds.items()}
-    for (first, second), effect in _EFFECTS.items():
-        known = set(digests.get(first, ()))
-        if shared := sum(each in known for each in digests.get(second, ())):
-            warn(
-                f"{shared:,} of the {len(feeds[second]):,} {second} {run.noun} are also among the {first} "
-                f"{run.noun}, {effect.format(**words)}. Look for some that were copied or listed twice."
-            )
+def warn_of_overlap(*_: object) -> None:
+    """Do nothing: `describe_input` counts the copies."""
 
 
 def warn_if_seen(start: Result, run: Run) -> None:

@@ -1,5 +1,6 @@
 """From the data as it was read to the splits that a run trains and measures on."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +10,8 @@ from infoprune.runs.records import Preprocessing, Signature
 from ..data.classes import in_class_order, matched_to_model
 from ..data.config import DataConfig
 from ..data.feed import Feed, open_feeds
-from ..data.reading import data_home, with_validation
+from ..data.holding_out import held_out
+from ..data.reading import data_home
 from ..data.splits import Data
 
 
@@ -22,14 +24,21 @@ class Prepared(NamedTuple):
 def prepared(
     config: DataConfig, data: Data, taken: Preprocessing | Signature, seed: int, device: torch.device
 ) -> Prepared:
-    data = with_validation(data, config.val_share, seed)
-    return Prepared(
-        data, open_feeds(data.splits, taken, data_home(config), device, config.loader_workers), {}
-    )
+    """Open the samples, leave out held-out copies, and cut a validation split if there is none."""
+    if isinstance(taken, Preprocessing):
+        taken = replace(taken, white=data.any_samples.white)
+    feeds = open_feeds(data.splits, taken, data_home(config), device, config.loader_workers)
+    digests = None if config.keep_copies else {name: feed.digests() for name, feed in feeds.items()}
+    data, copies = held_out(data, digests, config.val_share, seed)
+    readers = {feed.split.samples: feed for feed in feeds.values()}
+    feeds = {name: replace(readers[split.samples], split=split) for name, split in data.splits.items()}
+    return Prepared(data, feeds, copies)
 
 
 def in_model_order(data: Data, outputs: int, names: list[str] | None, stored: list[str] | None) -> Data:
     """Number the classes as the model does. A run that has begun has `stored` its order."""
     if stored and set(data.classes) <= set(stored):
         return in_class_order(data, stored, "the run")
+    if not data.numbered and stored == [str(number) for number in range(len(data.classes))]:
+        return replace(data, classes=stored)  # The run knows them by their numbers.
     return matched_to_model(data, outputs, names)

@@ -8,8 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from ..data.feed import Order
-from ..data.images.preprocessing import shift_limits
-from ..data.images.views import LEAST_AREA, NEARLY_WHOLE, draw_views
+from ..data.images.views import LEAST_AREA, NEARLY_WHOLE, draw_shifts, draw_views
 from ..workers.seeds import Draw, generator
 
 _BLEND = 0.4  # Both parameters of the beta distribution that mixup's shares come from.
@@ -54,16 +53,19 @@ class Batches:
         return own + [(parts[0], 0.0)] * ((len(parts[::workers]) if even else 1) - len(own))
 
     def orders(self, steps: range, parts: list[np.ndarray]) -> Iterator[Order]:
+        mirror = "flip" in self.augment
+        shifts_within = self.image_size if self.image_size and "crop" in self.augment else (0, 0)
         for step in steps:
             epoch, within = divmod(step, self.per_epoch)
             key = (self.seed, Draw.EPOCH, self.stage, epoch)
             if within == 0 or step == steps.start:
                 rng = generator(*key)
-                order, moves = self._draw_epoch(rng)
-                close = draw_views(self.images, "flip" in self.augment, rng, LEAST_AREA)
+                order = rng.permutation(self.images)
+                moves = draw_shifts(self.images, shifts_within, mirror, rng)
+                close = draw_views(self.images, mirror, rng, LEAST_AREA)
                 partners = rng.permutation(self.images)
                 shares = rng.beta(_BLEND, _BLEND, self.per_epoch)
-                wide = draw_views(self.images, "flip" in self.augment, rng, NEARLY_WHOLE)
+                wide = draw_views(self.images, mirror, rng, NEARLY_WHOLE)
             views, blends = (wide, False) if step >= self.settles_at else (close, self.blends)
             blend = float(min(shares[within], 1 - shares[within])) if blends else 0.0
             for part in parts:
@@ -73,12 +75,6 @@ class Batches:
                     yield Order(chosen, None, key, views[chosen], blend)
                 else:
                     yield Order(chosen, None if self.augment == "none" else moves[chosen], key, None, blend)
-
-    def _draw_epoch(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        down, right = shift_limits(self.image_size) if self.image_size and "crop" in self.augment else (0, 0)
-        order = rng.permutation(self.images)
-        highest = (down, right, int("flip" in self.augment))
-        return order, rng.integers((-down, -right, 0), highest, (self.images, 3), endpoint=True)
 
 
 @dataclass(frozen=True)

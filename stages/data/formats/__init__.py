@@ -1,4 +1,4 @@
-"""The forms that images come in, and a user's `Dataset`."""
+"""The forms that samples come in."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from pathlib import Path
 
 from infoprune.registry import Registry
 
+from ..labels import Wanted
 from ..splits import Data
 
 
@@ -15,18 +16,18 @@ class Source:
     role: str  # The split that samples belong to if the source has no splits of its own.
     input_column: str | None
     label_column: str | None
-    wants_labels: bool = True
+    wanted: Wanted
 
 
-# Tried in order, each under the words that an error uses for it. A reader returns None for what
-# is not its format.
+# Those of images. They are tried in order, each under the words that an error uses for it. A reader
+# returns None for what is not its format.
 FORMATS: Registry[Callable[[Source], Data | None]] = Registry(
     "formats",
     __name__,
     {
         "a data set's official files": "published:read",
-        "a flat folder of images": "flat:read",
-        "a table of labels": "listed:read",
+        "a flat folder of images": "folders:read_flat",
+        "a table of labels": "listed:read_images",
         "a folder of images": "folders:read",
         "an .npz": "npz:read",
     },

@@ -11,22 +11,37 @@ from infoprune.errors import InputError, some
 from ...console import warn
 from ..classes import places_by_name
 from ..images.files import FileImages
-from ..images.listing import entries, images_below, own_images
-from ..names import SPLIT_NAMES, likeness, split_mentioned, split_named
+from ..images.listing import entries, images_below, own_images, tables_in
+from ..labels import unlabelled
+from ..names import IMAGE_SUFFIX, SPLIT_NAMES, likeness, split_mentioned, split_named
 from ..splits import Data, Split
 from . import Source
-from .listed import tables_in
 
 Listing = dict[str, list[Path]]
 
 
+def read_flat(source: Source) -> Data | None:
+    """Read images with no labels, unless labels are wanted and something beside them could give some."""
+    if not source.path.is_dir():
+        return None
+    folders = _split_folders(source.path) or {source.role: source.path}
+    tables = [each for each in tables_in(source.path) if each.stem.upper() not in ("README", "LICENSE")]
+    has_labels = tables or any(entries(each, folders=True) for each in folders.values())
+    if (source.wanted.reads != "none" and has_labels) or any(split_named(each.stem) for each in tables):
+        return None
+    found = {split: images_below(folder) for split, folder in folders.items()}
+    if not all(any(IMAGE_SUFFIX.search(path.name) for path in paths) for paths in found.values()):
+        return None
+    return unlabelled({split: FileImages(paths) for split, paths in found.items()})
+
+
 def read(source: Source) -> Data | None:
-    """A folder of split folders, or of class folders."""
+    """Read a folder of split folders, or of class folders."""
     if not source.path.is_dir():
         return None
     root, kaggle = source.path, source.path / "ILSVRC" / "Data" / "CLS-LOC"
     root = kaggle if kaggle.is_dir() else root
-    while not (folders := split_folders(root)) and (inner := _only_child(root)):
+    while not (folders := _split_folders(root)) and (inner := _only_child(root)):
         root = inner  # An archive that unpacked into a folder of its own.
     folders = folders or {source.role: root}
     listings = {
@@ -44,7 +59,7 @@ def _only_child(folder: Path) -> Path | None:
     return children[0] if len(children) == 1 and entries(children[0], folders=True) else None
 
 
-def split_folders(root: Path) -> dict[str, Path]:
+def _split_folders(root: Path) -> dict[str, Path]:
     children = entries(root, folders=True)
     found: dict[str, list[Path]] = {}
     for name, words in SPLIT_NAMES.items():

@@ -7,16 +7,17 @@ import tarfile
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import filelock
 import numpy as np
 
-from infoprune.errors import InputError, first_line, raise_if_out_of_memory
+from infoprune.errors import InputError, first_line
 
 from ...console import say
 from ..images.arrays import ArrayImages, channels_first
-from ..splits import MAX_ARCHIVE_BYTES, Data, Split
+from ..packed import MAX_ARCHIVE_BYTES, check_size, unpacking
+from ..splits import Data, Split
 from . import Source
 
 _DIGITS = [str(digit) for digit in range(10)]
@@ -117,39 +118,29 @@ class _ArraysOnly(pickle.Unpickler):
         return super().find_class(module, name)
 
 
-def _unpack(published: _Published, paths: list[Path], folder: Path) -> None:
-    """torchvision's own unpacking has no limit of size, and lets an archive write anywhere."""
-
-    def copy(file: IO[bytes] | gzip.GzipFile, name: str) -> None:
-        with file, (folder / name.replace(".idx", "-idx")).open("wb") as target:
-            while target.write(file.read(2**24)):
-                if target.tell() > MAX_ARCHIVE_BYTES:
-                    raise ValueError("it unpacks to more than the limit of 16 GiB")
-
-    folder.mkdir(parents=True, exist_ok=True)
-    if len(paths) > 1:
-        for path in paths:
-            copy(gzip.open(path) if path.suffix == ".gz" else path.open("rb"), path.name.removesuffix(".gz"))  # noqa: SIM115
+def _unpack(published: _Published, paths: list[Path], root: Path) -> None:
+    """Lay the files out for torchvision, whose own unpacking has no limit and may write anywhere."""
+    if len(paths) == 1:
+        with tarfile.open(paths[0]) as archive:
+            check_size(paths[0], MAX_ARCHIVE_BYTES, sum(each.size for each in archive))
+        shutil.unpack_archive(paths[0], root, filter="data")
         return
-    with tarfile.open(paths[0]) as archive:
-        for member in archive:
-            if Path(member.name).name in published.layouts[1] and (file := archive.extractfile(member)):
-                copy(file, Path(member.name).name)
+    (root / published.folder).mkdir(parents=True, exist_ok=True)
+    for path in paths:
+        target = root / published.folder / path.name.removesuffix(".gz").replace(".idx", "-idx")
+        with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file, target.open("wb") as copy:
+            while copy.write(file.read(2**24)):
+                check_size(path, MAX_ARCHIVE_BYTES, copy.tell())
 
 
 def _read(published: _Published, paths: list[Path]) -> Data:
-    try:
-        with tempfile.TemporaryDirectory() as root:  # The user's copy may be read-only.
-            _unpack(published, paths, Path(root, published.folder))
-            train, test = _datasets(published, Path(root))
+    cure = ". Delete the data set's files to download them again."
+    # The user's copy may be read-only.
+    with unpacking(paths[0], published.reader, cure), tempfile.TemporaryDirectory() as root:
+        _unpack(published, paths, Path(root))
+        train, test = _datasets(published, Path(root))
         classes = _DIGITS if published.name in ("mnist", "svhn") else list(train.classes)
         return Data(classes, {"train": _split(train, len(classes)), "test": _split(test, len(classes))})
-    except Exception as error:  # Each decoder has its own family of errors.
-        raise_if_out_of_memory(error)
-        raise InputError(
-            f"The {published.reader} files in {paths[0].parent} cannot be read ({first_line(error)}). "
-            "Delete them to download them again."
-        ) from error
 
 
 def _split(dataset: Any, classes: int) -> Split:

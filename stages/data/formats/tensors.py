@@ -1,8 +1,8 @@
-"""A user's `Dataset` of what is no single image: signals, volumes, or several tensors for each sample."""
+"""The items of a user's `Dataset`, and those that are no single image: signals, volumes, several tensors."""
 
 import hashlib
-import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,90 +10,75 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import TensorDataset
 
 from infoprune.errors import InputError, first_line, raise_if_out_of_memory
 from infoprune.forward.inputs import Inputs, formed, named, tensors_in
 from infoprune.runs.records import InputTensor, Signature
-from infoprune.structure.graph import record_graph
 
 from ...console import progress
 from ...workers.seeds import Key, globals_restored, seed_globals
-from ..labels import labelled, unlabelled
-from ..splits import Data, Reader, Samples
+from ..splits import Reader, Samples, digest_of
 
-_LABEL_KEYS = ("label", "labels", "target")
-IMAGE_KEYS = ("pixel_values", "image")
+LABEL_KEYS = ("label", "labels", "target")
 
 
-def parts_of(item: Any) -> tuple[Any, Any]:
-    """An item's inputs, and its label or None. In a tuple, a single value that comes last is the label."""
+@dataclass(frozen=True)
+class Items:
+    dataset: Any
+    parse: Callable[[Any], Any]  # From an item to its inputs and its label or None.
+
+    def get(self, row: int, key: Key) -> Any:
+        """Read one. `key` seeds its random transforms, so it does not depend on who reads it, or when."""
+        seed_globals(*key)
+        try:
+            return self.parse(self.dataset[row])
+        except Exception as error:  # The user's own code ran here, and may raise anything.
+            raise_if_out_of_memory(error)
+            raise InputError(f"Item {row} of the Dataset cannot be read ({first_line(error)}).") from error
+
+    def batch(self, rows: Any, key: Key = ()) -> list[Any]:
+        with globals_restored():
+            return [self.get(int(row), (*key, int(row))) for row in rows]
+
+    def scan(self, keep: Callable[[int, Any], Any], key: Key | None = None) -> list[Any]:
+        """Read all, and keep something of each. With a `key`, all get the same random transforms."""
+        with globals_restored(), progress("Reading samples", len(self.dataset), "sample") as bar:
+            bar.iterable = range(len(self.dataset))
+            return [keep(row, self.get(row, key or (row,))) for row in bar]
+
+    @property
+    def streams(self) -> bool:
+        return not isinstance(getattr(self.dataset, "dataset", self.dataset), (TensorDataset, list))
+
+
+def parts_of(item: Any, is_raw: bool = False) -> tuple[Any, Any]:
+    """Split an item into inputs and label. A tuple's last part is one if it is one value, or `is_raw`."""
     if isinstance(item, Mapping):
-        label = next((item[key] for key in _LABEL_KEYS if key in item), None)
-        return {key: value for key, value in item.items() if key not in _LABEL_KEYS}, label
+        label = next((item[key] for key in LABEL_KEYS if key in item), None)
+        return {key: value for key, value in item.items() if key not in LABEL_KEYS}, label
     if not isinstance(item, (tuple, list)):
         return item, None
-    has_label = len(item) > 1 and _is_label(item[-1])
+    has_label = len(item) > 1 and (is_raw or is_one_value(item[-1]))
     inputs = item[: len(item) - has_label]
     inputs = inputs[0] if len(inputs) == 1 else inputs
     return tuple(inputs) if isinstance(inputs, list) else inputs, item[-1] if has_label else None
 
 
-def _is_label(value: Any) -> bool:
+def is_one_value(value: Any) -> bool:
     return not isinstance(value, (Image.Image, Mapping, tuple)) and np.prod(np.shape(value)) == 1
 
 
-def holds_images(dataset: Any, model: nn.Module | None) -> bool:
-    """Whether the model takes one image from each item. What follows an image's label is ignored."""
-    try:
-        with globals_restored():
-            item = dataset[0]
-    except Exception as error:  # The user's own code ran here, and may raise anything.
-        raise_if_out_of_memory(error)
-        raise InputError(f"Item 0 of the Dataset cannot be read ({first_line(error)}).") from error
-    taken = inspect.signature(model.forward).parameters if model else {}
-    if isinstance(item, Mapping):
-        return any(key in item for key in IMAGE_KEYS) and len({*item} & {*taken} - {*_LABEL_KEYS}) < 2
-    first, *rest = item if isinstance(item, (tuple, list)) else [item]
-    named = [each for each in taken.values() if each.kind is each.POSITIONAL_OR_KEYWORD]
-    needs_more = any(each.default is each.empty for each in named[1:])
-    return _is_image(first, model) and not (rest and (needs_more or (named[1:] and not _is_label(rest[0]))))
-
-
-def _is_image(value: Any, model: nn.Module | None) -> bool:
-    """Two axes are a grey image, unless the model cannot take one."""
-    if isinstance(value, (Image.Image, Mapping, tuple)):
-        return isinstance(value, Image.Image)
-    if np.ndim(value) != 2 or model is None or any(isinstance(each, nn.Conv2d) for each in model.modules()):
-        return np.ndim(value) in (2, 3)
-    try:
-        return len(record_graph(model, torch.zeros(1, 1, *np.shape(value))).output.shape) <= 2
-    except InputError:
-        return False
-
-
-def _item(dataset: Any, row: int, key: Key) -> tuple[Inputs, Any]:
-    """As a batch of one. Random transforms are seeded per sample."""
-
+def _batch_of_one(is_raw: bool, item: Any) -> tuple[Inputs, Any]:
     def batched(value: Any) -> Tensor:
         tensor = torch.as_tensor(value).detach().cpu()[None]
         return tensor.float() if tensor.is_floating_point() else tensor
 
-    seed_globals(*key, row)
-    try:
-        inputs, label = parts_of(dataset[row])
-        label = (
-            None if label is None else np.asarray(label.cpu() if isinstance(label, Tensor) else label).item()
-        )
-        if isinstance(inputs, Mapping):
-            return {name: batched(each) for name, each in inputs.items()}, label
-        return tuple(map(batched, inputs)) if isinstance(inputs, tuple) else batched(inputs), label
-    except Exception as error:
-        raise_if_out_of_memory(error)
-        raise InputError(
-            f"Item {row} of the Dataset must be tensors with at most one class ({first_line(error)})."
-        ) from error
+    inputs, label = parts_of(item, is_raw)
+    if isinstance(inputs, Mapping):
+        return {name: batched(each) for name, each in inputs.items()}, label
+    return tuple(map(batched, inputs)) if isinstance(inputs, tuple) else batched(inputs), label
 
 
 def _signature(inputs: Inputs) -> Signature:
@@ -104,40 +89,33 @@ def _signature(inputs: Inputs) -> Signature:
     return Signature(tuple(tensors), isinstance(inputs, Mapping))
 
 
-def _read_items(dataset: Any, taken: Signature, rows: np.ndarray, key: Key) -> Inputs:
-    with globals_restored():
-        items = [named(_item(dataset, int(row), key)[0]) for row in rows]
-    return formed({name: torch.cat([each[name] for each in items]) for name in items[0]}, taken)
-
-
 class DatasetTensors(Samples[Signature]):
     """Each item is read once at the start, so that a wrong one is named before any work."""
 
     normalised = True
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset, self.labels, self.digests = dataset, list[Any](), list[int]()
-        with globals_restored(), progress("Reading samples", len(dataset), "sample") as bar:
-            self.signature = _signature(_item(dataset, 0, ())[0])
-            for row in range(len(dataset)):
-                inputs, label = _item(dataset, row, ())
-                self._check(_signature(inputs), f"Item {row} of the Dataset")
-                content = b"".join(each.numpy().tobytes() for each in tensors_in(inputs))
-                self.digests.append(int.from_bytes(hashlib.blake2b(content, digest_size=7).digest()))
-                self.labels.append(label)
-                bar.update()
+    def __init__(self, dataset: Any, is_raw: bool) -> None:
+        self.items = Items(dataset, partial(_batch_of_one, is_raw))
+        self.signature = _signature(self.items.batch([0])[0][0])
+        self.digests, self.labels = zip(*self.items.scan(self._checked), strict=True)
 
     def __len__(self) -> int:
-        return len(self.dataset)
+        return len(self.digests)
 
     def fingerprint(self) -> str:
         return hashlib.sha256(np.array(self.digests, "<i8").tobytes()).hexdigest()
 
     def open(self, preprocessing: Signature, cache: Path, device: torch.device) -> Reader:
         self._check(preprocessing, "Another split")
-        in_memory = isinstance(getattr(self.dataset, "dataset", self.dataset), (TensorDataset, list))
-        read = partial(_read_items, self.dataset, preprocessing)
-        return Reader(read, not in_memory, lambda rows: [self.digests[row] for row in rows])
+        return Reader(self._read, self.items.streams, lambda rows: [self.digests[row] for row in rows])
+
+    def _read(self, rows: np.ndarray, key: Key) -> Inputs:
+        items = [named(inputs) for inputs, _ in self.items.batch(rows, key)]
+        return formed({name: torch.cat([each[name] for each in items]) for name in items[0]}, self.signature)
+
+    def _checked(self, row: int, item: tuple[Inputs, Any]) -> tuple[int, Any]:
+        self._check(_signature(item[0]), f"Item {row} of the Dataset")
+        return digest_of(b"".join(each.numpy().tobytes() for each in tensors_in(item[0]))), item[1]
 
     def _check(self, other: Signature, what: str) -> None:
         if other != self.signature:
@@ -146,14 +124,3 @@ class DatasetTensors(Samples[Signature]):
                 for signature in (other, self.signature)
             )
             raise InputError(f"{what} has {found}, against {first}. Pad all samples to one shape.")
-
-
-def read_tensors(dataset: Any, role: str) -> Data:
-    samples = DatasetTensors(dataset)
-    if all(label is None for label in samples.labels):
-        return unlabelled({role: samples})
-    if None in samples.labels:
-        raise InputError(f"Item {samples.labels.index(None)} of the Dataset has no label, and others have.")
-    return labelled(
-        {role: (samples, np.array(samples.labels))}, "The Dataset", getattr(dataset, "classes", None)
-    )

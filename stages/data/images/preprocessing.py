@@ -5,7 +5,6 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from infoprune.forward.resizing import WHOLE, input_size, shares_seen
 from infoprune.runs.records import Preprocessing, Resize, Signature
@@ -82,18 +81,3 @@ def normalised(images: Tensor, wanted: Preprocessing) -> Tensor:
     )
     floats = images.float() if images.is_floating_point() else images.float().div_(255)
     return (floats - mean).div_(std)
-
-
-def shift_limits(size: tuple[int, int]) -> tuple[int, int]:
-    return size[0] // 8, size[1] // 8
-
-
-def augmented(images: Tensor, moves: Tensor) -> Tensor:
-    """Shift each image by its row of `moves` (down, right, mirror), filling with zeros."""
-    height, width = images.shape[2:]
-    down, right = shift_limits((height, width))
-    padded = functional.pad(images, (right, right, down, down))
-    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
-    rows = torch.arange(len(images), device=images.device)
-    shifted = windows[rows, :, down - moves[:, 0], right - moves[:, 1]]
-    return torch.where(moves[:, 2, None, None, None].bool(), shifted.flip(3), shifted)

@@ -1,1 +1,1 @@
-"""Texts: their tables, and their tokens."""
+"""Texts, as tokens."""

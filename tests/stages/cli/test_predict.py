@@ -13,7 +13,7 @@ from harness import QUICK, summary, write_stripes
 import infoprune
 from infoprune.stages import run
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy", "ignore:.* are also among")
+pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 TEXT = QUICK | {"train_epochs": None, "remove": 1, "epochs": 0}
 
 

@@ -22,17 +22,17 @@ from infoprune.stages import run
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.data.feed import Order, open_feeds
 from infoprune.stages.data.formats import npz, published
+from infoprune.stages.data.holding_out import held_out
 from infoprune.stages.data.images import files
-from infoprune.stages.data.images.preprocessing import augmented
-from infoprune.stages.data.reading import read_data, with_validation
+from infoprune.stages.data.images.views import draw_views, shifted, zoomed
+from infoprune.stages.data.reading import read_data
 from infoprune.stages.data.rounds import draw_round
-from infoprune.stages.training.batches import resolve_augment
 
 RAW = Preprocessing((8, 8), (0.0,) * 3, (1 / 255,) * 3)
 
 
 def read(data, seed=0, **settings):
-    return with_validation(read_data(make_config({"data": data, **settings}), {}), 0.1, seed)
+    return held_out(read_data(make_config({"data": data, **settings}).dataset, {}), None, 0.1, seed)[0]
 
 
 def pixels(data, split, cache, preprocessing=RAW):
@@ -236,9 +236,6 @@ def test_official_files(tmp_path, name):
     data = read(name, data_dir=tmp_path)
     assert data.splits["test"].labels.tolist() == LABELS.tolist()
     assert np.array_equal(data.splits["test"].samples.pixels, IMAGES[:, :1] if "mnist" in name else IMAGES)
-    assert ("flip" in resolve_augment("auto", data.classes, False)) == (
-        name == "fashion-mnist"
-    )  # These CIFARs name letters.
 
 
 def test_unpacked_cifar_and_restricted_unpickling(tmp_path):
@@ -283,7 +280,7 @@ def test_npz_layouts_and_scales(tmp_path, x):
     [
         ({"pictures": IMAGES}, "It has: pictures"),
         ({"x": IMAGES, "y": LABELS[:5]}, "one label each"),
-        ({"x": IMAGES, "y": LABELS - 1}, "whole numbers from 0"),
+        ({"x": IMAGES, "y": LABELS - 2}, "whole numbers from 0"),
         ({"x": IMAGES * np.nan, "y": LABELS}, "finite"),
         ({"x": IMAGES, "y": LABELS * 0}, "two classes"),
     ],
@@ -307,9 +304,19 @@ def test_rounds_are_stratified_and_take_a_subset_of_many_classes():
         assert np.unique(labels[chosen], return_counts=True)[1].tolist() == expected
 
 
-def test_augmentation_matches_torchvision():
-    images = torch.from_numpy(IMAGES[:2])
-    moved = augmented(images, torch.tensor([[3, -4, 0], [-1, 2, 1]]))
-    crop = torchvision.transforms.v2.functional.crop
-    assert torch.equal(moved[0], crop(images[0], -3, 4, 32, 32))
-    assert torch.equal(moved[1], crop(images[1], 1, -2, 32, 32).flip(2))
+def test_shifts_fill_with_zeros_and_mirror():
+    moved = shifted(torch.from_numpy(IMAGES[:2]), np.array([[3, -4, 0], [-1, 2, 1]]))
+    padded = np.pad(IMAGES[:2], ((0, 0), (0, 0), (4, 4), (4, 4)))
+    assert np.array_equal(moved[0], padded[0, :, 1:33, 8:40])
+    assert np.array_equal(moved[1], padded[1, :, 5:37, 2:34][..., ::-1])
+
+
+def test_views_show_the_windows_that_were_drawn():
+    """Each pixel holds its own place, across in one channel and down in the other."""
+    down, across = np.meshgrid(np.linspace(0, 0.5, 200), np.linspace(0, 0.5, 300), indexing="ij")
+    images = torch.tensor(np.stack([across, down]), dtype=torch.float32).expand(50, -1, -1, -1)
+    views = draw_views(50, True, np.random.default_rng(0), 0.35)
+    seen = zoomed(images, views, (40, 60), are_pixels=True).numpy() / views[:, 4, None, None, None] * 4 - 1
+    np.testing.assert_allclose(seen.mean((2, 3)), views[:, 2:4], atol=0.01)
+    np.testing.assert_allclose((seen[:, 0, 0, -1] - seen[:, 0, 0, 0]) / 2, views[:, 0], atol=0.03)
+    np.testing.assert_allclose((seen[:, 1, -1, 0] - seen[:, 1, 0, 0]) / 2, views[:, 1], atol=0.03)

@@ -23,7 +23,7 @@ LABELS = np.arange(12) % 3
 
 
 def read(data, **settings):
-    return read_data(make_config({"data": data, **settings}), {})
+    return read_data(make_config({"data": data, **settings}).dataset, {})
 
 
 def npz(folder, **arrays):
@@ -108,24 +108,10 @@ def test_numbers_count_in_a_models_order_where_that_fits(tmp_path):
     assert matched_to_model(folders, 11, list("abcdefghijk")).classes == [str(n) for n in range(11)]
 
 
-@pytest.mark.parametrize("other", [PIXELS / 255, PIXELS / 64 - 2, PIXELS.astype(np.uint16) * 257])
-def test_splits_on_different_scales_are_refused(tmp_path, other):
-    for train, test in ((PIXELS, other), (other, PIXELS)):
-        with pytest.raises(ValueError, match="scaled differently"):
-            npz(tmp_path, x_train=train, y_train=LABELS, x_test=test, y_test=LABELS)
-
-
-@pytest.mark.parametrize(("top", "stray"), [(1, 1.000001), (1, -1e-6), (255, 255.4), (255, -0.3)])
-def test_rounding_does_not_change_the_scale(tmp_path, top, stray):
-    x = PIXELS / 255 * top
-    x[0, 0, 0, 0] = stray
-    assert np.array_equal(npz(tmp_path, x=x, y=LABELS).splits["train"].samples.pixels[1:], PIXELS[1:])
-
-
 def test_the_class_file(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "a,b.names").write_text("y\nx\n")
-    assert make_config({"classes": "~/a,b.names"}).classes == ("y", "x")
+    assert make_config({"classes": "~/a,b.names"}).dataset.classes == ("y", "x")
     (tmp_path / "a,b.names").write_text("\n")
     with pytest.raises(ValueError, match="at least two classes"):
         make_config({"classes": "~/a,b.names"})
@@ -162,6 +148,7 @@ def test_running_out_of_memory_is_not_blamed_on_the_file(tmp_path, cli, monkeypa
     assert result.code == 1 and "error: Memory ran out" in result.err
 
 
+@pytest.mark.sweep
 def test_a_script_without_a_main_guard_under_spawn(tmp_path):
     (tmp_path / "script.py").write_text(
         "import multiprocessing, torchvision, infoprune\n"

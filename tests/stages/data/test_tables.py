@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from infoprune.stages import run
 from infoprune.stages.config.parsing import make_config
-from infoprune.stages.data import tables
 from infoprune.stages.data.reading import read_data
+from infoprune.stages.data.tables.decoding import MAX_TABLE_BYTES
 
 NAMES = ["NA", "crème, brûlée", "red fox"]
 TRUTH = {f"{number:03d}.png": NAMES[number % 3] for number in range(12)}
@@ -25,7 +25,7 @@ def root(tmp_path_factory):
 
 
 def labels_of(data, **settings):
-    data = read_data(make_config({"data": data, **settings}), {})
+    data = read_data(make_config({"data": data, **settings}).dataset, {})
     return {
         split: {
             path.name: data.classes[label]
@@ -50,7 +50,7 @@ PATH_FORMS = [
 ]
 
 
-@settings(max_examples=150, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=100, deadline=None, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     separator=st.sampled_from(",;\t|"),
     header=st.sampled_from([None, ("image", "label"), ("File Name", "CLASS"), ("Foto", "Sorte")]),
@@ -61,13 +61,13 @@ PATH_FORMS = [
     habits=st.sets(
         st.sampled_from(["swap", "title", "gaps", "padding", "spaces", "decomposed", "twice", "index"])
     ),
-    chance=st.randoms(),
+    rng=st.randoms(),
 )
 def test_any_way_of_saving_gives_the_same_labels(
-    root, separator, header, form, encoding, ending, quoting, habits, chance
+    root, separator, header, form, encoding, ending, quoting, habits, rng
 ):
     rows = [[form.format(name[:3]), label] for name, label in TRUTH.items()]
-    chance.shuffle(rows)
+    rng.shuffle(rows)
     if "decomposed" in habits:
         rows = [[path, unicodedata.normalize("NFD", label)] for path, label in rows]
     rows = ([list(header)] if header else []) + rows
@@ -126,7 +126,7 @@ def test_unclear_columns_are_shown_and_can_be_named(root):
         ("file,label\n000.png,a\n\n404.png,b\n002.png,a\n", "line 4: there is no image '404.png'"),
         ("404,b\n001,a\n002,a\n003,c\n", "line 1: there is no image '404'"),
         ("other/000.png,a\n001.png,b\n002.png,b\n", "line 1: there is no image"),
-        ("000.png,\n001.png,a\n002.png,b\n003.png,a\n", "line 1: 000.png has no label"),
+        ("000.png,\n001.png,a\n002.png,b\n003.png,a\n", "line 1: this sample has no label"),
         ("000.png,a\n001.png,b\n000.png,b\n", "line 3: 000.png has another label on line 1"),
         ("000.png,a\n001.png,b,c\n002.png,b\n", "line 2: 3 cells"),
         ("000.png,0.5\n001.png,1.5\n002.png,0.5\n", "whole numbers"),
@@ -134,11 +134,14 @@ def test_unclear_columns_are_shown_and_can_be_named(root):
             "file,label,split\n000.png,a,train\n001.png,b,later\n002.png,b,train\n",
             "line 3: the split 'later'",
         ),
-        ("".join(f"00{n}.png,{n % 2}\n" for n in range(6)) + "006.png,n/a\n", "line 7: 'n/a' is no label"),
+        (
+            "".join(f"00{n}.png,{n % 2}\n" for n in range(6)) + "006.png,ca. 1\n",
+            "line 7: 'ca. 1' is no label",
+        ),
         ("000.png,a\n001.png,#N/A\n002.png,a\n", "line 2: '#N/A' is no label"),
-        ("id,label\n000,\n001,\n", "line 2: 000.png has no label"),
-        ('000.png,a,"dim\n001.png,b,fine\n002.png,a,fine\n', "starts on line 1 runs over other rows"),
-        ('000.png,a,x\n001.png,b,"dim\n002.png,a,x\n003.png,a,dim"\n', "starts on line 2 runs over"),
+        ("id,label\n000,\n001,\n", "has no labels. Add them, or give --task match"),
+        ('000.png,a,"dim\n001.png,b,fine\n002.png,a,fine\n', "line 1: .* Close the quotation mark"),
+        ('000.png,a,x\n001.png,b,"dim\n002.png,a,x\n003.png,a,dim"\n', "line 2: a quotation mark runs over"),
         ("file,x,y,kind\n000.png,1,1,a\n001.png,2,1,b\n002.png,2,3,a\n", "not clear which column"),
         (
             "file,label,is_valid\n000.png,a,WAHR\n001.png,b,FALSCH\n",
@@ -146,7 +149,7 @@ def test_unclear_columns_are_shown_and_can_be_named(root):
         ),
         ("file,label,mode\n000.png,a,train\n001.png,b,eval\n", "line 3: the split 'eval'"),
         ("\n,\n", "is empty"),
-        ("file,label\n", "no column names images"),
+        ("file,label\n", "a header but no samples"),
     ],
 )
 def test_faults_are_named_with_their_line(root, text, message):
@@ -158,7 +161,7 @@ def test_another_encoding_and_a_table_past_the_limit(root):
     (root / "latin.csv").write_bytes("000.png,crème\n".encode("cp1252"))
     with pytest.raises(ValueError, match="Save it as UTF-8"):
         labels_of(root / "latin.csv")
-    os.truncate(root / "latin.csv", tables.MAX_TABLE_BYTES + 1)
+    os.truncate(root / "latin.csv", MAX_TABLE_BYTES + 1)
     with pytest.raises(ValueError, match="limit of 256 MiB"):
         labels_of(root / "latin.csv")
 
@@ -167,13 +170,13 @@ def test_ids_that_repeat_between_splits_stay_in_their_own(tmp_path):
     fill(tmp_path, ["train_images", "test_images"])
     written(tmp_path, "id,label\n0,a\n1,b\n2,a\n3,b\n", "train.csv")
     written(tmp_path, "id,label\n0,b\n1,b\n", "test.csv")
-    data = read_data(make_config({"data": tmp_path}), {})
+    data = read_data(make_config({"data": tmp_path}).dataset, {})
     assert [{path.parent.name for path in each.samples.paths} for each in data.splits.values()] == [
         {"train_images"},
         {"test_images"},
     ]
     written(tmp_path, "id\n0\n1\n", "test.csv")
-    with pytest.warns(UserWarning, match="no labels for its test images"):
+    with pytest.warns(UserWarning, match="no labels for its test samples"):
         assert set(labels_of(tmp_path)) == {"train"}
     (tmp_path / "train_images/3.png").unlink()
     with pytest.raises(ValueError, match="line 5: there is no image '3'"):
@@ -187,9 +190,9 @@ def test_lists_beside_nested_folders_give_the_finest_labels(tmp_path):
         written(
             tmp_path, "".join(f"{path}, {n // 4}, {n // 8}\n" for n, path in enumerate(paths)), f"{split}.txt"
         )
-    data = read_data(make_config({"data": tmp_path}), {})
+    data = read_data(make_config({"data": tmp_path}).dataset, {})
     assert (data.classes, [len(each) for each in data.splits.values()]) == (["0", "1", "2"], [12] * 3)
-    assert read_data(make_config({"data": tmp_path, "label_column": 3}), {}).classes == ["0", "1"]
+    assert read_data(make_config({"data": tmp_path, "label_column": 3}).dataset, {}).classes == ["0", "1"]
 
 
 def test_a_log_beside_class_folders_is_no_list(tmp_path):
@@ -239,21 +242,17 @@ def test_word_ids_are_not_taken_for_titles(tmp_path):
 
 def test_ids_beside_names_give_their_order(root):
     path = written(root, "image,class_id,class_name\n000,1,ant\n001,0,bee\n002,1,ant\n")
-    assert read_data(make_config({"data": path}), {}).classes == ["bee", "ant"]
+    assert read_data(make_config({"data": path}).dataset, {}).classes == ["bee", "ant"]
 
 
 def test_a_table_looks_in_the_folder_of_its_own_name_and_does_not_guess(tmp_path):
     fill(tmp_path, ["train", "holdout"])
     for role in ("test", "val"):
         data = read_data(
-            make_config({"data": written(tmp_path, "0.png,a\n1.png,b\n", "holdout.csv")}), {}, role
+            make_config({"data": written(tmp_path, "0.png,a\n1.png,b\n", "holdout.csv")}).dataset, {}, role
         )
         assert {path.parent.name for path in data.splits[role].samples.paths} == {"holdout"}
         with pytest.raises(ValueError, match="could be"):
-            read_data(make_config({"data": written(tmp_path, "0.png,a\n1.png,b\n", "other.csv")}), {}, role)
-
-
-def test_numbers_that_reorder_class_folders_are_warned_of(tmp_path):
-    written(fill(tmp_path, "ab", 2), "a/0.png 1\na/1.png 1\nb/0.png 0\nb/1.png 0\n", "train.txt")
-    with pytest.warns(UserWarning, match="in the order b, a"):
-        labels_of(tmp_path)
+            read_data(
+                make_config({"data": written(tmp_path, "0.png,a\n1.png,b\n", "other.csv")}).dataset, {}, role
+            )

@@ -28,8 +28,8 @@ AWKWARD = [
 ROWS = [(text, "cards") for text in [*AWKWARD, "two\nlines", "a\ttab"]] + samples(12)
 
 
-def read(path, **settings):
-    return read_data(make_config({"data": path, **settings}), {}, texts=True)
+def read(path, task="auto", **settings):
+    return read_data(make_config({"data": path, **settings}).dataset, {}, task=task, texts=True)
 
 
 def rows_of(data, split="train"):
@@ -95,7 +95,7 @@ def test_a_guess_is_announced_or_refused(tmp_path):
         read(write_csv(tmp_path / "a.csv", samples(9), ("text", "created")))
     with pytest.warns(UserWarning, match="--input-column 1,2"):
         read(write_csv(tmp_path / "a.csv", [(a, f"so {a}") for a, _ in samples(9)], ("question", "answer")))
-    with pytest.raises(InputError, match="line 1: this text has no label"):
+    with pytest.raises(InputError, match="line 1: this sample has no label"):
         read(write_csv(tmp_path / "a.csv", [("my pin",), *samples(9)], None))
 
 
@@ -155,26 +155,26 @@ def test_empty_and_very_long_texts_are_kept_and_reported(tmp_path):
 def test_test_texts_with_no_labels_are_not_used(tmp_path, blank):
     write_csv(tmp_path / "train.csv", ROWS)
     write_csv(tmp_path / "test.csv", [(text, blank) for text, _ in ROWS])
-    with pytest.warns(UserWarning, match="no labels for its test texts"):
+    with pytest.warns(UserWarning, match="no labels for its test samples"):
         assert list(read(tmp_path).splits) == ["train"]
 
 
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("test.csv", "text,label\nmy pin,fraud\n", "no training text has: fraud"),
-        ("val.csv", "text,label\nmy pin,cards\nwhy,\nhow,cards\n", "line 3: this text has no label"),
+        ("test.csv", "text,label\nmy pin,fraud\n", "no training sample has: fraud"),
+        ("val.csv", "text,label\nmy pin,cards\nwhy,\nhow,cards\n", "line 3: this sample has no label"),
         ("val.csv", "text,label\nmy pin,cards\nyes, no,cards\nhow,cards\n", "line 3: 3 cells"),
         ("val.csv", 'text,label\nmy pin,cards\n"open,cards\nhow,cards\n', "line 3: .* quotation mark"),
-        ("val.csv", "text,label\n", "a header but no texts"),
+        ("val.csv", "text,label\n", "a header but no samples"),
         ("val.csv", " \n", "is empty"),
-        ("val.jsonl", '{"text": "a", "label": "cards"}\n[1]\n', "line 2: JSON Lines"),
-        ("val.json", '[{"text": "a"},]', "starts as a JSON list, but is none"),
-        ("val.json", '["a"]', "must list objects"),
-        ("val.jsonl", '{"text": "a", "label": ["cards"]}\n', "line 1: a text takes one label"),
+        ("val.jsonl", '{"text": "a", "label": "cards"}\n[1]\n', "line 2: this is no object"),
+        ("val.json", '[{"text": "a"},]', "this is not JSON"),
+        ("val.json", '["a"]', "line 1: this is no object"),
+        ("val.jsonl", '{"text": "a", "label": ["cards"]}\n', "line 1: a sample takes one label"),
         ("val.jsonl", '{"id": "1", "tokens": ["a"]}\n', "line 1: the text is a list"),
         ("val.parquet", "text,label\n", "no readable Parquet"),
-        ("val.txt", "my pin\n", "no labels for its val texts"),
+        ("val.txt", "my pin\n", "no labels for its val samples"),
         ("train.tsv", "text\tlabel\n", "for one split"),
     ],
 )

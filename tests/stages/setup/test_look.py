@@ -26,14 +26,19 @@ def test_it_says_what_it_understood_before_any_training(trained, tmp_path, cli):
 
 
 @pytest.mark.parametrize("cached_bytes", [files.CACHED_BYTES, 0], ids=["cached", "streamed"])
-def test_shared_images_are_counted(tmp_path, cli, monkeypatch, cached_bytes):
+def test_copies_are_counted_and_left_out(tmp_path, cli, monkeypatch, cached_bytes):
     monkeypatch.setattr(files, "CACHED_BYTES", cached_bytes)
     write_stripes(tmp_path / "photos/train", 12, (12, 12))
     write_stripes(tmp_path / "photos/val", 6, (12, 12), seed=1)
     write_stripes(write_stripes(tmp_path / "photos/test", 9, (12, 12), seed=2), 4, (12, 12))
     settings = QUICK | {"model": f"{toys.__file__}:Net", "data": tmp_path / "photos", "stop_after": "score"}
     said = cli("run", *flags(out=tmp_path / "run", **settings)).err
-    assert said.count("are also among") == 1 and "4 of the 9 test images are also among the train" in said
+    run = json.loads((tmp_path / "run/run.json").read_text())
+    assert "Copies:  4 test" in said and (run["copies"], run["images"]["test"]) == ({"test": 4}, 5)
+    assert (
+        json.loads(cli("evaluate", tmp_path / "run", "--model", settings["model"], "--json").out)["samples"]
+        == 5
+    )
 
 
 def test_validation_far_above_test_is_doubted(trained, tmp_path, cli):
@@ -93,3 +98,13 @@ def test_ready_floats_are_normalised_once(tmp_path, cli):
         source, tmp_path / "ready.npz", out=tmp_path / "b", mean=-9, std=0.3, **settings
     )
     assert top1(out) == summary(out)["stages"][1]["val_top1"]
+
+
+def test_classes_under_other_names_are_paired_as_the_user_says(tmp_path, cli, refused):
+    source, photos = f"{toys.__file__}:Net", write_stripes(tmp_path / "english", 90)
+    settings = QUICK | {"train_epochs": 8, "stop_after": "score"}
+    out = infoprune.stages.run(source, photos, out=tmp_path / "run", **settings)
+    write_stripes(tmp_path / "french", 30, names=("fourmi", "abeille", "chat"))
+    words = ["evaluate", out, "--stage", 0, "--architecture", source, "--data", tmp_path / "french"]
+    assert "order of the model's (ant, bee, cat), as --classes" in refused(*words)
+    assert json.loads(cli(*words, "--classes", "fourmi,abeille,chat", "--json").out)["top1"] > 60

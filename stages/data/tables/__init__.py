@@ -1,0 +1,1 @@
+"""Table files: one reader for labels, texts and `predict`."""
