@@ -63,7 +63,7 @@ def test_a_collapse_is_said_everywhere(trained, finished, tmp_path, cli):
         out = infoprune.stages.run(out=tmp_path / "run", remove=2, lr=5, **trained)
     for folder, collapsed in ((out, True), (finished, False)):
         texts = cli("inspect", folder).out, (folder / "report.html").read_text()
-        assert ["do not ship" in text for text in texts] == [collapsed] * 2
+        assert ["Do not ship" in text for text in texts] == [collapsed] * 2
 
 
 @pytest.mark.parametrize(("factory", "channels"), [("wrapped", 3), ("compiled", 3), ("four_channels", 4)])
