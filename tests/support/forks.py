@@ -16,7 +16,7 @@ _SERVER.set_forkserver_preload(
     [
         *("torch._dynamo", "torch.distributed.run", "torch.distributed.tensor", "torchvision"),
         *("infoprune.stages.session", "infoprune.stages.report.page", "matplotlib.backends.backend_svg"),
-        *("torch.distributed.fsdp", "torch.onnx._internal.exporter._core", "transformers.modeling_utils"),
+        *("torch.distributed.fsdp", "torch.onnx._internal.exporter._core"),
     ]
 )
 
