@@ -59,7 +59,7 @@ def main(data: Path) -> None:
     runners = [backend.open(content, 1) for content in (exact, *files.values())]
     ms = {
         size: in_turns(
-            [partial(probabilities, each, chunks(rows(texts, 0, BATCH), size)) for each in runners], 15
+            [partial(probabilities, each, chunks(rows(texts, 0, BATCH), size)) for each in runners], 10
         ).ms
         for size in (1, BATCH)
     }

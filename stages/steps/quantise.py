@@ -30,9 +30,8 @@ from ..tasks.task import Task
 from ..workers.seeds import Draw, generator
 from .recover import Recovery
 
-_CALIBRATION_IMAGES = 256
-_CHECKED = 256  # Samples.
-_RANKING_IMAGES = 64
+_SAMPLES = 256  # To calibrate on, and as many to check on.
+_RANKING_SAMPLES = 64
 _BATCH = 8
 _MOST_IN_FLOAT = 0.2  # Of the layers.
 TOLERANCE = 0.02  # In nats: the divergence of the int8 file's answers from the float one's.
@@ -71,9 +70,8 @@ class Quantisation:
     recovery: Recovery
 
     def forward(self, content: bytes) -> Forward:
-        return Forward.of_file(
-            self.backend, content, Logits(self.recovery.original, self.task.graph.squashed)
-        )
+        source = Logits(self.recovery.original, self.task.graph.squashed)
+        return Forward.of_file(self.backend, content, source)
 
     @property
     def tolerance(self) -> float:
@@ -83,46 +81,38 @@ class Quantisation:
     def __call__(
         self, stage: Stage, model: nn.Module, val: Feed, limits: SpeedLimits
     ) -> tuple[bytes, Int8File]:
-        """The model's float file and its int8 file. `val` is at the size that those take."""
+        """Return the model's float file and its int8 file. `val` is at the size that those take."""
         say(f"Stage {stage.number}: quantising")
         stage.is_at("measuring", step="calibrating")
         exact, quantiser, ranges = self._calibrated(stage, model, val)
-        chosen = generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(val))[:_CHECKED]
-        inputs = val.batch(chosen)[0]
+        inputs = val.batch(self._drawn(stage, val))[0]
         divergence = partial(self._divergence, inputs, self._rows(exact, inputs))
         content, worst = self._sparing_the_most_sensitive(stage, quantiser, ranges, divergence, limits)
         in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
-        tuned = None
+        is_tuned = False
         if stage.workers.on_first(lambda: divergence(content)) > self.tolerance and self.recovery.epochs:
-            tuned = copied(model)
-            with FakeQuantize(
-                tuned, record_graph(tuned, val.example()), quantiser.layer_ranges(ranges, worst)
-            ):
+            tuned, faked = copied(model), quantiser.layer_ranges(ranges, worst)
+            with FakeQuantize(tuned, record_graph(tuned, val.example()), faked):
                 self.recovery.train_fake_quantized(stage, tuned)
             _, again, ranges = self._calibrated(stage, tuned, val)
             other = again.quantised(ranges, [name for name, path in again.layers.items() if path in in_float])
             content = max((content, other), key=partial(self._steady_metric, stage, val))
+            is_tuned = content is other
         kernels = quantiser.integer_layers(content)
         if (unfused := len(quantiser.layers) - len(worst) - kernels) > 0:
-            warn(
-                f"{self.backend.title} has no int8 kernel for {counted(unfused, 'layer')}, which stay float."
-            )
-        return exact, Int8File(
-            content, kernels, in_float, divergence(content), tuned is not None and content is other
-        )
+            warn(f"{counted(unfused, 'layer')} will run in float: {self.backend.title} has no int8 kernel.")
+        return exact, Int8File(content, kernels, in_float, divergence(content), is_tuned)
+
+    def _drawn(self, stage: Stage, feed: Feed) -> np.ndarray:
+        return generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(feed))[:_SAMPLES]
 
     def _calibrated(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Quantiser, Ranges]:
         workers, described = stage.workers, metadata(self.task.classes, val.preprocessing, self.task.matches)
         content = workers.on_first(lambda: self.backend.export(model.eval(), val.example(), described))
-        chosen = generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(self.train))[
-            :_CALIBRATION_IMAGES
-        ]
+        quantiser, chosen = self.backend.quantiser(content), self._drawn(stage, self.train)
         parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]
-        quantiser, batches = (
-            self.backend.quantiser(content),
-            [as_taken(model, self.train.batch(part)[0]) for part in parts],
-        )
+        batches = [as_taken(model, self.train.batch(part)[0]) for part in parts]
         ranges = quantiser.calibrate(batches, workers.gathered)
         workers.stop_if_asked()
         return content, quantiser, ranges
@@ -135,7 +125,7 @@ class Quantisation:
         divergence: Callable[..., float],
         limits: SpeedLimits,
     ) -> tuple[bytes, dict[str, float]]:
-        """The file, and the layers that it leaves in float, each with its loss."""
+        """Return the file, and the layers that it leaves in float, each with its loss."""
         workers, names = stage.workers, list(quantiser.layers)
         most = min(len(names) - 1, max(2, int(_MOST_IN_FLOAT * len(names))))
 
@@ -146,15 +136,13 @@ class Quantisation:
         content, error = workers.on_first(partial(attempt, []))
         if error <= self.tolerance or most < 1:
             return content, {}
-        with progress(
-            f"Stage {stage.number}: ranking layers", math.ceil(len(names) / workers.count), "layer"
-        ) as bar:
+        own = math.ceil(len(names) / workers.count)
+        with progress(f"Stage {stage.number}: ranking layers", own, "layer") as bar:
 
             def alone(name: str) -> np.ndarray:
                 bar.update()
-                return np.array(
-                    [divergence(quantiser.quantised(ranges, set(names) - {name}), _RANKING_IMAGES)]
-                )
+                file = quantiser.quantised(ranges, set(names) - {name})
+                return np.array([divergence(file, _RANKING_SAMPLES)])
 
             losses = dict(zip(names, workers.share(names, alone)[:, 0].tolist(), strict=True))
         ranked, count = sorted(names, key=losses.__getitem__, reverse=True), 0
@@ -174,7 +162,7 @@ class Quantisation:
         )
         return pytree.tree_map(lambda *each: torch.cat(each), *parts)
 
-    def _divergence(self, inputs: Inputs, wanted: Any, content: bytes, count: int = _CHECKED) -> float:
+    def _divergence(self, inputs: Inputs, wanted: Any, content: bytes, count: int = _SAMPLES) -> float:
         output = self._rows(content, rows(inputs, 0, count))
         wanted = pytree.tree_map(lambda own, other: other[: len(own)], output, wanted)
         return float(self.task.distillation_loss(output, wanted, 1).nan_to_num(1e9, 1e9))

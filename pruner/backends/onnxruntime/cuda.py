@@ -29,9 +29,7 @@ class OnnxRuntimeCuda(OnnxRuntime):
     def open(self, content: bytes, threads: int | None) -> Runner:
         session = session_of(content, threads, (PROVIDER, {"device_id": torch.cuda.current_device()}))
         if session.get_providers()[0] != PROVIDER:  # It would run on the CPU, with only a line in its log.
-            raise RunError(
-                "ONNX Runtime could not start on the GPU. It may be built for another CUDA or cuDNN."
-            )
+            raise RunError("ONNX Runtime could not start on the GPU. It may need another CUDA or cuDNN.")
         session.disable_fallback()
         return runner_of(session)
 

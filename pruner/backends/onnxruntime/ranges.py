@@ -24,7 +24,7 @@ _FLAT_BELOW = {("HardSwish",): -3.0, ("Mul", "Sigmoid"): -8.0, ("Gelu",): -4.0, 
 def calibrate(
     graph: FloatGraph, batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]
 ) -> Ranges:
-    """`gathered` stacks every worker's array. Extremes and counts are exact, so all get the same ranges."""
+    """Find the fixed ranges. `gathered` stacks every worker's exact counts, so all get the same."""
     touched = {name for node in graph.static().values() for name in (*node.input, *node.output) if name}
     if not (names := sorted(touched - graph.constants.keys())):
         return {}
@@ -57,13 +57,11 @@ def calibrate(
     counts = np.zeros((len(names), _BINS))
     for index, values in activations():
         counts[index] += torch.histc(torch.from_numpy(values), _BINS, *ends[index]).numpy()
-    return {
-        name: best_range(*each) for name, *each in zip(names, gathered(counts).sum(0), *ends.T, strict=True)
-    }
+    return dict(zip(names, map(best_range, gathered(counts).sum(0), *ends.T), strict=True))
 
 
 def best_range(counts: np.ndarray, lowest: float, highest: float) -> tuple[float, float]:
-    """`counts` is a histogram from `lowest` to `highest`."""
+    """Choose the range for the histogram `counts`, which runs from `lowest` to `highest`."""
     values = lowest + (np.arange(len(counts)) + 0.5) * (highest - lowest) / len(counts)
     lows, highs = lowest * _SHARES, highest * _SHARES
     below = (lows[:, None] - values).clip(min=0) ** 2 @ counts

@@ -18,9 +18,7 @@ def session_of(
     content: bytes, threads: int | None, provider: Any = "CPUExecutionProvider", **settings: Any
 ) -> Any:
     runtime = import_extra("onnxruntime", "onnx")
-    if (
-        os.environ.get("ORT_DISABLE_TELEMETRY", "1") == "1"
-    ):  # The variable is too late if it was imported first.
+    if os.environ.get("ORT_DISABLE_TELEMETRY", "1") == "1":  # Unread if the user imported it before us.
         runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads or 0, _ERRORS_ONLY

@@ -15,7 +15,7 @@ _LARGEST_BIAS = 2**30
 
 
 class GraphWriter:
-    """Collects nodes and constants. Each method returns the name of the tensor that it adds."""
+    """Collects nodes and constants. Methods return the names of the tensors that they add."""
 
     def __init__(self) -> None:
         self.nodes: list[Any] = []
@@ -42,12 +42,9 @@ class GraphWriter:
         # In a channel with next to no weights, the bias would overflow.
         steps = np.maximum(weight_steps(weight), np.abs(bias) / np.float32(step * _LARGEST_BIAS))
         weights, zeros = (weight.T / steps).T.round().astype(np.int8), np.zeros(len(steps), np.int8)
-        return [
-            self.add("DequantizeLinear", weights, steps, zeros, axis=0),
-            self.add(
-                "DequantizeLinear", (bias / steps / step).round().astype(np.int32), steps * step, axis=0
-            ),
-        ]
+        biases = (bias / steps / step).round().astype(np.int32)
+        stored = (weights, steps, zeros), (biases, steps * step)
+        return [self.add("DequantizeLinear", *each, axis=0) for each in stored]
 
     def product(self, values: str, weight: np.ndarray, to: str = "") -> str:
         """Multiply by a linear layer's weight in int8.
