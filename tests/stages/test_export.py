@@ -78,17 +78,21 @@ def test_the_export_command_keeps_only_a_file_that_matches(finished, tmp_path, c
 
 
 @pytest.mark.filterwarnings("ignore:The validation images")
-def test_an_export_warns_if_its_timing_differs_from_the_runs(trained, tmp_path, cli, monkeypatch):
+def test_an_export_warns_if_its_timing_differs_from_the_runs(tmp_path, cli, monkeypatch):
     def time_at(speedup):
         timing = Timing([speedup, 1.0], (speedup, speedup))
         monkeypatch.setattr(Clock, "time_served", lambda *_, **__: timing)
 
     time_at(2.0)
-    folder = run(out=tmp_path / "run", **trained | {"remove": 1, "runtime": "onnx", "latency_threads": 1})
+    folder = toys.prune(toys.net(), tmp_path / "run", runtime="pt2", latency_threads=1, train_epochs=0)
     warned = []
     for speedup, threads in (2.2, 1), (1.5, 1), (2.5, 1), (1.5, 2):
         time_at(speedup)
-        result = cli("export", folder, *flags(to=tmp_path / "model.onnx", latency_threads=threads))
+        result = cli(
+            "export",
+            folder,
+            *flags(to=tmp_path / "a.pt2", latency_threads=threads, architecture=f"{toys.__file__}:Net"),
+        )
         warned.append("The run timed it at 2.00×" in result.err)
     assert warned == [False, True, True, False]
 
@@ -119,6 +123,6 @@ def test_a_model_that_cannot_be_exported_is_found_before_any_training(tmp_path, 
         assert not (tmp_path / "run").exists()
         return
     with pytest.warns(UserWarning, match="served only in PyTorch"):
-        toys.prune(Branching(), tmp_path / "run", stop_after="score")
-    shown = cli("inspect", toys.prune(Branching(), tmp_path / "run")).out
+        toys.prune(model := Branching(), tmp_path / "run", stop_after="score")
+    shown = cli("inspect", toys.prune(model, tmp_path / "run")).out
     assert "infoprune.load(" in shown and "infoprune export" not in shown

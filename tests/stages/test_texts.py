@@ -11,6 +11,7 @@ import torch
 import transformers
 from encoders import batch, samples, save_encoder, write_csv, write_topics
 from harness import summary
+from sklearn.metrics import f1_score
 from sklearn.neighbors import NearestNeighbors
 
 import infoprune
@@ -124,17 +125,18 @@ def test_the_teacher_sees_each_batch_once_and_its_cache_changes_nothing(tmp_path
 
 @pytest.mark.parametrize("head", ["classifier", "tagger"])
 @torch.no_grad()
-def test_agreement_is_the_share_of_answers_that_stay(tmp_path, topics, cli, head):
+def test_agreement_is_on_classes_or_on_entities(tmp_path, topics, cli, head):
     model = save_encoder(tmp_path / "hub", head=head)
     with torch.enable_grad():
         folder = run(model, topics, out=tmp_path / "run", task="match", **MIX)
     inputs = encoded(folder, TEST_TEXTS)
     before, after = (infoprune.load(folder, stage)(**inputs).argmax(-1) for stage in (0, 1))
-    same = before == after if head == "classifier" else (before == after)[inputs["attention_mask"] == 1]
+    wanted = (before == after).double().mean().item()
+    if head == "tagger":  # Most tokens have one tag, and each of the others is an entity.
+        before, after = (each[inputs["attention_mask"] == 1] for each in (before, after))
+        wanted = f1_score(before, after, labels=[*{0, 1, 2} - {int(before.mode().values)}], average="micro")
     start, result = summary(folder)["stages"]
-    assert (start["test_top1"], result["test_top1"]) == pytest.approx(
-        (100, 100 * same.double().mean().item())
-    )
+    assert (start["test_top1"], result["test_top1"]) == pytest.approx((100, 100 * wanted))
     assert json.loads(cli("evaluate", folder, "--json").out)["agreement"] == pytest.approx(
         result["test_top1"]
     )

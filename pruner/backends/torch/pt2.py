@@ -53,8 +53,9 @@ def traced(model: nn.Module, inputs: Inputs) -> torch.export.ExportedProgram:
         shapes[tensor] = dict.fromkeys(range(1 + isinstance(pair, Padded)), torch.export.Dim.DYNAMIC)
     entry = _giving_main_output(model, list(named(pair)))
     program = torch.export.export(entry, *arguments(pair), dynamic_shapes=shapes)
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
+    for module in program.graph_module.modules():  # Branches and blocks under autocast have their own graphs.
+        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It holds this machine's paths.
     return program
 
 

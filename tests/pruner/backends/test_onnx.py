@@ -65,7 +65,7 @@ class WithSubgraphs(nn.Module):
         return self.last(torch.cond(x.sum() > 0, torch.cos, torch.tanh, (x,)))
 
 
-@pytest.mark.parametrize("form", ["onnx"])
+@pytest.mark.parametrize("form", ["onnx", "pt2"])
 def test_a_file_holds_no_path_of_this_machine(form):
     backend, model, x = BACKENDS[form](), WithSubgraphs().eval(), torch.ones(2, 4)
     files = [backend.export(model, x, {})]
