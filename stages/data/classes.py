@@ -99,7 +99,7 @@ def check_no_strays(data: Data, head: list[str]) -> None:
         sum(sizes[name] for name in known) / len(head),
     )
     are_strays = all(2 * sizes[name] < usual or NO_NUMBER.fullmatch(name) for name in extra)
-    if 0 < len(extra) < len(head) == len(known) and are_strays:
+    if 0 < len(extra) < len(head) == len(known) and are_strays and not data.is_listed:
         found = some(f"{name!r} ({counted(sizes[name], 'sample')})" for name in extra)
         raise InputError(
             f"The model's trained head fits every class but {found}. Correct those labels, or write - to "

@@ -68,7 +68,9 @@ def read_data(
     data = with_white(data, config.white)
     if len({split.samples.normalised for split in data.splits.values()}) > 1:
         raise InputError("Some splits hold normalised floats and others pixels. Give them all in one form.")
-    return in_class_order(data, list(config.classes), "--classes") if config.classes else data
+    if not config.classes:
+        return data
+    return replace(in_class_order(data, list(config.classes), "--classes"), is_listed=True)
 
 
 def _with_split(data: Data, other: Data, name: str, given: object) -> Data:

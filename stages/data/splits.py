@@ -125,6 +125,7 @@ class Data:
     splits: dict[str, Split]  # Under "train", "val" and "test".
     val_is_cut: bool = False  # Taken from the training images.
     numbered: bool = False  # The labels were numbers, and the classes are those that occur.
+    is_listed: bool = False  # The user has listed the classes.
 
     @property
     def has_labels(self) -> bool:

@@ -149,6 +149,7 @@ def test_a_trained_head_is_not_dropped_for_strays(tmp_path):
             check_no_strays(read("npz", labels, tmp_path), head)
     for labels in ([*"abcd"] * 5, [*"xyz" * 5, "other"]):
         check_no_strays(read("npz", labels, tmp_path), [*"abc"])
+    check_no_strays(read("npz", [*"abc" * 5, "d"], tmp_path, classes=tuple("abcd")), [*"abc"])
 
 
 def test_raw_targets_stay_as_they_are(tmp_path):
