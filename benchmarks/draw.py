@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MARKED = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.S)
-# The README's rows: each is our first row for that model in that table.
+# The README's rows: each is our row with the fewest flags, for that model in that table.
 HEADLINE = {
     "ResNet-18 at 128 pixels, 2,640 photos of groceries": ("photos", "ResNet-18 at 128"),
     "ResNet-18 at 160 pixels, the same photos": ("photos_int8", "ResNet-18 at 160"),
@@ -91,7 +91,7 @@ def headline(tables: dict[str, Any]) -> str:
     for title, (name, model) in HEADLINE.items():
         measured = over_seeds(tables[name]["rows"]) if name in tables else []
         methods = {row["Method"]: row for row in measured if row["Model"] == model}
-        if ours := next((method for method in methods if method.startswith("`--")), None):
+        if ours := min((each for each in methods if each.startswith("`--")), key=len, default=None):
             rows.append(
                 {
                     "Model, data": title,
