@@ -19,7 +19,7 @@ from .pacing.outlook import Outlook, outlook
 from .pacing.schedule import decided, paced
 from .report.overview import overview
 from .setup.assembly import assemble
-from .setup.briefing import describe_input, warn_if_seen, warn_of_overlap
+from .setup.briefing import describe_input, warn_if_seen
 from .setup.reach import can_export, check_reach
 from .store.continuity import check_contents, warn_if_inexact, work_begun
 from .store.folder import RunFolder
@@ -115,12 +115,12 @@ def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack, doing: 
 def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
     task, trainer = method.measure.task, method.train.trainer
     describe_input(run, config.source, task)
-    if not (results := first.workers.on_first(first.folder.results)):
-        warn_of_overlap({"train": trainer.feed} | method.measure.feeds, run)
-        if run.origin == "trained" and method.train.epochs:  # Fine-tuning would hide a mistake in the input.
-            metric = evaluate(method.original, task, trainer.val, first.workers, "Starting accuracy").metric
-            say(f"Before fine-tuning: validation {task.metric} {metric:.2f}")
-            task.warn_of_start(metric)
+    results = first.workers.on_first(first.folder.results)
+    if not results and run.origin == "trained" and method.train.epochs:
+        # Fine-tuning would hide a mistake in the input.
+        metric = evaluate(method.original, task, trainer.val, first.workers, "Starting accuracy").metric
+        say(f"Before fine-tuning: validation {task.metric} {metric:.2f}")
+        task.warn_of_start(metric)
     start = method.start(first)
     task.warn_of_start(start.val)
     warn_if_seen(start, run)

@@ -7,11 +7,12 @@ import shutil
 import pytest
 from encoders import samples, save_encoder, write_csv
 from harness import ROOT, VICTIM, summary, write_stripes
+from torch.distributed.run import get_args_parser
 
 from infoprune.stages.cli.parser import make_parser
 from infoprune.stages.config.parsing import make_config, read_toml
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
@@ -35,7 +36,7 @@ def test_the_walk_through_and_what_reads_its_files(tmp_path, monkeypatch, cli):
     for code in blocks("docs/commands.md", "python") + blocks("docs/run-folder.md", "python"):
         exec(code, {})
     (tmp_path / "example.toml").write_text(blocks("docs/commands.md", "toml")[0])
-    assert make_config(read_toml(tmp_path / "example.toml")).cut_macs == 0.4
+    assert make_config(read_toml(tmp_path / "example.toml")).target.cut_macs == 0.4
 
 
 @pytest.mark.parametrize("walk", [1, 2, 3], ids=["photos", "texts", "embeddings"])
@@ -66,4 +67,5 @@ def test_links_and_flags_exist(page):
         link for link in re.findall(r"\]\((?!http)([^)#]+)", text) if not (page.parent / link).exists()
     ] == []
     known = {flag for command in make_parser()[1].values() for flag in command._option_string_actions}
-    assert set(re.findall(r"`(--[a-z-]+)", text)) <= known
+    torchruns = set(get_args_parser()._option_string_actions)
+    assert set(re.findall(r"`(--[a-z-]+)", text)) <= known | torchruns

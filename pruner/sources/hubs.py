@@ -61,9 +61,10 @@ def from_timm(name: str, request: Request) -> Built:
         config = _timm_config(timm, name, model)
     preprocessing = timm_preprocessing(timm.data.resolve_model_data_config(model))
     new_head = pretrained and model.num_classes != model.pretrained_cfg.get("num_classes")
-    names = model.pretrained_cfg.get("label_names") if pretrained and not new_head else None
+    names = model.pretrained_cfg.get("label_names") if pretrained else None
     classes = names if isinstance(names, list) else None
-    return Built(model, pretrained, new_head, preprocessing, config=config, classes=classes)
+    own = None if new_head else classes
+    return Built(model, pretrained, new_head, preprocessing, config=config, classes=own, hub_classes=classes)
 
 
 def _timm_config(timm: Any, name: str, model: Any) -> dict[str, Any] | None:

@@ -125,6 +125,7 @@ def _form(folder: HubFolder, config: Any, tokenizer: Any, classes: int | None) -
 
 def _built(transformers: Any, folder: HubFolder, config: Any, form: Form, request: Request) -> Built:
     factory, own_head = getattr(transformers, form.factory), _keeps_head(config, request.classes)
+    names = [str(config.id2label[number]) for number in sorted(config.id2label)]
     if not own_head or (request.classes and "Classification" not in _head_of(config)):
         config.problem_type = None
     if not own_head:
@@ -146,7 +147,6 @@ def _built(transformers: Any, folder: HubFolder, config: Any, form: Form, reques
         return state if lossy else form.around(converted).state_dict()
 
     stored = {key: value for key, value in config.to_dict().items() if key != "_name_or_path"}
-    names = [str(config.id2label[number]) for number in sorted(config.id2label)]
     named = own_head and len(names) > 1 and names[0] != "LABEL_0" and not form.pooling
     return Built(
         form.around(model),
@@ -156,6 +156,7 @@ def _built(transformers: Any, folder: HubFolder, config: Any, form: Form, reques
         classes=names if named else None,
         rename=rename,
         output=form.gives,
+        hub_classes=names if "Classification" in _head_of(config) else None,
     )
 
 

@@ -33,6 +33,7 @@ class Built:
     rename: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None
     output: Output | None = None  # If the source knows what it is.
     tokenizer: Any = None
+    hub_classes: list[str] | None = None  # Those of the hub's trained head, even if it is replaced.
 
 
 def check_takes_labels(model: str, output: Output | None) -> None:

@@ -15,6 +15,7 @@ from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import noun_for
 from infoprune.structure.graph import check_main_output, record_graph
 
+from ..config.grants import granted_dir
 from ..config.parsing import make_config
 from ..config.settings import Config
 from ..console import count, is_first_worker, table, warn
@@ -66,8 +67,9 @@ def _settings(arguments: Namespace, files: RunFiles | None) -> dict[str, Any]:
         raise InputError("A run folder brings its own weights. Leave out --weights.")
     stored = {
         name: files.run().config.get(name)
-        for name in ("seed", "latency_batch", "runtime", "latency_threads", "data_dir")
+        for name in ("seed", "latency_batch", "runtime", "latency_threads", "data_dir", "white")
     }
+    stored["data_dir"] = granted_dir(stored["data_dir"])
     return stored | {"architecture": given.pop("model", None)} | given
 
 

@@ -27,6 +27,8 @@ from infoprune.sources.request import check_takes_labels
 from infoprune.structure.graph import record_graph
 
 from ..config.forms import flag
+from ..config.urls import STORED, Url
+from ..data.classes import check_no_strays
 from ..data.formats.tensors import DatasetTensors
 from ..data.images.preprocessing import taken_by
 from ..data.splits import Data
@@ -109,6 +111,8 @@ def _from_source(
     built, request = _built(config, request, module, home, run)
     if built.new_head and data and not stored:
         built, request = _with_the_hubs_head(config, request, data, home) or (built, request)
+        if built.new_head and built.hub_classes:
+            check_no_strays(data, built.hub_classes)
     model = workable(built.model, stored)
 
     tokenizer = built.tokenizer and for_model(built.tokenizer, built.config)
@@ -241,6 +245,8 @@ def from_run(
 
 def source_is_gone(config: ModelConfig) -> bool:
     """Whether the starting weights are out of reach, or on a hub, where they may have changed."""
+    if isinstance(config.weights, Url):
+        return config.weights.whole.endswith(STORED)
     hub, _, name = (config.model or "").partition(":")
     place = name.removeprefix("local-dir:") if hub in sources.HUBS else config.model
     paths = [Path(each) for each in (config.weights, place) if each and ".py:" not in each]
@@ -252,7 +258,7 @@ def source_is_gone(config: ModelConfig) -> bool:
 def kept_start(files: RunFiles, config: ModelConfig, module: nn.Module | None) -> Start:
     """Stage 0 holds the starting weights, so a run outlives the file that they came from."""
     before = files.run().config["weights"]
-    if config.weights != before and not Path(config.weights or "").is_absolute():
+    if config.weights != (before and Url(before)) and not Path(config.weights or "").is_absolute():
         raise InputError(f"{files.path} holds a run with other --weights. Choose another --out.")
     own = config.model if config.model and sources.is_own_code(config.model) else None
     config = config.model_copy(update={"architecture": config.architecture or own})

@@ -4,7 +4,8 @@ from typing import Any
 
 from infoprune.runs.records import last_held
 
-from ..config.forms import DEFAULTS, FIELDS, as_record, flag, shown
+from ..config.forms import FIELDS, as_record, flag, shown
+from ..config.settings import Config
 from ..console import count, figure, table
 from ..store.folder import RunFolder
 from .overview import Overview, overview
@@ -13,7 +14,7 @@ from .overview import Overview, overview
 def compared(folders: list[RunFolder]) -> dict[str, Any]:
     """Each run's overview, the settings that differ, and what makes their figures hard to compare."""
     runs = [folder.run() for folder in folders]
-    configs = [as_record(DEFAULTS) | run.config for run in runs]
+    configs = [as_record(Config.of(run.config)) for run in runs]
     settings = {name: [each[name] for each in configs] for name in FIELDS if FIELDS[name]["used_by"]}
     cautions: dict[str, list[Any]] = {
         "They were measured on different data.": [

@@ -59,10 +59,6 @@ def _input_in_words(given: Preprocessing | Signature) -> str:
     return f"{'×'.join(map(str, given.shape))}{' BGR' if given.bgr else ''}{cut}; mean {mean}, std {std}"
 
 
-def warn_of_overlap(*_: object) -> None:
-    """Do nothing: `describe_input` counts the copies."""
-
-
 def warn_if_seen(start: Result, run: Run) -> None:
     """Validation accuracy far above the test's. This only informs: no choice rests on it."""
     if start.test is None or run.val_flatters or run.task != "classify" or run.origin != "trained":

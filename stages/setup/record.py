@@ -57,7 +57,7 @@ def record_of(
         fingerprints=fingerprints | {"weights": layout if random else fingerprint(state)},
         images={name: len(split) for name, split in data.splits.items()},
         classes=data.classes,
-        preprocessing=start.preprocessing,
+        preprocessing=samples.feeds["train"].preprocessing,
         architecture=start.architecture,
         origin=start.origin,
         val_flatters=data.val_is_cut and start.origin != "new head" and not random and not matches,

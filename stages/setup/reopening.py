@@ -10,6 +10,7 @@ from infoprune.runs.records import Signature
 from infoprune.runs.tokenizers import load_tokenizer
 
 from ..config.fields import IN_MEMORY
+from ..config.grants import granted_dir
 from ..config.settings import Config
 from ..data.feed import Feed
 from ..data.reading import read_data
@@ -20,6 +21,7 @@ from .samples import in_model_order, prepared
 def reopened(files: RunFiles, places: dict[str, Any], device: torch.device) -> dict[str, Feed]:
     """The splits as the run had them. `places` are data settings that differ, such as where it is now."""
     run = files.run()
+    places = {"data_dir": granted_dir(run.config["data_dir"])} | places
     config, taken = Config.of(run.config | places), run.preprocessing
     if IN_MEMORY in (config.dataset.data, config.dataset.val, config.dataset.test):
         raise InputError("This run's data was passed from Python. Give the samples with --data.")

@@ -16,7 +16,7 @@ TARGETS = ("remove", "cut_macs", "cut_params", "speedup", "policy")
 
 
 class TargetConfig(Component):
-    """target (give one of the first five; default: half the MACs, or the most possible)"""
+    """target (give --speedup or one of the first four; default: half the MACs, if possible)"""
 
     remove: NonNegativeInt | None = setting(None, "selection", "number of units to remove; 0 only quantises")
     cut_macs: Share | None = setting(None, "selection", "share of MACs to take away")

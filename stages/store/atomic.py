@@ -13,6 +13,7 @@ def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        partial.unlink(missing_ok=True)  # In a folder from someone else, it may be a link.
         with partial.open("wb") as file:
             file.write(content)
             file.flush()

@@ -84,7 +84,8 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
         f"{flag('image_size' if name == 'size' else name) if name in ('size', 'mean', 'std') else name} "
         f"was {shown(value)}, now {shown(getattr(record.preprocessing, name, None))}"
         for name, value in vars(stored.preprocessing).items()
-        if value != getattr(record.preprocessing, name, None) and name != "tensors"  # Those follow the data.
+        if name not in ("tensors", "white")  # Those follow the data.
+        and value != getattr(record.preprocessing, name, None)
     ]
     if stored.metric != record.metric or (
         stored.task != record.task and stored.config.get("task") != record.config["task"]

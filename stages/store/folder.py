@@ -14,6 +14,7 @@ from infoprune.errors import InputError
 from infoprune.runs.reader import DamagedError, RunFiles, checksum, seal_of
 from infoprune.runs.records import Manifest, Run, Status, Summary
 
+from ..config.urls import without_secrets
 from ..console import warn
 from .atomic import PARTIAL, write_atomically
 from .encoding import json_bytes
@@ -107,6 +108,7 @@ class RunFolder(RunFiles):
         return finished and self._units_intact() and report.is_file() and b"</html>" in report.read_bytes()
 
     def _summary(self, status: Status, message: str | None) -> Summary:
+        message = message and without_secrets(message)
         return Summary(status, message, self.result_stage(), self.results(), self.run().metric)
 
     def _units_bytes(self) -> bytes:

@@ -20,7 +20,6 @@ from infoprune.forward.padding import Padded, mask_of, real_rows
 from infoprune.forward.resizing import WHOLE, Shares, shares_seen
 from infoprune.structure.branches import Structure
 
-from ..data.images.views import viewed
 from ..tasks.task import Task
 
 _CACHED_BYTES = 2**31
@@ -130,8 +129,9 @@ class Teacher(Frozen):
 def _as_seen(maps: Tensor, shape: torch.Size, shares: Shares) -> Tensor:
     """The part of the teacher's maps that lies under the student's, on the student's grid."""
     if shares != WHOLE:
-        centred = maps.new_tensor([shares[1], shares[0], 0, 0, 1]).expand(len(maps), -1)
-        return viewed(maps, centred, (shape[2], shape[3]))
+        window = maps.new_tensor([[shares[1], 0, 0], [0, shares[0], 0]]).expand(len(maps), -1, -1)
+        grid = functional.affine_grid(window, list(shape), align_corners=False)
+        return functional.grid_sample(maps, grid, padding_mode="border", align_corners=False)
     if maps.shape == shape:
         return maps
     return functional.interpolate(maps, shape[2:], mode="bilinear", antialias=True)

@@ -41,7 +41,7 @@ def test_a_users_own_inputs(tmp_path, form):
         ),
         "unlabelled": ((x, facts), TensorDataset(x, facts)),
     }.get(form, (x, TensorDataset(x, labels)))
-    folder = run(model, data, test=data, out=tmp_path / "run", **MIX)
+    folder = run(model, data, test=data, keep_copies=True, out=tmp_path / "run", **MIX)
     pruned, result = infoprune.load(folder, model=model), summary(folder)["stages"][1]
     output = call(pruned, inputs).detach()
     labels = call(model, inputs).argmax(1) if form == "unlabelled" else labels
@@ -77,12 +77,12 @@ def test_what_an_item_holds():
 
 def test_folders_that_only_look_flat(tmp_path):
     vehicles = fill(tmp_path / "vehicles", ["car", "train"])
-    assert read_data(make_config({"data": vehicles}), {}).classes == ["car", "train"]
-    assert len(read_data(make_config({"data": vehicles, "task": "match"}), {}).splits["train"]) == 8
+    assert read_data(make_config({"data": vehicles}).dataset, {}).classes == ["car", "train"]
+    assert len(read_data(make_config({"data": vehicles}).dataset, {}, task="match").splits["train"]) == 8
     for name, numbers in {"train": (0, 1, 2), "test": (3,)}.items():
         rows = (f"{each}/{n}.png,{each}\n" for each in ("car", "train") for n in numbers)
         (fill(tmp_path / "listed/all", ["car", "train"]).parent / f"{name}.csv").write_text("".join(rows))
-    splits = read_data(make_config({"data": tmp_path / "listed", "task": "match"}), {}).splits
+    splits = read_data(make_config({"data": tmp_path / "listed"}).dataset, {}, task="match").splits
     assert {name: len(each) for name, each in splits.items()} == {"train": 6, "test": 2}
 
 

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 LEAST_AREA, NEARLY_WHOLE = 0.35, 0.8
 _WIDEST = 4 / 3
@@ -54,13 +53,3 @@ def zoomed(images: Tensor, views: np.ndarray, size: tuple[int, int], are_pixels:
     return (
         floats.mul_(floats.new_tensor(views[:, 4, None, None, None])).clamp_(max=1) if are_pixels else floats
     )
-
-
-def viewed(images: Tensor, views: Tensor, size: tuple[int, int]) -> Tensor:
-    """From uint8 pixels or ready floats, to floats of this size. Pixels come out between 0 and 1."""
-    windows = torch.cat([views[:, :2].diag_embed(), views[:, 2:4, None]], 2)
-    grid = functional.affine_grid(windows, [*images.shape[:2], *size], align_corners=False)
-    seen = functional.grid_sample(images.float(), grid, padding_mode="border", align_corners=False)
-    if images.is_floating_point():
-        return seen
-    return seen.mul_(views[:, 4, None, None, None] / 255).clamp_(max=1)

@@ -4,6 +4,7 @@ import base64
 import functools
 import http.server
 import json
+import os
 import shlex
 import shutil
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import QUICK, VICTIM, differences, flags, summary
+from harness import QUICK, VICTIM, differences, fill, flags, summary
 from victim import build
 
 from infoprune.runs.reader import seal_of
@@ -21,6 +22,7 @@ from infoprune.stages import run
 from infoprune.stages.config.forms import as_flags, default_folder
 from infoprune.stages.config.parsing import configured, make_config
 from infoprune.stages.config.urls import without_secrets
+from infoprune.stages.store.folder import RunFolder
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy", "ignore:The validation")
 BRIEF = QUICK | {"train_epochs": None, "epochs": 0, "remove": 1, "stop_after": "score"}
@@ -140,6 +142,7 @@ def test_a_folders_url_is_never_fetched(forged, server, refused):
 def test_a_run_from_a_secret_url_keeps_no_secret_and_resumes(digits, server, cli):
     first = cli("run", *flags(model=VICTIM, weights=server.url, data=digits, **BRIEF))
     (folder,) = Path("output").iterdir()
+    shutil.rmtree("sender/infoprune/weights")  # Stage 0 has them.
     second = cli("resume", folder)
     assert (first.code, second.code, summary(folder)["status"]) == (0, 0, "finished"), first.err + second.err
     assert len(server.asked) == 1 and "SECRET" not in f"{first}{second}"
@@ -164,6 +167,22 @@ def test_a_token_that_an_earlier_release_stored_is_not_reported(forged, cli):
     assert cli("report", folder).code == 0
     page = (folder / "report.html").read_text()
     assert "https://127.0.0.1/w.pt" in page and "SECRET" not in page
+
+
+def test_no_command_writes_where_a_folder_says(forged, cli, tmp_path):
+    photos = fill(tmp_path / "photos", "0123456789")
+    folder = forged(data=str(photos), data_dir=str(tmp_path / "elsewhere"))
+    (folder / f".report.html.{os.getpid()}.partial").symlink_to(tmp_path / "elsewhere")
+    for words in (["evaluate"], ["evaluate", "--data", photos], ["report"]):
+        assert cli(*words, folder).code == 0 and not (tmp_path / "elsewhere").exists()
+
+
+def test_failures_and_comparisons_hold_no_secret(forged, finished, cli):
+    folder = forged(weights=(url := "https://127.0.0.1/w.pt?token=SECRET"))
+    RunFolder(folder).write_summary("failed", f"OSError: {url} is gone")
+    assert summary(folder)["message"] == "OSError: https://127.0.0.1/w.pt is gone"
+    table = cli("inspect", folder, finished, "--json").out
+    assert "w.pt" in table and "SECRET" not in table
 
 
 def test_a_query_tells_runs_apart_but_is_not_shown():

@@ -7,7 +7,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 import torch
-from encoders import write_csv
+from encoders import samples, save_encoder, write_csv
 from harness import fill
 
 from infoprune.errors import InputError
@@ -164,3 +164,11 @@ def test_raw_targets_stay_as_they_are(tmp_path):
         (read_dataset([*zip(pixels[:, 0, 0], boxes, strict=True)], "train", None, raw), boxes),
     ):
         assert data.classes == [] and np.array_equal([*data.splits["train"].targets], expected)
+
+
+def test_a_run_keeps_a_hubs_head_from_a_stray_label(tmp_path, refused):
+    model = save_encoder(tmp_path / "hub", head="classifier")
+    table = write_csv(tmp_path / "a.csv", [*samples(30), ("my odd pin", "other")])
+    assert "every class but 'other'" in refused(
+        "run", "--model", model, "--data", table, "--out", tmp_path / "run"
+    )

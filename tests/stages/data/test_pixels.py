@@ -6,10 +6,14 @@ import imagecodecs
 import numpy as np
 import pytest
 import torch
+import toys
+from harness import QUICK
 from PIL import Image
 
 from infoprune.errors import InputError
+from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Preprocessing
+from infoprune.stages import run
 from infoprune.stages.data.config import DataConfig
 from infoprune.stages.data.feed import open_feeds
 from infoprune.stages.data.reading import read_data
@@ -104,3 +108,15 @@ def test_new_images_get_the_runs_scale(tmp_path):
         new(40_000, taken)
     with pytest.raises(InputError, match=r"new\.png.*not clear"):
         new(3000, replace(taken, white=None))
+
+
+def test_a_run_records_its_scale_for_predict_and_evaluate(tmp_path, cli):
+    pixels, labels = toys.stripes(60)
+    np.savez(tmp_path / "d.npz", x=pixels.astype(np.uint16) * 16, y=labels)
+    source, settings = f"{toys.__file__}:Net", QUICK | {"white": 4095, "stop_after": "score"}
+    out = run(source, tmp_path / "d.npz", out=tmp_path / "run", **settings)
+    assert RunFiles(out).run().preprocessing.white == 4095
+    Image.fromarray(pixels[0, 0].astype(np.uint16) * 16).save(tmp_path / "new.png")
+    own = "--stage", 0, "--architecture", source
+    assert cli("predict", out, tmp_path / "new.png", *own).code == 0
+    assert cli("evaluate", out, "--data", tmp_path / "d.npz", *own).code == 0
