@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,9 @@ class HubFolder:
             try:
                 return Path(hf_hub_download(self.name, file, revision=self.revision))
             except errors.LocalEntryNotFoundError as error:
-                if must_know:
+                # A mirror's "not found" lacks the hub's own code for it, and so ends up here.
+                answer = getattr(error.__cause__, "response", None)
+                if must_know and getattr(answer, "status_code", None) != HTTPStatus.NOT_FOUND:
                     raise InputError(
                         f"The hub is out of reach, and {file} of {self} is not in the cache. It may change "
                         "the model's answers, such as its pooling. Run once online, or give a folder."

@@ -90,6 +90,8 @@ def from_hugging_face(name: str, request: Request) -> Built:
 
 def _head_of(config: Any) -> str:
     """What the saved architecture is for, such as `MaskedLM`; nothing for a bare encoder."""
+    if config.model_type == "timm_wrapper" and not config.architectures:
+        return "ImageClassification" if config.num_labels else ""
     found = re.fullmatch(r".+For([A-Z]\w*)", (config.architectures or [""])[0])
     return found[1] if found else ""
 
@@ -166,8 +168,8 @@ def _lacks_head(folder: HubFolder, model: Any, form: Form, loaded: dict[str, Any
     gaps, base = {*loaded["missing_keys"], *misshapen}, f"{model.base_model_prefix}."
     keys = dict(model.named_parameters())
     head = {key for key in keys if not form.pooling and not key.startswith(base)}
-    if "Timm" in type(model).__name__ and not form.pooling:  # Its head is inside its base.
-        head = {key for key in keys if f".{model.config.pretrained_cfg['classifier']}." in key}
+    if model.config.model_type == "timm_wrapper":  # Its head is inside its base.
+        head = {key for key in gaps & keys.keys() if len(keys[key]) == model.config.num_labels}
     # BERT's pooler serves only a classifier's head.
     pooler = {key for key in keys if "pooler" in key and form.pooling != "own"}
     if "Classification" not in _head_of(model.config) or form.pooling or head <= gaps - misshapen:

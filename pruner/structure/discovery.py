@@ -83,7 +83,8 @@ def _dense_branches(
     model: nn.Module, graph: Graph, merge: Op, live: set[Op], known: Collection[Op]
 ) -> Iterable[Branch]:
     """The operands that are new channels, computed from all the other operands."""
-    if len(merge.shape) != 4 or merge.shape[1] != sum(part.shape[1] for part in merge.inputs):
+    is_maps = all(len(part.shape) == 4 for part in merge.inputs)
+    if not is_maps or merge.shape[1] != sum(part.shape[1] for part in merge.inputs):
         return
     for operand, features in enumerate(merge.inputs):
         if features in known or not features.shape[1]:

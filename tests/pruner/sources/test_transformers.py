@@ -1,7 +1,10 @@
 """A Hugging Face model stays what its own library makes of it."""
 
+import functools
+import http.server
 import json
 import shutil
+import threading
 
 import huggingface_hub
 import numpy as np
@@ -17,6 +20,7 @@ import infoprune
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.tokenizers import standalone_tokenizer
 from infoprune.sources import Request, build
+from infoprune.sources.hub_folder import HubFolder
 from infoprune.stages import run
 
 TEXTS = [text for text, _ in samples(40)]
@@ -183,6 +187,20 @@ def test_offline_the_pooling_is_not_guessed(publish, file):
     (folder / file).unlink()
     with pytest.raises(ValueError, match=f"{file} of hf:own/model is not in the cache"):
         built("hf:own/model")
+
+
+def test_a_mirror_that_says_not_found_is_believed(publish, monkeypatch, tmp_path):
+    publish("1", head="encoder")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        address = f"http://127.0.0.1:{server.server_port}" + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", address)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        assert huggingface_hub.hf_hub_url("own/model", "x").startswith("http://127.0.0.1:")
+        found = HubFolder("own/model", "1" * 40).read("modules.json")
+        server.shutdown()
+    assert found is None
 
 
 def test_a_run_keeps_its_revision_and_after_stage_0_needs_no_hub(tmp_path, publish, cli):
