@@ -73,7 +73,7 @@ def _zeros_for(paths: list[str], whole: dict[str, Any], pruned: dict[str, Any]) 
     """The arguments for a `Skipped` whose zeros have the form of each module's output."""
     found = {}
     for path in paths:
-        (given, output), parent = whole[path], path.rpartition(".")[0]
+        ((given, *others), output), parent = whole[path], path.rpartition(".")[0]
         made = first_tensor(output).shape
         is_map = len(made) == 4 and made != given and made[1:3] != given[1:3]
         # A later cut may have narrowed the stream that the zeros are added to.
@@ -82,16 +82,17 @@ def _zeros_for(paths: list[str], whole: dict[str, Any], pruned: dict[str, Any]) 
             "parts": None if isinstance(output, Tensor) else len(output),
             "channels": stream[1] if is_map else None,
             "stride": -(-given[2] // made[2]) if is_map else 1,
+            "adds": others == [made] and isinstance(output, Tensor),
         }
     return found
 
 
 def _calls(model: nn.Module, example: Inputs) -> dict[str, Any]:
-    """By path, the shape of each module's input, and its output."""
+    """By path, the shapes of each module's inputs, and its output."""
     found = {}
 
     def note(path: str, _module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        found[path] = next((each.shape for each in tensors_in((args, kwargs))), None), output
+        found[path] = [each.shape for each in tensors_in((args, kwargs))], output
 
     with ExitStack() as hooks:
         for path, module in model.named_modules():

@@ -12,15 +12,19 @@ from torch import Tensor, nn
 class Skipped(nn.Module):
     """Stands for a removed layer, so that its branch adds zeros to the stream."""
 
-    def __init__(self, old: nn.Module, parts: int | None, channels: int | None, stride: int) -> None:
+    def __init__(
+        self, old: nn.Module, parts: int | None, channels: int | None, stride: int, adds: bool
+    ) -> None:
         super().__init__()
-        self.parts, self.channels, self.step = parts, channels, stride
+        self.parts, self.channels, self.step, self.adds = parts, channels, stride, adds
         for name, value in vars(old).items():  # Its parent may look these up.
             if isinstance(value, (bool, int, float, str)):
                 vars(self).setdefault(name, value)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        given = next(each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        given, *others = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        if self.adds:  # The layer was handed the stream, and added to it by itself.
+            return others[0]
         if self.channels is not None:
             given = given[:, :1, :: self.step, :: self.step].expand(-1, self.channels, -1, -1)
         zeros = torch.zeros_like(given)

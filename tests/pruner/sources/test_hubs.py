@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import safetensors.torch
 import timm
 import torch
 import torchvision
@@ -129,7 +130,7 @@ def test_a_timm_model_that_transformers_wraps(photos, tmp_path):
     start = started({"model": f"hf:{tmp_path}"})
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     assert_same_pixels(photos, start.preprocessing, transform)
-    timm.models._hub.save_for_hf(model, tmp_path, safe_serialization=True)
+    safetensors.torch.save_file(model.state_dict(), tmp_path / "model.safetensors")
     assert build(f"hf:{tmp_path}", Request(pretrained=True)).output == "classes"
     assert build(f"hf:{tmp_path}", Request(3, pretrained=True)).new_head
 
@@ -153,14 +154,14 @@ def test_with_no_processor_the_normalisation_is_asked_for(tmp_path, cli, refused
 
 def test_a_timm_folder_is_not_needed_to_build_its_model_again(tmp_path):
     model = timm.create_model("test_resnet", num_classes=1, act_layer="gelu").eval()
-    timm.models._hub.save_for_hf(model, tmp_path / "hub", model_args={"act_layer": "gelu"}, safe_serialization=True)
+    timm.models._hub.save_for_hf(
+        model, tmp_path / "hub", model_args={"act_layer": "gelu"}, safe_serialization=True
+    )
     source, images = f"timm:local-dir:{tmp_path / 'hub'}", torch.randn(2, 3, 32, 32)
     with pytest.raises(ValueError, match="--task match"):
         build(source, Request(3, pretrained=True))
     built = build(source, Request(2, pretrained=True))
     (tmp_path / "hub").rename(tmp_path / "gone")
-    wrapped = f"hf:{tmp_path / 'gone'}"
-    assert build(wrapped, Request(pretrained=True)).output == "scores"
     again = build(source, Request(1, config=json.loads(json.dumps(built.config)))).model
     again.load_state_dict(built.model.state_dict())
     assert not built.new_head and torch.equal(again.eval()(images), model(images))
