@@ -84,7 +84,7 @@ def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> 
             if model is None
             else workable(model, architecture, copy=True)
         )
-        fit_head_to(model, _uncut_weights(files, result, weights), has_relu_head(run))
+        fit_head_to(model, _uncut_weights(files, result, weights), run.format_version < 3)
     try:
         plan = [*architecture.cuts_before, *files.plan(result.stage)]
         taken = run.preprocessing
@@ -95,10 +95,6 @@ def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> 
     except InputError as error:
         raise InputError(f"{error}{version_hint(run)}") from error
     return model.eval()
-
-
-def has_relu_head(run: Run | None) -> bool:
-    return run is not None and run.format_version < 3
 
 
 def _uncut_weights(files: RunFiles, result: Result, weights: dict[str, Tensor]) -> dict[str, Tensor]:

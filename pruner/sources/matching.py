@@ -71,15 +71,20 @@ def _preference(match: Match) -> tuple[int, bool, int]:
     return match.faults, bool(_AVERAGED.search(match.prefix)), (*_USUAL_PLACES, place).index(place)
 
 
-def load_weights(model: nn.Module, state: State, origin: object, strict: bool = False) -> None:
-    """Every weight must be there. Unless `strict`, tensors that cannot be part of the model may be too."""
+def load_weights(
+    model: nn.Module, state: State, origin: object, strict: bool = False, is_known: bool = False
+) -> None:
+    """Load every weight of the model. Unless `strict`, tensors that cannot be part of it may be there too.
+
+    If the result `is_known`, as to a run that has its fingerprint, nothing else in the file is a doubt.
+    """
     best, *others = matches(state, model)
     copies = [each for each in others if not each.faults]
     taken = {id(value) for each in (best, *copies) for value in each.found.values()}
     left = {key: value for key, value in state.items() if id(value) not in taken}
     problems = {
         "missing": best.missing,
-        "unexpected": list(left) if strict else _layers_among(left, best, model),
+        "unexpected": list(left) if strict else [] if is_known else _layers_among(left, best, model),
         "of another shape": best.misshapen,
     }
     if any(problems.values()):
@@ -90,7 +95,7 @@ def load_weights(model: nn.Module, state: State, origin: object, strict: bool = 
         )
     if copies := [each for each in copies if not _same(each, best)]:
         names = [each.prefix.rstrip("._/") or "the top level" for each in (best, *copies)]
-        if _preference(copies[0]) == _preference(best):
+        if _preference(copies[0]) == _preference(best) and not is_known:
             raise InputError(f"{origin} holds several sets of weights: {some(names)}. Save only one of them.")
         warnings.warn(
             f"{origin} holds several sets of weights. Taken: {names[0]}. Left: {some(names[1:])}.",

@@ -26,7 +26,7 @@ def preprocessing_of(processor: Any) -> dict[str, Any] | None:
         return known if _is_exact(processor, known) else None
     stated = given.get("size") or {}
     edge, share = stated.get("shortest_edge"), given.get("crop_pct")
-    size = (edge, edge) if edge else (stated.get("height"), stated.get("width"))
+    size: Any = (edge, edge) if edge else (stated.get("height"), stated.get("width"))
     if not all(size):
         return None
     if family == "ConvNext" and size[0] >= _CONVNEXT_STRETCHES_FROM:
@@ -55,7 +55,7 @@ def _scaling(given: dict[str, Any]) -> dict[str, Any]:
 def _is_exact(processor: Any, known: dict[str, Any]) -> bool:
     for size in _CHECKED_SIZES:
         noise = np.random.default_rng(0).integers(256, size=(*size, 3), dtype=np.uint8)
-        wanted = Preprocessing(**{"size": size} | known)
+        wanted = Preprocessing(**dict[str, Any](size=size) | known)
         ours = torch.from_numpy(noise).permute(2, 0, 1).flip([0] if wanted.bgr else [])
         ours = hub_resized(ours, wanted) if wanted.resize else ours
         theirs = processor(Image.fromarray(noise), return_tensors="pt")["pixel_values"][0]

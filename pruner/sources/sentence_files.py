@@ -20,7 +20,8 @@ def with_sentence_files(form: Form, folder: HubFolder, config: Any, tokenizer: A
     """Complete a text model's form as that library would open it. Refuses what cannot be followed."""
     # Offline, a classifier that only transformers has ever opened is still what its config says.
     modules = folder.read("modules.json", must_know=form.gives in ("embedding", "scores")) or []
-    files, pooling = {"modules.json": modules} if modules else {}, {}
+    files: dict[str, Any] = {"modules.json": modules} if modules else {}
+    pooling: dict[str, Any] = {}
     for name in (ENCODER_FILE, _MODEL_FILE) if modules else ():
         files[name] = folder.read(name) or {}
     for module in modules:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from torch import nn
+
 from infoprune import sources
 from infoprune.forward.copying import bare
 from infoprune.sources import Built, Request
@@ -11,7 +13,7 @@ from infoprune.sources.weights import State
 
 
 def with_checkpoint(
-    source: str, request: Request, state: State, origin: str, relu_head: bool
+    source: str, request: Request, state: State, origin: str, is_known: bool
 ) -> tuple[Built, Request]:
     """The checkpoint decides the numbers of channels and classes, where the source can follow."""
     built = sources.build(source, request)
@@ -24,6 +26,11 @@ def with_checkpoint(
         built = sources.build(source, request)
     if built.rename and matches(state, built.model)[0].missing:
         state = built.rename(state)
-    fit_head_to(bare(built.model), state, relu_head)
-    load_weights(built.model, state, origin)
+    fill(built.model, state, origin, is_known)
     return replace(built, pretrained=True), request
+
+
+def fill(model: nn.Module, state: State, origin: str, is_known: bool) -> None:
+    """`is_known` is for a run that has begun: its fingerprint tells whether these are its weights."""
+    fit_head_to(bare(model), state, relu_head=is_known)
+    load_weights(model, state, origin, is_known=is_known)

@@ -9,20 +9,17 @@ from torch import nn
 
 from infoprune import sources
 from infoprune.errors import InputError
-from infoprune.forward.copying import bare
 from infoprune.forward.inputs import Inputs, example_of
 from infoprune.forward.outputs import select_output
 from infoprune.forward.resizing import WHOLE, input_size, shares_seen
-from infoprune.runs.loading import chosen_result, has_relu_head, load_unwrapped, workable
+from infoprune.runs.loading import chosen_result, load_unwrapped, workable
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Architecture, Origin, Output, Preprocessing, Run, Signature
 from infoprune.runs.tokenizers import for_model, load_tokenizer, tokenizer_files
 from infoprune.sources import Built, Request
 from infoprune.sources.form import Form
-from infoprune.sources.heads import fit_head_to
 from infoprune.sources.hubs import from_torchvision, torchvision_weights
 from infoprune.sources.hugging_face import reads_text
-from infoprune.sources.matching import load_weights
 from infoprune.sources.request import check_takes_labels
 from infoprune.structure.graph import record_graph
 
@@ -33,7 +30,7 @@ from ..data.formats.tensors import DatasetTensors
 from ..data.images.preprocessing import taken_by
 from ..data.splits import Data
 from ..data.texts.tokens import signature_of, tokenised
-from .checkpoint import with_checkpoint
+from .checkpoint import fill, with_checkpoint
 from .config import ModelConfig
 from .download import read_state
 from .image_input import preprocessing_for
@@ -108,7 +105,7 @@ def _from_source(
     request = Request(classes, shape[0] if shape else 3, pretrained=":" in source and data is not None)
     request = replace(request, begun=stored.config if stored else None)
     module = None if module is None else workable(module, stored, copy=True)
-    built, request = _built(config, request, module, home, run)
+    built, request = _built(config, request, module, home, is_known=bool(run))
     if built.new_head and data and not stored:
         built, request = _with_the_hubs_head(config, request, data, home) or (built, request)
         if built.new_head and built.hub_classes:
@@ -156,7 +153,7 @@ def _signature(
 
 
 def _built(
-    config: ModelConfig, request: Request, module: nn.Module | None, home: Path, run: Run | None = None
+    config: ModelConfig, request: Request, module: nn.Module | None, home: Path, is_known: bool = False
 ) -> tuple[Built, Request]:
     source, weights = config.model or "resnet20", config.weights
     if not weights:
@@ -165,16 +162,15 @@ def _built(
         if torchvision_weights(source, weights) is None:
             raise InputError(f"{weights} is neither a file nor a torchvision weights tag of {source}.")
         return from_torchvision(source, replace(request, pretrained=True), weights), request
-    if module is None and source in _RESCALE_IF_PRETRAINED and not run:
+    if module is None and source in _RESCALE_IF_PRETRAINED and not is_known:
         raise InputError(
             f"{source} rescales its input only if it began from the published weights (transform_input), "
             f"which {weights} does not tell. Give your own function that builds it: file.py:factory."
         )
     state = read_state(weights, config.allow_pickle, home)
     if module is None:
-        return with_checkpoint(source, replace(request, pretrained=False), state, weights, has_relu_head(run))
-    fit_head_to(bare(module), state, has_relu_head(run))
-    load_weights(module, state, weights)
+        return with_checkpoint(source, replace(request, pretrained=False), state, weights, is_known)
+    fill(module, state, weights, is_known)
     return Built(module, pretrained=True), request
 
 

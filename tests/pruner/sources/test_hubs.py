@@ -198,7 +198,7 @@ def test_numbers_with_a_gap_keep_the_hubs_head(tmp_path, cli):
     assert json.loads(cli("evaluate", *words, "--json").out)["top1"] == 25
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [pytest.param(torch.float16, marks=pytest.mark.sweep), torch.bfloat16])
 def test_half_precision_opens_and_another_version_is_named(tmp_path, cli, dtype):
     model, photos = (
         hub_folder(tmp_path / "hub", ["ant", "bee", "cat"], dtype),

@@ -89,8 +89,8 @@ def test_a_batch_size_that_cannot_be_followed_is_the_reason_given():
 
 HOOKS = [
     nn.utils.weight_norm,
-    parametrizations.weight_norm,
-    lambda layer: nn.utils.spectral_norm(layer, n_power_iterations=20),
+    pytest.param(parametrizations.weight_norm, marks=pytest.mark.sweep),
+    pytest.param(lambda layer: nn.utils.spectral_norm(layer, n_power_iterations=20), marks=pytest.mark.sweep),
     lambda layer: prune.l1_unstructured(layer, "weight", 0.3),
 ]
 
