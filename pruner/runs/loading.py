@@ -84,7 +84,7 @@ def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> 
             if model is None
             else workable(model, architecture, copy=True)
         )
-        fit_head_to(model, _uncut_weights(files, result, weights), run.format_version < 3)
+        fit_head_to(model, _uncut_weights(files, result, weights), architecture.relu_head)
     try:
         plan = [*architecture.cuts_before, *files.plan(result.stage)]
         taken = run.preprocessing

@@ -36,6 +36,7 @@ def migrated_run(run: Fields) -> Fields:
     architecture = architecture | {
         "cuts_before": [*removed, *_with_margins_apart(architecture.get("cuts_before", []))],
         "minimal_units": is_first,
+        "relu_head": True,  # Such heads used to be rebuilt from checkpoints.
         "keeps_wrapper": is_first
         and bool(run["units"])
         and all(_WRAPPER.match(each["name"]) for each in run["units"]),

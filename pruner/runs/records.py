@@ -68,6 +68,7 @@ class Signature:
     max_length: int | None = None  # For texts: they are cut off at this many tokens.
     pairs: bool = False  # Each sample is two texts.
     prompt: str = ""  # Put before each text.
+    similarity: str = "cosine"  # By which embeddings are compared; or dot, euclidean or manhattan.
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Architecture:
     main_output: str | None = None  # As `select_output` takes these two.
     gives_logits: bool = True
     minimal_units: bool = False  # See `keep_units_minimal`.
+    relu_head: bool = False  # A head that the source lacks has ReLU between its layers.
     keeps_wrapper: bool = False  # DataParallel's or torch.compile's, which is then in every name.
 
 

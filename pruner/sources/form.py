@@ -23,6 +23,7 @@ class Form:
     normalise: bool = False
     dimensions: int | None = None  # How many of an embedding's are kept.
     prompt: str = ""
+    similarity: str = "cosine"
     unpooled: int = 0  # The leading tokens that pooling leaves out.
     activation: str | None = None  # The class in `torch.nn` that the logits go through.
     revision: str | None = None

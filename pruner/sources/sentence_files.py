@@ -44,6 +44,7 @@ def with_sentence_files(form: Form, folder: HubFolder, config: Any, tokenizer: A
         tokens = tokenizer(prompt)["input_ids"]
         form = replace(form, unpooled=len(tokens) - (tokens[-1] in tokenizer.all_special_ids))
     form = replace(form, prompt=prompt, dimensions=settings.get("truncate_dim"), files=files)
+    form = replace(form, similarity=settings.get("similarity_fn_name") or "cosine")
     return form if form.pooling else _with_activation(form, folder, config, settings)
 
 

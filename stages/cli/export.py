@@ -87,6 +87,8 @@ def _write_tokenizer(files: RunFiles, taken: Signature, path: Path) -> None:
         print(f"Wrote {path}, for tokenizers.Tokenizer.from_file.")
     else:
         print(f"Its tokenizer opens with AutoTokenizer.from_pretrained({str(files.stage_path(0))!r}).")
+        if taken.prompt:
+            print(f"Put {taken.prompt!r} before each text, or before the first of a pair.")
 
 
 def _export_folder(files: RunFiles, stage: int | None, folder: Path) -> None:

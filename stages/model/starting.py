@@ -128,6 +128,7 @@ def _from_source(
         config=built.config,
         main_output=config.main_output,
         minimal_units=bool(stored and stored.minimal_units),
+        relu_head=bool(stored and stored.relu_head),
         keeps_wrapper=bool(stored and stored.keeps_wrapper),
     )
     select_output(model, config.main_output)
@@ -143,7 +144,8 @@ def _signature(
     tensors = data.any_samples if data and isinstance(data.any_samples, DatasetTensors) else None
     found = tensors.signature if tensors else None
     if tokenizer:
-        found = signature_of(tokenizer, config.max_length, Form.stored_in(stored).prompt)
+        form = Form.stored_in(stored)
+        found = replace(signature_of(tokenizer, config.max_length, form.prompt), similarity=form.similarity)
     for name in ("image_size", "mean", "std") if found else ():
         if getattr(config, name) is not None:
             raise InputError(f"{flag(name)} is for images, and this model takes none. Leave it out.")

@@ -182,17 +182,20 @@ class MatchNeighbours(Match):
         return temperature**2 * relative_squared_error(output, teacher_output, 0.01)
 
     def reference(self, answers: np.ndarray) -> np.ndarray:
-        """Each sample's nearest others, by cosine."""
+        """Each sample's nearest others, by cosine unless the model names another similarity."""
         if len(answers) < 2 * NEIGHBOURS:
             raise InputError(
                 f"Agreement counts {NEIGHBOURS} neighbours, so a held-out split needs at least "
                 f"{2 * NEIGHBOURS} samples; one has {len(answers)}. Raise --val-share, or give more."
             )
-        vectors, found = functional.normalize(torch.from_numpy(answers), dim=1), []
+        vectors, found, kind = torch.from_numpy(answers), [], getattr(self.taken, "similarity", "cosine")
+        vectors = functional.normalize(vectors, dim=1) if kind == "cosine" else vectors
+        norm = {"manhattan": 1, "euclidean": 2}.get(kind)
         for start in range(0, len(vectors), _ROWS_AT_ONCE):
-            cosines = vectors[start : start + _ROWS_AT_ONCE] @ vectors.T
-            cosines.diagonal(start).fill_(-2)
-            found.append(cosines.topk(NEIGHBOURS).indices)
+            some = vectors[start : start + _ROWS_AT_ONCE]
+            nearness = -torch.cdist(some, vectors, norm) if norm else some @ vectors.T
+            nearness.diagonal(start).fill_(-torch.inf)
+            found.append(nearness.topk(NEIGHBOURS).indices)
         return torch.cat(found).numpy()
 
     def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:

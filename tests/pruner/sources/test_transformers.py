@@ -22,6 +22,7 @@ from infoprune.runs.tokenizers import standalone_tokenizer
 from infoprune.sources import Request, build
 from infoprune.sources.hub_folder import HubFolder
 from infoprune.stages import run
+from infoprune.stages.tasks import TASKS
 
 TEXTS = [text for text, _ in samples(40)]
 PAUSED = {"rounds": 1, "round_size": 12, "device": "cpu", "epochs": 0, "remove": 1, "stop_after": "score"}
@@ -159,6 +160,9 @@ def test_predict_and_the_export_give_the_librarys_answers(tmp_path, cli, kind):
     assert after.prompts == before.prompts
     if kind is SentenceTransformer:
         assert after.similarity_fn_name == "dot"
+        task = TASKS["match-embedding"]([], RunFiles(out).run().preprocessing, None)
+        nearest = before.similarity(wanted, wanted).fill_diagonal_(-torch.inf).topk(10).indices
+        assert np.array_equal(task.reference(wanted), nearest)
         alone = tokenizers.Tokenizer.from_buffer(standalone_tokenizer(RunFiles(out), 24))
         assert alone.encode(TEXTS[0]).ids == tokenizer()(f"how can {TEXTS[0]}").input_ids
 
