@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..errors import counted
+from ..errors import counted, import_extra
 from .records import Manifest
 
 if TYPE_CHECKING:
@@ -73,6 +73,8 @@ def migrated_files(folder: "RunFiles", stage: int, manifest: Manifest) -> dict[s
         made["prices.json"] = lambda: _json(_with_margins_apart(json.loads(read("prices.json"))))
     elif "greedy.npy" in files:
         made["prices.json"] = lambda: _json(_greedy_prices(_array(read("greedy.npy")), chosen, folder, stage))
+    if "model.onnx" in files:
+        made["model.onnx"] = lambda: _with_json_metadata(read("model.onnx"))
     if "agreement.npy" in files:
         made["quality.npy"] = lambda: _npy(100 * _array(read("agreement.npy")))
     elif "predictions.npy" in files:
@@ -101,6 +103,14 @@ def _with_margins_apart(entries: list[Fields]) -> list[Fields]:
         else each
         for each in entries
     ]
+
+
+def _with_json_metadata(content: bytes) -> bytes:
+    """The quantiser left a note of its own, which is no JSON."""
+    model = import_extra("onnx", "onnx").load_from_string(content)
+    for note in [each for each in model.metadata_props if each.key.startswith("onnx.")]:
+        model.metadata_props.remove(note)
+    return model.SerializeToString()
 
 
 def _removing(units: list[str]) -> Fields:

@@ -14,7 +14,7 @@ _WRAPPERS = re.compile(r"(?<![^.])(module|_orig_mod|_checkpoint_wrapped_module|_
 _USUAL_PLACES = ("state_dict", "model", "net", "model_state_dict", "model_state")  # The first is preferred.
 _AVERAGED = re.compile(r"(?<![a-z])(ema|swa|teacher|shadow|avg)", re.IGNORECASE)
 _FOR_TRAINING = re.compile("aux|loss|criterion|metric|optim|discriminator", re.IGNORECASE)
-_STATISTICS = re.compile(r"(?<![a-z])(mean|std)$")
+_CALIBRATION = re.compile(r"(?<![a-z])(mean|std|temperature|temp|scale|bias|offset)$")
 _COUNTER = "num_batches_tracked"
 _BOOKKEEPING = (_COUNTER, "total_ops", "total_params", "attn_mask", "relative_coords_table")
 
@@ -113,14 +113,14 @@ def _same(one: Match, other: Match) -> bool:
 
 
 def _layers_among(left: State, match: Match, model: nn.Module) -> list[str]:
-    """Those that would extend a part of the model, or be a layer or a normalisation before or after it."""
+    """Those that would extend a part of the model, or be a layer, a normalisation or a calibration before or after it."""
 
     def family(key: str) -> str:
         return re.sub(r"\d+", "", _WRAPPERS.sub("", key).partition(".")[0])
 
     def is_layer(key: str) -> bool:
         is_weight = key.endswith("weight") and left[key].ndim > 1
-        return (is_weight or bool(_STATISTICS.search(key))) and not (
+        return (is_weight or bool(_CALIBRATION.search(key))) and not (
             _FOR_TRAINING.search(key) or _AVERAGED.search(key)
         )
 

@@ -22,7 +22,8 @@ def write_json(path: Path, value: Any) -> None:
 def write_image_processor(folder: Path, taken: Preprocessing) -> None:
     """The run's own preprocessing, which may be for smaller images than the hub's."""
     is_scaled_only = {*taken.mean} == {0} and {*taken.std} == {1}
-    if (taken.bgr and not is_scaled_only) or (taken.resize and taken.resize.mode == "contain"):
+    is_deep = taken.white not in (None, 255)  # A stock processor would cut such pixels to 8 bits.
+    if is_deep or (taken.bgr and not is_scaled_only) or (taken.resize and taken.resize.mode == "contain"):
         raise InputError("No stock image processor can describe this model's input. Export it to ONNX.")
     (height, width), resize = taken.size, taken.resize
     size = {"shortest_edge": resize.to[0] if resize else math.floor(max(taken.size) / (taken.crop or 1))}

@@ -40,7 +40,7 @@ def change_of(folder: RunFiles, start: Result, end: Result) -> Change:
         macs_cut=1 - end.macs / max(1, start.macs),
         params_cut=1 - end.params / start.params,
         bytes_before=4 * start.params,
-        bytes_after=len(folder.read(end.stage, end.file)) if end.file else 4 * end.params,
+        bytes_after=(folder.stage_path(end.stage) / end.file).stat().st_size if end.file else 4 * end.params,
     )
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import encoders
 import numpy as np
+import onnxruntime
 import pytest
 import torch
 from harness import snapshot, summary, write_stripes
@@ -86,3 +87,9 @@ def test_it_goes_on_with_its_own_preprocessing_units_and_cut(name, data, tmp_pat
         assert (folder / policy.parent.name / policy.name).read_bytes() == policy.read_bytes()
     pruned = infoprune.load(folder, model=None if name == "tagger" else build())
     assert sum(each.numel() for each in pruned.parameters()) == summary(folder)["stages"][-1]["params"]
+
+
+def test_its_int8_file_is_exported_with_metadata_that_is_json(tmp_path, cli):
+    assert cli("export", FIXTURES / "int8", "--to", tmp_path / "a.onnx", "--architecture", NET).code == 0
+    metadata = onnxruntime.InferenceSession(tmp_path / "a.onnx").get_modelmeta().custom_metadata_map
+    assert {key: json.loads(value) for key, value in metadata.items()}["classes"] == ["ant", "bee", "cat"]

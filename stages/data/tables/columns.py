@@ -17,7 +17,8 @@ _TEXT_TITLES = ("text", "sentence", "content", "review", "utterance", "query", "
 _PAIR_TITLES = (
     *((f"{word} 1", f"{word} 2") for word in ("sentence", "text", "question")),
     *((f"{word} a", f"{word} b") for word in ("sentence", "text")),
-    *(("text", "text pair"), ("premise", "hypothesis"), ("question", "sentence"), ("query", "passage")),
+    *(("text", "text pair"), ("premise", "hypothesis"), ("question", "sentence")),
+    *((first, second) for first in ("query", "question") for second in ("passage", "document", "text")),
 )
 _LABEL_TITLES = (  # By preference.
     ("label", "labels", "target"),

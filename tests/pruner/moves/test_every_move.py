@@ -72,7 +72,8 @@ def test_contract(name, saved):
         ]
 
     def check_macs(cut_model, options):
-        assert record_graph(cut_model, images).macs / graph.macs == pytest.approx(menu.share_left(options))
+        left = menu.share_left(map(menu.options.index, options))
+        assert record_graph(cut_model, images).macs / graph.macs == pytest.approx(left)
 
     # Narrowed, it equals the original in which the next layer ignores those channels.
     zeroed, changes, options = copy.deepcopy(model), {}, middle_options("width")
