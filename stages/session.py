@@ -36,8 +36,8 @@ def execute(config: Config, objects: dict[str, Any]) -> Path:
     began = time.monotonic()
     with _joined(config) as workers:
         config, folder, run, method = assemble(config, objects, workers)
-        if workers.on_first(lambda: folder.exists() and folder.is_complete()):
-            say(f"{folder.path} is already finished.")
+        if workers.on_first(folder.is_finished):
+            workers.on_first(lambda: _mend(folder))
             return folder.path
         first = Stage(0, folder, workers)
         found = _tried_export(method, run, first)
@@ -149,10 +149,22 @@ def _noting_failure(folder: RunFolder, workers: Workers, resumable: bool) -> Ite
         raise
 
 
-def _conclude(folder: RunFolder, status: Status) -> None:
+def _mend(folder: RunFolder) -> None:
+    """A finished run is left as it is, but for derived files that are damaged or missing."""
+    say(f"{folder.path} is already finished.")
+    folder.write_units()
+    if not folder.has_report():
+        _write_report(folder, "finished")
+
+
+def _write_report(folder: RunFolder, status: Status) -> None:
     from .report.page import write_report  # matplotlib is slow to import, and only the first worker needs it.
 
     write_report(folder, status)
+
+
+def _conclude(folder: RunFolder, status: Status) -> None:
+    _write_report(folder, status)
     folder.write_summary(status)
     if collapse := overview(folder, status).collapse:
         warn(collapse)

@@ -45,7 +45,7 @@ def migrated_run(run: Fields) -> Fields:
         "config": config,
         "architecture": architecture,
         "task": f"match-{matches}" if matches else "classify",
-        "metric": "agreement" if matches else "top-1",
+        "metric": "token agreement" if matches == "tokens" else "agreement" if matches else "top-1",
         "matches": matches,
         "clock": _clock(config, run["environment"]["device"]),
     }

@@ -1,5 +1,6 @@
 """The schema of a run folder: a record for each JSON file, and the form of each array."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -226,10 +227,10 @@ class Result(_Measured):
     def reported(self) -> float:
         return self.val if self.test is None else self.test
 
-    @property
-    def steady(self) -> float:
-        """As `val`, but less moved by the luck of a small sample, where the task has such a metric."""
-        return getattr(self, "val_steady", None) or self.val
+    def drop_from(self, start: "Result") -> float:
+        """The loss on validation, or that of the task's steadier metric if both have one and it is more."""
+        before, after = (getattr(each, "val_steady", None) for each in (start, self))
+        return max(start.val - self.val, before - after if before and after is not None else -math.inf)
 
 
 def last_held(results: list[Result]) -> Result:

@@ -217,6 +217,9 @@ def from_run(
     first_size = architecture.first_size or (getattr(run.preprocessing, "size", None) if is_resized else None)
     architecture, output = replace(architecture, cuts_before=cuts, first_size=first_size), run.matches
     output = output or ("classes" if run.classes else None)
+    is_own = not architecture.source or sources.is_own_code(architecture.source)
+    if run.matches == "classes" and (is_own or run.classes == ["0", "1"]):
+        output = None  # Neither labels nor names said so, and the model's ending tells again.
     if data and data.classes and (output, len(data.classes)) != ("scores", 2):
         check_takes_labels(f"The model of {files.path}", output)
     tokenizer = load_tokenizer(files) if run.noun == "texts" else None

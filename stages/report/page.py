@@ -69,7 +69,7 @@ def write_report(folder: RunFolder, status: Status | None = None, changed: Seque
 
 
 def _class_losses(folder: RunFolder, stage: int, classes: list[str]) -> list[tuple[object, ...]] | None:
-    if not folder.has(stage, "predictions.npy"):
+    if not (folder.has(0, "predictions.npy") and folder.has(stage, "predictions.npy")):
         return None
     (labels, first), (_, last) = (folder.array(each, "predictions.npy").T for each in (0, stage))
     images = np.bincount(labels, minlength=len(classes))

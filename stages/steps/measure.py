@@ -72,7 +72,7 @@ class Measurement:
             **_by_key(measured),
         )
         if earlier and self.max_drop is not None:
-            lost = max(earlier[0].val - result.val, earlier[0].steady - result.steady)
+            lost = result.drop_from(earlier[0])
             result = result.model_copy(update={"held": lost <= self.max_drop + 1e-9 and not result.failure})
         split, reported = list(measured.items())[-1]
         files: dict[str, Any] = {

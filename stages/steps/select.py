@@ -108,6 +108,8 @@ class Selection:
         self, stage: Stage, scores: np.ndarray, left: list[str], gain: Gain, least: float
     ) -> list[Cut]:
         """The fewest units that will do."""
+        if not left:
+            return []
         means = scores[:, [self.units.index(name) for name in left]].mean(0)
 
         def cuts(count: int) -> list[Cut]:

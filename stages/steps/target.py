@@ -50,7 +50,7 @@ class Target:
             return 1 / (1 / done - (1 / done - 1 / self.amount) / max(1, left))
         if math.isfinite(self.amount):
             return done * (self.amount / done) ** (1 / left)
-        return done * (_BOLD_STRIDE if base in tries and base.steady >= results[0].steady else _STRIDE)
+        return done * (_BOLD_STRIDE if base in tries and base.drop_from(results[0]) <= 0 else _STRIDE)
 
     def cuts_after(self, results: list[Result]) -> bool:
         """Whether the next stage cuts at all. One that does not is there to be quantised."""

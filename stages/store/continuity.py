@@ -87,10 +87,16 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
         if name not in ("tensors", "white")  # Those follow the data.
         and value != getattr(record.preprocessing, name, None)
     ]
-    if stored.metric != record.metric or (
-        stored.task != record.task and stored.config.get("task") != record.config["task"]
+    is_judged_otherwise = (stored.metric, stored.matches) != (record.metric, record.matches)
+    if stored.task != record.task and (
+        stored.config.get("task", "auto") != record.config["task"] or not stored.matches
     ):
         differences.append("--task changed")
+    elif is_judged_otherwise and len(folder.results()) > 1 and not folder.is_finished():
+        raise InputError(
+            f"The stages in {folder.path} were judged by a metric that does not suit the model, so they "
+            f"cannot be compared with new ones. Go on from its result with: infoprune run --model {folder.path}"
+        )
     if stored.classes != record.classes and not record.matches:
         differences.append("the classes or their order changed")
     if stored.units != record.units:

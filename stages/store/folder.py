@@ -69,6 +69,9 @@ class RunFolder(RunFiles):
 
     def write_run(self, record: Run) -> None:
         self._write_sealed(self.path / "run.json", record)
+        self.write_units()
+
+    def write_units(self) -> None:
         if not self._units_intact():
             if (self.path / "units.json").exists():
                 warn(f"{self.path / 'units.json'} was damaged, and is written anew.")
@@ -93,19 +96,22 @@ class RunFolder(RunFiles):
             path.unlink()
 
     def write_summary(self, status: Status, message: str | None = None) -> None:
-        self._write_sealed(self.path / "summary.json", self._summary(status, message))
-
-    def is_complete(self) -> bool:
-        """Whether the run has finished and every file derived from its stages is in order."""
         try:
-            finished = (summary := self.summary()).status == "finished" and len(summary.stages) == len(
-                self.results()
-            )
+            self.summary()
         except DamagedError:
             warn(f"{self.path / 'summary.json'} was damaged, and is written anew.")
+        self._write_sealed(self.path / "summary.json", self._summary(status, message))
+
+    def is_finished(self) -> bool:
+        try:
+            summary = self.summary()
+        except DamagedError:
             return False
+        return summary.status == "finished" and len(summary.stages) == len(self.results())
+
+    def has_report(self) -> bool:
         report = self.path / "report.html"
-        return finished and self._units_intact() and report.is_file() and b"</html>" in report.read_bytes()
+        return report.is_file() and b"</html>" in report.read_bytes()
 
     def _summary(self, status: Status, message: str | None) -> Summary:
         message = message and without_secrets(message)

@@ -38,9 +38,15 @@ class _History:
     losses: list[float] = field(default_factory=list)  # One per step taken.
     accuracies: dict[int, float] = field(default_factory=dict)  # By the number of steps taken.
     best: State | None = None
-    best_metric: float = -math.inf
+    unfit: list[int] = field(default_factory=list)  # Those of `accuracies` that may not be kept.
     # Under AdaScale, for each step: its gain, its share of the peak rate, and how far the schedule then is.
     scaled: list[tuple[float, float, float]] = field(default_factory=list)
+
+    @property
+    def best_metric(self) -> float:
+        return max(
+            (each for step, each in self.accuracies.items() if step not in self.unfit), default=-math.inf
+        )
 
 
 @dataclass
@@ -143,8 +149,10 @@ class Loop:
 
     def _validate(self, model: nn.Module) -> Evaluation:
         found, history = self.validate(), self.history
-        if found.metric >= history.best_metric and self.may_keep(found):
-            history.best, history.best_metric = plain_state(model), found.metric
+        if not self.may_keep(found):
+            history.unfit.append(len(history.losses))
+        elif found.metric >= history.best_metric:
+            history.best = plain_state(model)
         history.accuracies[len(history.losses)] = found.metric
         return found
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from harness import summary, write_stripes
+from harness import snapshot, summary, write_stripes
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -85,3 +85,16 @@ def test_a_hub_run_keeps_its_preprocessing_classes_and_units(tmp_path, cli):
     assert (
         json.loads(cli("evaluate", folder, "--json").out)["top1"] == summary(folder)["stages"][1]["test_top1"]
     )
+
+
+def test_a_finished_run_that_lost_its_report_gets_only_that(tmp_path):
+    folder, model = shutil.copytree(FIXTURES / "finished", tmp_path / "run"), architecture()
+    model.load_state_dict(safetensors.torch.load_file(folder / "stage_00/model.safetensors"))
+    (folder / "report.html").unlink()
+    before = snapshot(folder)
+    infoprune.stages.run(
+        **json.loads((folder / "run.json").read_text())["config"] | {"model": model, "out": folder}
+    )
+    assert [path.name for path, found in snapshot(folder).items() if before.get(path) != found] == [
+        "report.html"
+    ]

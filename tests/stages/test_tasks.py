@@ -146,3 +146,18 @@ def test_a_tuple_whose_main_output_is_in_doubt_is_refused_until_it_is_named(tmp_
     folder = toys.prune(model, tmp_path / "run", main_output=2, train_epochs=0)
     assert len(json.loads((folder / "units.json").read_text())) == 3
     assert torch.equal(infoprune.load(folder, 0, model=model)(TEST), model(TEST)[1])
+
+
+def test_a_run_that_has_lost_its_checkpoint_keeps_its_task(tmp_path):
+    torch.save(toys.net().state_dict(), weights := tmp_path / "weights.pt")
+    settings = QUICK | {
+        "train_epochs": 0,
+        "epochs": 0,
+        "remove": 1,
+        "weights": weights,
+        "out": tmp_path / "run",
+    }
+    run(toys.net(), TensorDataset(IMAGES), stop_after="score", **settings)
+    weights.unlink()
+    folder = run(toys.net(), TensorDataset(IMAGES), **settings)
+    assert json.loads((folder / "run.json").read_text())["task"] == "match-outputs"
