@@ -113,7 +113,7 @@ def _same(one: Match, other: Match) -> bool:
 
 
 def _layers_among(left: State, match: Match, model: nn.Module) -> list[str]:
-    """Those that would extend a part of the model, or be a layer, a normalisation or a calibration before or after it."""
+    """Those that would extend a part of the model, or be a layer, normalisation or calibration around it."""
 
     def family(key: str) -> str:
         return re.sub(r"\d+", "", _WRAPPERS.sub("", key).partition(".")[0])

@@ -95,7 +95,7 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
     elif is_judged_otherwise and len(folder.results()) > 1 and not folder.is_finished():
         raise InputError(
             f"The stages in {folder.path} were judged by a metric that does not suit the model, so they "
-            f"cannot be compared with new ones. Go on from its result with: infoprune run --model {folder.path}"
+            f"cannot be compared with new ones. Go on from its result: infoprune run --model {folder.path}"
         )
     if stored.classes != record.classes and not record.matches:
         differences.append("the classes or their order changed")

@@ -19,9 +19,14 @@ from infoprune.sources.hugging_face import without_hub_kernels
 from infoprune.stages import run
 from infoprune.stages.training.distill import Teacher
 
-pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy", "ignore:.* are also among")
+pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy")
 QUICK = {"rounds": 2, "round_size": 45, "batch_size": 32, "device": "cpu", "lr": 0.003, "precision": "fp32"}
-MIX = QUICK | {"shrink": "all", "cut_macs": 0.6, "epochs": 3}
+MIX = QUICK | {
+    "shrink": "all",
+    "cut_macs": 0.6,
+    "epochs": 3,
+    "keep_copies": True,
+}  # So that every test text counts.
 TEST_TEXTS, TEST_LABELS = map(list, zip(*samples(60, 2), strict=True))
 
 

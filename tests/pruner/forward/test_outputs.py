@@ -58,7 +58,7 @@ def test_a_squash_written_by_hand(outputs, ending):
 def test_a_final_softmax_gives_the_same_run_and_keeps_its_form(tmp_path, epochs):
     models = [net(ending=lambda main, _: main), net(ending=SQUASHES["softmax"])]
     runs = [prune(model, tmp_path / str(n), epochs=epochs) for n, model in enumerate(models)]
-    assert differences(*runs) == []
+    assert differences(*runs) == ["stage_01/costs.npz"]  # Which lists one more operation.
     plain, squashed = (
         infoprune.load(out, model=model)(IMAGES) for out, model in zip(runs, models, strict=True)
     )
@@ -95,10 +95,10 @@ def test_the_main_output_is_found(ending):
     assert torch.equal(logits_by(net(ending=ending)), net()(IMAGES))
 
 
-def test_an_unclear_output_is_refused_or_doubted():
+def test_an_unclear_output_is_refused():
     with pytest.raises(ValueError, match="returns early, late, and it is not clear"):
         infoprune.find_units(net(ending=lambda main, side: {"early": side, "late": main}), IMAGES)
-    with pytest.warns(UserWarning, match="comes from more of the model"):
+    with pytest.raises(ValueError, match="may not be its main output"):
         infoprune.find_units(net(ending=lambda main, side: (side, main)), IMAGES)
 
 

@@ -12,7 +12,10 @@ from victim import Block
 from infoprune.stages import run
 
 
-def test_the_report_is_self_contained_and_its_command_reproduces_the_run(finished, tmp_path, cli):
+def test_the_report_is_self_contained_and_its_command_reproduces_the_run(
+    finished, digits, tmp_path, cli, monkeypatch
+):
+    monkeypatch.chdir(digits.parent)  # The report gives only the last part of a path.
     page = (finished / "report.html").read_text()
     assert page.index("The target is met") < page.index("as fast") < page.index("<table")
     assert page.count("<svg") == 4

@@ -80,7 +80,7 @@ def test_each_command_gives_the_right_model_or_names_the_file(
         assert name in str(error)
     # Which model reaches the exporter is what is in doubt here, and exporting each would take minutes.
     monkeypatch.setattr(
-        "infoprune.stages.cli.export.export", lambda model, *rest: (exported.append(model), 1 / 0)
+        "infoprune.stages.cli.export.checked_export", lambda model, *_, **__: (exported.append(model), 1 / 0)
     )
     try:
         assert not worked(cli("export", folder, "--architecture", SOURCE, "--to", tmp_path / "model.pt2"))
