@@ -155,7 +155,7 @@ def test_the_rates_of_a_run_with_no_labels_are_measured(trained, tmp_path):
 
 
 def test_a_budget_in_float_needs_no_model_that_can_be_quantised(trained, tmp_path, monkeypatch):
-    monkeypatch.delattr("infoprune.backends.onnxruntime.int8.onnx.ModelProto")
+    monkeypatch.delattr("infoprune.backends.onnxruntime.int8.GraphWriter")
     settings = trained | {"epochs": None, "minutes": 99, "runtime": "onnx", "stop_after": "score"}
     with pytest.raises(RunError, match="cannot be exported as int8"):
         run(out=tmp_path / "int8", quantize="int8", **settings)
