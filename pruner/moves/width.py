@@ -25,6 +25,7 @@ from .moments import Probe, norm_after, output_scales
 from .move import Effect, Move, Trial, Work, aligned_levels, failures
 
 _SHARES = np.arange(1, 8) / 8
+_THIN_LEVELS = (6, 4, 3, 2)  # For channels that are too few for the multiples that kernels like.
 
 
 class Width(Move):
@@ -53,6 +54,8 @@ class Width(Move):
     def levels(self, name: str) -> list[int]:
         group = self.groups[name]
         counts = aligned_levels(group.slices, list(_SHARES * group.slices), min(group.sizes) // group.slices)
+        # Without these, a very thin model could meet a target only with smaller images, however they blur.
+        counts = counts or [each for each in _THIN_LEVELS if each < group.slices == min(group.sizes)]
         # One slice of a grouped convolution would be a plain one, which ends the group.
         return [count for count in counts if count > any(op in self.layers for op in group.between)]
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+OVERSHOOT = 2  # A set that cuts more than is needed must lose this many times less.
 _RECONSIDERED = 6
 _NONE = -1
 
@@ -47,7 +48,7 @@ class _Knapsack:
     def cheapest(self, budget: float, floor: float) -> set[int]:
         """`budget` is the share of the cost that may be left; out of reach, it gives the deepest cut.
 
-        Sets that leave at least `floor` are preferred.
+        Sets that leave at least `floor` are preferred, unless they lose far more.
         """
         banned = np.zeros(len(self.place_of), dtype=bool)
         best = self._filled(budget, floor, banned, self.start)
@@ -68,9 +69,9 @@ class _Knapsack:
         rows = np.setdiff1d(np.flatnonzero(self.losses[:-1] < self.losses[state].sum()), state)
         return rows[np.argsort(self.factors[rows] @ self.costs, kind="stable")][:_RECONSIDERED]
 
-    def _merit(self, state: np.ndarray, budget: float, floor: float) -> tuple[float, float, float]:
+    def _merit(self, state: np.ndarray, budget: float, floor: float) -> tuple[float, float]:
         left = 1 - self.costs @ (1 - self.factors[state].prod(0))
-        return max(0.0, left - budget), max(0.0, floor - left), self.losses[state].sum()
+        return max(0.0, left - budget), self.losses[state].sum() * (OVERSHOOT if left < floor else 1)
 
     def _filled(self, budget: float, floor: float, banned: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Takes the best loss for its saving each time, and notes each chance to finish in one step."""

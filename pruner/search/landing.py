@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .knapsack import choose_cut
+from .knapsack import OVERSHOOT, choose_cut
 from .options import Menu
 
 _TRIES = 6
@@ -42,7 +42,8 @@ def land(
         is_new, left = cut not in gains, menu.share_left(cut)
         gain = gains[cut] = measure(list(cut)) if is_new else gains[cut]
         budgets.setdefault(cut, budget)
-        met = [each for each in gains if gains[each] >= window.least]
+        lost = {each: losses.mean(0)[list(each)].sum() for each in gains if gains[each] >= window.least}
+        met = [each for each in lost if lost[each] <= OVERSHOOT * min(lost.values())]
         if window.least <= gain <= window.most or (met and (not is_new or len(gains) >= _TRIES)):
             return budgets[min(met, key=gains.__getitem__)]
         if gain >= window.least:

@@ -140,9 +140,9 @@ class Feed:
                 raise inputs
             yield self._prepared(order, tuple(inputs) if isinstance(inputs, list) else inputs, layout)
 
-    def batch(self, positions: np.ndarray) -> tuple[Inputs, Tensor]:
+    def batch(self, positions: np.ndarray, shifts: np.ndarray | None = None) -> tuple[Inputs, Tensor]:
         """Give these samples, and on the CPU their class numbers."""
-        inputs, _ = self._prepared(Order(positions), self.reader.read(self.split.rows[positions], ()))
+        inputs, _ = self._prepared(Order(positions, shifts), self.reader.read(self.split.rows[positions], ()))
         return inputs, torch.from_numpy(self.labels[positions])
 
     def _prepared(

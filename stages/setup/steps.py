@@ -74,7 +74,7 @@ def method_for(
         target,
         FirstTraining(trainer, run.origin, starting_epochs(trainer, run.origin)),
         Scoring(search, seed, cutter.feed, names),
-        Selection(Pricing(search, cutter), clock, target, names),
+        Selection(Pricing(search, cutter, "crop" in trainer.batches(0).augment), clock, target, names),
         cutter,
         recover,
         Measurement(task, held_out, baseline, speed, config.target.max_drop, shifting is not None),

@@ -22,6 +22,7 @@ from infoprune.search.pricing import price, trial_options
 from infoprune.search.trials import Trials
 
 from ..console import progress
+from ..data.images.views import draw_shifts
 from ..data.rounds import draw_round
 from ..store.stage import Stage
 from ..workers.process import return_freed_memory
@@ -63,6 +64,7 @@ def measured_costs(
 class Pricing:
     settings: SearchConfig
     cutter: Cutter
+    shifts: bool  # As training does. On images that are all aligned, a coarser grid can pass by chance.
 
     def moves_on(self, model: nn.Module) -> dict[str, Move]:
         """The moves, on a copy that trials may change."""
@@ -79,8 +81,10 @@ class Pricing:
         layout = to_fastest_layout(first.model, first.example)
         self.cutter.observe(stage, [(menu.moves[move], name) for move, name in menu.places], layout)
         rng, count = generator(self.cutter.seed, Draw.TRIALS, stage.number), len(trial_options(menu))
+        positions = rng.permutation(draw_round(feed.labels, trial_size(self.settings.round_size, count), rng))
+        size = feed.image_size if self.shifts else None
         inputs, labels = feed.batch(
-            rng.permutation(draw_round(feed.labels, trial_size(self.settings.round_size, count), rng))
+            positions, draw_shifts(len(positions), size, False, rng) if size else None
         )
         sample = in_layout(as_taken(first.model, inputs), layout), labels
         checkpoints = stage.checkpoints("pricing")

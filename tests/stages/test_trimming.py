@@ -165,3 +165,29 @@ def test_idle_margins_go_and_every_user_of_the_run_knows(tmp_path, cli):
 def test_no_preset_trims():
     for given in ({"preset": "deploy"}, {"shrink": "all"}):
         assert "margins" not in make_config(given).search.shrink
+
+
+def test_by_default_a_mark_is_still_found_where_no_training_image_had_it(tmp_path):
+    """The label is the direction of fine lines, which trimming would miss and shrinking would blur."""
+
+    def marked(count, place):
+        rng, labels = np.random.default_rng(count), np.arange(count) % 2
+        pixels = rng.normal(128, 8, (count, 1, 24, 24))
+        pixels[:, 0, place : place + 4, place : place + 4] += 120 * (np.indices((4, 4))[labels] % 2) - 60
+        return pixels.astype(np.uint8), labels
+
+    def right(model, pixels, labels):
+        return model(torch.from_numpy(pixels) / 127.5 - 1)[np.arange(len(labels)), labels]
+
+    torch.manual_seed(0)
+    layers = nn.Conv2d(1, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), nn.AdaptiveMaxPool2d(1), nn.Flatten()
+    model, (pixels, labels) = nn.Sequential(*layers, nn.Linear(8, 2), nn.LogSoftmax(1)), marked(96, 10)
+    optimizer = torch.optim.Adam(model.parameters(), 0.02)
+    for _ in range(30):
+        optimizer.zero_grad()
+        right(model, pixels, labels).mean().neg().backward()
+        optimizer.step()
+    np.savez(tmp_path / "data.npz", x=pixels, y=labels)
+    settings = QUICK | {"train_epochs": 0, "shrink": "all", "cut_macs": 0.6, "out": tmp_path / "run"}
+    pruned = infoprune.load(run(model, tmp_path / "data.npz", **settings), model=model)
+    assert (right(pruned, *marked(60, 0)).exp() > 0.5).float().mean() > 0.9

@@ -200,3 +200,10 @@ def test_the_rounds_give_the_spread_of_a_loss_between_samples():
         )
     stated, real = np.sqrt(np.var(found, 1, ddof=1).mean(0) / 8), np.mean(found, 1).std(0, ddof=1)
     assert (stated / real > 0.6).all() and (stated / real < 1.7).all()
+
+
+@pytest.mark.parametrize(("snug_loss", "chosen"), [(1.5, 0), (50, 1)])
+def test_a_snug_fit_is_not_bought_at_any_loss(snug_loss, chosen):
+    costs = {"operations": np.ones(1), "factors": np.array([[0.39], [0.3]]), "places": np.arange(2)}
+    costs |= {"clashes": ~np.eye(2, dtype=bool), "budget": np.array([0.4, 0.384])}
+    assert choose_cut(np.array([[snug_loss, 1.0]]), costs) == [chosen]
