@@ -53,6 +53,7 @@ class Recovery:
     def __call__(self, stage: Stage, model: nn.Module, earlier: list[Result]) -> Training:
         later = self.target.stages_after(stage.number, stage.manifest().timings.get(REACH, 0))
         if self.epochs_in_time:
+            self._informed()  # Asking the starting model takes time, which the budget must know of.
             trainings = max(0, later) + bool(self.shifting)
             epochs, is_extra = (
                 self.epochs_in_time(stage, trainings, partial(self.step_seconds, stage, model)),
