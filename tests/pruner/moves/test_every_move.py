@@ -27,11 +27,11 @@ from infoprune.structure.graph import record_graph
 # How many sets of inner channels each has, from its architecture.
 NARROWED = {
     "resnet18": 8,
-    "regnet_y": 32,  # The stem's, each block's, and each excitation's but the first, which has only 8.
+    "regnet_y": 33,  # The stem's, each block's, and each excitation's.
     "mobilenet_v2": 19,  # Each block's, and two outputs that no skip connection carries.
     "timm-deit3": 8,
     "timm-mixer": 16,
-    "hf-resnet": 5,  # The stem's, and two in each block that is wider than 8.
+    "hf-resnet": 9,  # The stem's, and two in each block.
     "hf-vit": 6,
     "hf-dinov2": 6,
     "hf-convnext": 5,

@@ -23,8 +23,8 @@ from infoprune.search.trials import Trials, distortion
 from infoprune.structure.layers import Layer
 
 
-def menu_of(model, images, keep=()):
-    moves = moves_on(model, images[:1], MOVES)
+def menu_of(model, images, keep=(), names=MOVES):
+    moves = moves_on(model, images[:1], names)
     return Menu(moves, open_effects(moves, keep), counted_costs(moves["depth"].structure.graph, "macs"))
 
 
@@ -126,7 +126,7 @@ def test_a_trial_equals_running_the_cut_model(resnet, score):
 
 @pytest.mark.parametrize(("side", "factor"), [(32, 2), (64, 0.75)])
 def test_for_the_same_trial_a_smaller_input_is_dear_in_a_thumbnail_and_cheap_in_a_photo(side, factor):
-    menu = menu_of(toys.net(), torch.zeros(1, 3, side, side))
+    menu = menu_of(toys.net(), torch.zeros(1, 3, side, side), names=["depth", "size", "margins"])
     options = trial_options(menu)
     rounds = price(menu, lambda *_: np.full((len(options), 2, 2), 0.1), lambda _: [])
     losses = dict(zip(menu.options, rounds[0], strict=True))

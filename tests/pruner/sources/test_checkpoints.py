@@ -27,7 +27,7 @@ from infoprune.stages.model.starting import starting_model
 STATE = randomise(net()).state_dict()
 words = st.sampled_from(["module", "model", "net", "_orig_mod", "backbone", "student", "state_dict", "0"])
 company = st.dictionaries(
-    st.sampled_from(["loss.weight", "criterion.t", "step", "probe.bias"]), st.just(torch.ones(2))
+    st.sampled_from(["loss.weight", "criterion.t", "step", "probe.count"]), st.just(torch.ones(2))
 )
 
 
@@ -73,7 +73,7 @@ def test_what_is_left_is_named():
         loaded(state | {"state_dict.loss.weight": torch.ones(3), "optimizer.state.0.step": torch.ones(1)})
 
 
-@pytest.mark.parametrize("extra", ["blocks.3.first.weight", "fc2.weight", "stem.scale"])
+@pytest.mark.parametrize("extra", ["blocks.3.first.weight", "fc2.weight", "stem.scale", "probe.bias"])
 def test_a_larger_models_weights_are_not_taken_for_this_ones(extra):
     with pytest.raises(ValueError, match=f"unexpected: {extra}"):
         loaded(STATE | {extra: torch.ones(3)})
