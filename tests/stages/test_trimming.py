@@ -156,10 +156,10 @@ def test_idle_margins_go_and_every_user_of_the_run_knows(tmp_path, cli):
     images, model = torch.randn(2, 3, 32, 32), infoprune.load(out)
     assert torch.equal(model(images), model(images[..., 6:26, 6:26].contiguous()))
 
-    settings = QUICK | {"train_epochs": 0, "epochs": 0, "shrink": "margins", "cut_macs": 0.3}
+    settings = QUICK | {"train_epochs": 0, "epochs": 0, "shrink": "margins", "cut_macs": 0.6}
     later = run(out, tmp_path / "data", out=tmp_path / "later", **settings)
     assert summary(later)["stages"][0]["test_top1"] == top1
-    assert torch.equal(as_taken(infoprune.load(later), images), images[..., 8:24, 8:24])
+    assert torch.equal(as_taken(infoprune.load(later), images), images[..., 10:22, 10:22])
 
 
 def test_no_preset_trims():
