@@ -8,6 +8,8 @@ import safetensors.torch
 import torch
 from encoders import save_encoder, write_topics
 from harness import (
+    QUICK,
+    ROOT,
     VICTIM,
     differences,
     finish,
@@ -44,6 +46,10 @@ def test_a_sharded_run_ends_where_a_replicated_one_does(trained, tmp_path, kind,
     if kind == "transformer":
         settings |= {"model": save_encoder(tmp_path / "hub"), "data": write_topics(tmp_path / "topics")}
         settings |= {"weights": None, "batch_size": 6, "epochs": 1.5, "precision": "fp32"}  # Three passes.
+    else:
+        model = f"{ROOT / 'tests/support/smooth.py'}:build"
+        first = run(model, trained["data"], out=tmp_path / "start", **QUICK | {"train_epochs": 6})
+        settings |= {"model": model, "weights": first / "stage_00/model.safetensors"}
     for each in ("ddp", "fsdp"):
         finish(["run", *flags(**settings, parallel=each, out=tmp_path / each)])
     assert all(
@@ -53,7 +59,7 @@ def test_a_sharded_run_ends_where_a_replicated_one_does(trained, tmp_path, kind,
         safetensors.torch.load_file(tmp_path / each / "stage_01/model.safetensors")
         for each in ("ddp", "fsdp")
     )
-    torch.testing.assert_close(sharded, whole, atol=2e-4, rtol=1e-3)
+    torch.testing.assert_close(sharded, whole, atol=1e-5, rtol=1e-4)
 
 
 def test_kills_under_fsdp_and_adascale(digits, tmp_path):
