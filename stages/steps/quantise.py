@@ -87,22 +87,23 @@ class Quantisation:
         exact, quantiser, ranges = self._calibrated(stage, model, val)
         inputs = val.batch(self._drawn(stage, val))[0]
         divergence = partial(self._divergence, inputs, self._rows(exact, inputs))
-        content, worst = self._sparing_the_most_sensitive(stage, quantiser, ranges, divergence, limits)
+        content, error, worst = self._sparing_the_most_sensitive(stage, quantiser, ranges, divergence, limits)
         in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
         is_tuned = False
-        if stage.workers.on_first(lambda: divergence(content)) > self.tolerance and self.recovery.epochs:
+        if error > self.tolerance and self.recovery.epochs:
             tuned, faked = copied(model), quantiser.layer_ranges(ranges, worst)
             with FakeQuantize(tuned, record_graph(tuned, val.example()), faked):
                 self.recovery.train_fake_quantized(stage, tuned)
             _, again, ranges = self._calibrated(stage, tuned, val)
             other = again.quantised(ranges, [name for name, path in again.layers.items() if path in in_float])
             content = max((content, other), key=partial(self._steady_metric, stage, val))
-            is_tuned = content is other
+            if is_tuned := content is other:
+                error = stage.workers.on_first(lambda: divergence(other))
         kernels = quantiser.integer_layers(content)
         if (unfused := len(quantiser.layers) - len(worst) - kernels) > 0:
             warn(f"{counted(unfused, 'layer')} will run in float: {self.backend.title} has no int8 kernel.")
-        return exact, Int8File(content, kernels, in_float, divergence(content), is_tuned)
+        return exact, Int8File(content, kernels, in_float, error, is_tuned)
 
     def _drawn(self, stage: Stage, feed: Feed) -> np.ndarray:
         return generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(feed))[:_SAMPLES]
@@ -124,8 +125,8 @@ class Quantisation:
         ranges: Ranges,
         divergence: Callable[..., float],
         limits: SpeedLimits,
-    ) -> tuple[bytes, dict[str, float]]:
-        """Return the file, and the layers that it leaves in float, each with its loss."""
+    ) -> tuple[bytes, float, dict[str, float]]:
+        """Return the file, its divergence, and the layers that it leaves in float, each with its loss."""
         workers, names = stage.workers, list(quantiser.layers)
         most = min(len(names) - 1, max(2, int(_MOST_IN_FLOAT * len(names))))
 
@@ -135,7 +136,7 @@ class Quantisation:
 
         content, error = workers.on_first(partial(attempt, []))
         if error <= self.tolerance or most < 1:
-            return content, {}
+            return content, error, {}
         own = math.ceil(len(names) / workers.count)
         with progress(f"Stage {stage.number}: ranking layers", own, "layer") as bar:
 
@@ -152,7 +153,7 @@ class Quantisation:
             if not limits.allow(content, slower, error <= _BEARABLE * self.tolerance):
                 break
             content, error, count = slower, left, more
-        return content, {name: losses[name] for name in ranked[:count]}
+        return content, error, {name: losses[name] for name in ranked[:count]}
 
     def _rows(self, content: bytes, inputs: Inputs) -> Any:
         forward = self.forward(content)
