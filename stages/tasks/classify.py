@@ -32,12 +32,27 @@ def sigmoid_divergence(output: Tensor, teacher_output: Tensor, temperature: floa
     return output.shape[1] * softmax_divergence(own, wanted, temperature)
 
 
+class TopClass(Task):
+    """Judges by the likeliest class, which comes first in each answer."""
+
+    columns = ("label", "probability")
+
+    def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        return 100.0 * (answers[:, 0] == labels)
+
+    def failure(self, answers: np.ndarray, start: np.ndarray, labels: np.ndarray) -> str | None:
+        return class_failure(labels, start[:, 0], answers[:, 0], self.classes)
+
+    def files(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
+        predictions = np.stack([labels, answers[:, 0]], 1).astype(np.int32)
+        return super().files(answers, labels) | {"predictions.npy": predictions}
+
+
 @dataclass(frozen=True)
-class Classify(Task):
+class Classify(TopClass):
     offsets: tuple[float, ...] = ()  # Added to the logits in the loss.
 
     metric, reads, gives_logits, augments = "top-1", "classes", True, True
-    columns = ("label", "probability")
 
     @property
     def has_sigmoids(self) -> bool:
@@ -74,9 +89,6 @@ class Classify(Task):
         logits, classes = output.topk(min(5, len(self.classes)))
         return torch.cat([classes.double(), logits.double()], 1)
 
-    def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return 100.0 * (answers[:, 0] == labels)
-
     def other_metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         """In `steady`, a close call counts in part, since it could as well have gone the other way."""
         classes, logits = np.hsplit(answers, 2)
@@ -85,9 +97,6 @@ class Classify(Task):
         margins = np.where(right[:, 0], lead, own - logits[:, 0])
         steady = ndtr(margins / (_CLOSE_CALL * np.median(lead) + 1e-30)).mean()
         return {"top-5": 100 * int(right.sum()) / len(right), "steady": 100 * float(steady)}
-
-    def failure(self, answers: np.ndarray, start: np.ndarray, labels: np.ndarray) -> str | None:
-        return class_failure(labels, start[:, 0], answers[:, 0], self.classes)
 
     def groups(self, labels: np.ndarray) -> np.ndarray:
         return labels
@@ -127,9 +136,6 @@ class Classify(Task):
                 f"The model's accuracy, {metric:.1f}%, is near chance ({chance:.1f}%). Likely causes are the "
                 "class order (--classes) and, for images, the normalisation (--mean, --std, --image-size)."
             )
-
-    def files(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
-        return {"predictions.npy": np.stack([labels, answers[:, 0]], 1).astype(np.int32)}
 
     def predictions(self, output: Tensor, tokens: list[str | None]) -> list[list[Any]]:
         return likeliest(output.sigmoid() if self.has_sigmoids else output.softmax(1), self.classes)

@@ -11,8 +11,8 @@ from infoprune.errors import InputError
 from infoprune.runs.records import NEIGHBOURS, Output
 from infoprune.structure.graph import Graph
 
-from ..judge.collapse import class_failure, collapse_among
-from .classify import likeliest, sigmoid_divergence, softmax_divergence
+from ..judge.collapse import collapse_among
+from .classify import TopClass, likeliest, sigmoid_divergence, softmax_divergence
 from .task import Task
 
 _ROWS_AT_ONCE = 1024
@@ -63,9 +63,8 @@ class Match(Task):
         return {"agreement.npy": self.quality(answers, labels) / 100}
 
 
-class MatchClasses(Match):
+class MatchClasses(TopClass, Match):
     matches, gives_logits, goal = "classes", True, "agree with the starting model's class"
-    columns = ("label", "probability")
 
     def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
         return softmax_divergence(output, teacher_output, temperature)
@@ -75,16 +74,6 @@ class MatchClasses(Match):
 
     def reference(self, answers: np.ndarray) -> np.ndarray:
         return answers[:, 0].astype(np.int64)
-
-    def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        return 100.0 * (answers[:, 0] == labels)
-
-    def failure(self, answers: np.ndarray, start: np.ndarray, labels: np.ndarray) -> str | None:
-        return class_failure(labels, start[:, 0], answers[:, 0], self.classes)
-
-    def files(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
-        predictions = np.stack([labels, answers[:, 0]], 1).astype(np.int32)
-        return super().files(answers, labels) | {"predictions.npy": predictions}
 
     def predictions(self, output: Tensor, tokens: list[str | None]) -> list[list[Any]]:
         return likeliest(output.softmax(1), self.classes)
