@@ -58,6 +58,7 @@ class InputTensor:
     name: str
     shape: tuple[int, ...]  # Of one sample. Texts have the mean length, at which latency is timed.
     dtype: str
+    free: tuple[int, ...] = ()  # The axes of a batch, beside the first, whose size varies.
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,7 @@ class Architecture:
     minimal_units: bool = False  # See `keep_units_minimal`.
     relu_head: bool = False  # A head that the source lacks has ReLU between its layers.
     keeps_wrapper: bool = False  # DataParallel's or torch.compile's, which is then in every name.
+    whole_inputs: Any = None  # If only the model's dense part is pruned: the shapes that all of it takes.
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,8 @@ class Run:
     matches: Output | None  # Without labels: what the starting model's answers are.
     clock: str  # Where latency is timed, in words.
     copies: dict[str, int] = field(default_factory=dict)  # By held-out split: left out as copies of others.
+    in_points: bool = True  # The metric counts out of 100. A user's own has its own units.
+    lower_is_better: bool = False  # The stages' `quality.npy` is then negated, so that more is better there.
 
     @property
     def noun(self) -> str:

@@ -25,9 +25,9 @@ class Task(ABC):
     taken: Preprocessing | Signature
     graph: Graph  # Of the starting model.
 
-    metric: ClassVar[
-        str
-    ]  # The name of the one that decides. It counts points out of 100, and more is better.
+    metric: ClassVar[str]  # The name of the one that decides.
+    in_points: ClassVar[bool] = True  # Whether that counts out of 100.
+    lower_is_better: ClassVar[bool] = False
     reads: ClassVar[Literal["classes", "raw", "none"]] = "raw"
     matches: ClassVar[Output | None] = None
     goal: ClassVar[str] = ""  # In words, for the start of a run.
