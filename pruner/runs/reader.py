@@ -89,12 +89,12 @@ class RunFiles:
         """Each module's own MACs, in forward order."""
         return _adapter(dict[str, int]).validate_json(self.read(stage, "layers.json"))
 
+    def arrays(self, stage: int, name: str) -> dict[str, np.ndarray]:
+        """Those of an `.npz` file, or none if the stage has no such file."""
+        return dict(np.load(io.BytesIO(self.read(stage, name)))) if self.has(stage, name) else {}
+
     def channels(self, stage: int) -> dict[str, np.ndarray]:
-        return (
-            dict(np.load(io.BytesIO(self.read(stage, "channels.npz"))))
-            if self.has(stage, "channels.npz")
-            else {}
-        )
+        return self.arrays(stage, "channels.npz")
 
     def log(self, stage: int) -> list[LogRow]:
         _, *rows = csv.reader(io.StringIO(self.read(stage, "train_log.csv").decode()))
@@ -137,8 +137,11 @@ class RunFiles:
             return Summary()
 
     def result_stage(self) -> int | None:
-        """The last finished stage that kept within the allowed loss of accuracy."""
-        return max((result.stage for result in self.results() if result.held), default=None)
+        """The pick that was stored last. Before one is, the last stage that held."""
+        results = self.results()
+        picks = (self.manifest(each.stage).picked for each in reversed(results))
+        held = max((each.stage for each in results if each.held), default=None)
+        return next((each for each in picks if each is not None), held)
 
     def verify(self) -> None:
         for stage in range(len(self.results()) + 1):

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 Origin = Literal["trained", "new head", "scratch"]
 # Logits for one class of a sample, for each of its tokens or for each of several labels; a vector; or scores.
 Output = Literal["classes", "tokens", "labels", "embedding", "scores"]
+Accuracy = Literal["holds", "unproven", "fails"]
 Status = Literal["running", "paused", "interrupted", "failed", "finished"]
 
 FORMAT_VERSION = 3
@@ -250,7 +251,21 @@ class Manifest:
     chosen: list[str] | None = None  # Once it has a plan: the units that it removes, cheapest first.
     result: Result | None = None
     is_last: bool = False
+    picked: int | None = None  # The run's result, among the stages up to this one.
     format_version: int = FORMAT_VERSION
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """Whether a stage can be shipped, and the lines that say so."""
+
+    accuracy: Accuracy
+    headline: str
+    target_met: bool
+    facts: dict[str, str]
+    cautions: list[str]
+    next_command: str
+    lines: list[str]
 
 
 @dataclass(frozen=True)
@@ -262,6 +277,7 @@ class Summary:
     result_stage: int | None = None
     stages: list[Result] = field(default_factory=list)
     metric: str = "top-1"  # The one that decides.
+    verdict: Verdict | None = None
 
 
 @dataclass(frozen=True)
