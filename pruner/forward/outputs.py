@@ -27,7 +27,7 @@ as_container(Outputs)
 def select_output(model: nn.Module, part: str | None, is_logits: bool = True) -> None:
     """Say for a model and its copies which part of what it returns counts, and whether that is logits.
 
-    `part` is a name, a number from 1, `EVERY_OUTPUT`, or None for the main output.
+    `part` is a name, a number from 1, several names with commas, `EVERY_OUTPUT`, or None for the main output.
     """
     vars(model)[_SELECTION] = part, is_logits
 
@@ -44,15 +44,36 @@ def selected_output(model: nn.Module, output: Any) -> Tensor | Outputs:
     """What counts of the `output` that `model` has returned."""
     if (part := selected_part(model)) is None:
         return main_output(output)
-    listed = output if isinstance(output, (tuple, list)) else [output]
-    parts = _named_parts(output) or {f"output_{number}": each for number, each in enumerate(listed, 1)}
+    flat = flat_outputs(output)
     if part == EVERY_OUTPUT:
-        found = Outputs({str(name): each for name, each in parts.items() if isinstance(each, Tensor)})
-        return found if len(found) > 1 else main_output(output)
+        return Outputs(flat) if len(flat) > 1 else main_output(output)
+    if "," in part and flat.keys() >= {*part.split(",")}:
+        return Outputs({name: flat[name] for name in part.split(",")})
+    parts = _parts(output)
     parts |= {str(number): each for number, each in enumerate(parts.values(), 1)}
+    parts = flat | parts
     if part not in parts:
         raise InputError(f"--main-output must be one of {', '.join(map(str, parts))}, not {part}.")
     return main_output(parts[part])
+
+
+def flat_outputs(output: Any, prefix: str = "") -> dict[str, Tensor]:
+    """Each tensor of floats that is no scalar, however it is nested, under the name that an export gives it."""
+    if isinstance(output, Tensor):
+        return {prefix or "output": output} if output.ndim and output.is_floating_point() else {}
+    parts = _named_parts(output)
+    if not parts and isinstance(output, (tuple, list)):
+        parts, prefix = dict(enumerate(output, 1)), prefix or "output"
+    return {
+        name: tensor
+        for key, part in parts.items()
+        for name, tensor in flat_outputs(part, f"{prefix}_{key}" if prefix else str(key)).items()
+    }
+
+
+def _parts(output: Any) -> dict[Any, Any]:
+    listed = output if isinstance(output, (tuple, list)) else [output]
+    return _named_parts(output) or {f"output_{number}": each for number, each in enumerate(listed, 1)}
 
 
 def joined(output: Tensor | Outputs) -> Tensor:
