@@ -14,6 +14,7 @@ Status = Literal["running", "paused", "interrupted", "failed", "finished"]
 
 FORMAT_VERSION = 3
 EVERY_OUTPUT = "*"  # In place of the main output's name, where all that a model returns counts.
+OWN_TASK = "own"  # In place of a task's name, where the user has given a Task.
 NEIGHBOURS = 10  # That an embedding's agreement counts.
 INT8_ALONE = "int8 alone"  # Among stage 0's timings: the speed-up of the uncut model in int8.
 
@@ -72,6 +73,7 @@ class Signature:
     pairs: bool = False  # Each sample is two texts.
     prompt: str = ""  # Put before each text.
     similarity: str = "cosine"  # By which embeddings are compared; or dot, euclidean or manhattan.
+    padded: bool = False  # Tokens from the user's own loader, padded on the right.
 
 
 @dataclass(frozen=True)
