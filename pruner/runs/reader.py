@@ -127,8 +127,10 @@ class RunFiles:
         return results
 
     def has_ended(self) -> bool:
-        last = self.manifest(len(self.results()) - 1)
-        return last.is_last or self._intact_summary().status == "finished"
+        return self.is_last(len(self.results()) - 1) or self._intact_summary().status == "finished"
+
+    def is_last(self, stage: int) -> bool:
+        return self.manifest(stage).is_last and stage >= self.run().budget_from
 
     def _intact_summary(self) -> Summary:
         try:

@@ -74,6 +74,7 @@ class Signature:
     prompt: str = ""  # Put before each text.
     similarity: str = "cosine"  # By which embeddings are compared; or dot, euclidean or manhattan.
     padded: bool = False  # Tokens from the user's own loader, padded on the right.
+    prompts: tuple[str, ...] = ()  # An embedder that ranks has one for queries and one for passages.
 
 
 @dataclass(frozen=True)
@@ -160,6 +161,7 @@ class Run:
     copies: dict[str, int] = field(default_factory=dict)  # By held-out split: left out as copies of others.
     in_points: bool = True  # The metric counts out of 100. A user's own has its own units.
     lower_is_better: bool = False  # The stages' `quality.npy` is then negated, so that more is better there.
+    budget_from: int = 0  # The first stage under the present target and budget: a finished run may go on.
 
     @property
     def noun(self) -> str:

@@ -123,7 +123,7 @@ def _quantisation_in_words(result: Result, start: Result) -> str | None:
 def _next_work(folder: RunFolder, stage: int) -> str:
     if not stage:
         return "stage 0 training"
-    if folder.manifest(stage - 1).is_last:
+    if folder.is_last(stage - 1):
         return "the report"
     scored, selected = (folder.has(stage, name) for name in ("scores.npy", "policy.npy"))
     if not scored and not selected and folder.run().config.get("quantize", "none") != "none":
