@@ -30,7 +30,7 @@ def plan_in_words(plan: list[Cut], units: int) -> str:
         for move, places in changes.items()
         if places and move not in _RESIZING
     ]
-    if size := _last_size(plan):
+    if size := last_size(plan):
         ways = dict.fromkeys(_RESIZING[cut.move] for cut in plan if cut.move in _RESIZING)
         words.append(f"images {' and '.join(ways)} to {size[0]}×{size[1]}")
     return ", ".join(words) or "no cut"
@@ -50,7 +50,7 @@ def layer_shares(folder: RunFiles, stage: int) -> list[LayerShares]:
         return []
     plan, taken, after = folder.plan(stage), folder.run().preprocessing, folder.layers(stage)
     factored = {name for cut in plan if cut.move == "rank" for name in cut.changes}
-    size = _last_size(plan)
+    size = last_size(plan)
     area = math.prod(size) / math.prod(taken.size) if size and isinstance(taken, Preprocessing) else 1
     # Where no move thins layers, one loses only the channels of dense layers that it read.
     thinning = [cut.move for cut in plan if cut.move not in (*_RESIZING, "rank", "depth")]
@@ -67,6 +67,6 @@ def layer_shares(folder: RunFiles, stage: int) -> list[LayerShares]:
     return found
 
 
-def _last_size(plan: list[Cut]) -> list[int] | None:
+def last_size(plan: list[Cut]) -> list[int] | None:
     sizes = [size for cut in plan if cut.move in _RESIZING for size in cut.changes.values()]
     return sizes[-1] if sizes else None
