@@ -61,6 +61,7 @@ class InputTensor:
     shape: tuple[int, ...]  # Of one sample. Texts have the mean length, at which latency is timed.
     dtype: str
     free: tuple[int, ...] = ()  # The axes of a batch, beside the first, whose size varies.
+    other_shape: tuple[int, ...] = ()  # Of another sample, on which an export is checked.
 
 
 @dataclass(frozen=True)
