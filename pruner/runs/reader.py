@@ -13,8 +13,9 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from ..errors import InputError
+from .machine import file_name_for, this_machine
 from .migrations import migrated_files, migrated_manifest, migrated_run
-from .records import ARRAYS, FORMAT_VERSION, Cut, LogRow, Manifest, Price, Result, Run, Summary
+from .records import ARRAYS, FORMAT_VERSION, Cut, LogRow, Manifest, Price, Result, Run, Summary, Timings
 
 T = TypeVar("T")
 _adapter: Any = cache(TypeAdapter)
@@ -138,7 +139,31 @@ class RunFiles:
         except DamagedError:
             return Summary()
 
+    def state(self) -> str:
+        """It changes when the run gains a stage or another goal, which outdates a machine's pick."""
+        weights = [self.manifest(each.stage).files["model.safetensors"] for each in self.results()]
+        return seal_of(
+            {"weights": weights} | {key: self.run().config[key] for key in ("speedup", "max_drop")}
+        )
+
+    def timings_path(self, machine: str) -> Path:
+        return self.path / "timings" / file_name_for(machine)
+
+    def timings(self) -> list[Timings]:
+        """Of each machine that has timed the run as it is now."""
+        found = [self._record(Timings, path) for path in sorted(self.path.glob("timings/[!.]*.json"))]
+        return [each for each in found if each.run == self.state()]
+
+    def timings_here(self) -> Timings | None:
+        path = self.timings_path(this_machine())
+        found = self._record(Timings, path) if path.exists() else None
+        return found if found and found.run == self.state() else None
+
     def result_stage(self) -> int | None:
+        """The pick for this machine, if it has timed the run; or else the run's own."""
+        return here.result_stage if (here := self.timings_here()) else self.own_result_stage()
+
+    def own_result_stage(self) -> int | None:
         """The pick that was stored last. Before one is, the last stage that held."""
         results = self.results()
         picks = (self.manifest(each.stage).picked for each in reversed(results))
@@ -168,6 +193,8 @@ class RunFiles:
     def _damaged(self, path: Path) -> DamagedError:
         if path.name == "summary.json":
             cure = f"`infoprune resume {self.path}` writes it anew"
+        elif path.parent == self.path / "timings":
+            cure = f"Delete it, or write it anew on that machine with `infoprune time {self.path}`"
         elif path.parent == self.path:
             cure = "Restore it from a copy, or start again with another --out"
         else:

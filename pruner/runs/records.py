@@ -179,7 +179,9 @@ class _Measured(BaseModel):
     model_config = ConfigDict(frozen=True, extra="allow", defer_build=True)
 
     def _deciding(self, prefix: str) -> Any:
-        return next(value for key, value in (self.model_extra or {}).items() if key.startswith(prefix))
+        return next(
+            (value for key, value in (self.model_extra or {}).items() if key.startswith(prefix)), None
+        )
 
 
 def metric_key(split: str, metric: str) -> str:
@@ -196,8 +198,12 @@ class Int8(_Measured):
     float_speedup: float
 
     @property
-    def float_reported(self) -> float:
-        return self._deciding("float_val_") if (test := self._deciding("float_test_")) is None else test
+    def float_val(self) -> float:
+        return self._deciding("float_val_")
+
+    @property
+    def float_test(self) -> float | None:
+        return self._deciding("float_test_")
 
 
 @dataclass(frozen=True)
@@ -266,11 +272,37 @@ class Verdict:
 
     accuracy: Accuracy
     headline: str
+    reason: str  # For that word. If it is `unproven`, also what would settle it.
     target_met: bool
     facts: dict[str, str]
     cautions: list[str]
     next_command: str
+    ship: str  # The one file.
     lines: list[str]
+
+
+@dataclass(frozen=True)
+class StageTiming:
+    """The fields of a `Result` that depend on the machine."""
+
+    latency_ms: float
+    speedup: float
+    speedup_interval: tuple[float, float] | None
+    timing_noisy: bool
+
+
+@dataclass(frozen=True)
+class Timings:
+    """A file in `timings/`: the stages as another machine has timed them, and its pick."""
+
+    machine: str
+    clock: str
+    latency_batch: int
+    stages: list[StageTiming]
+    speedup: float | None  # What the pick was asked for, if not the run's own goal.
+    max_drop: float | None
+    result_stage: int
+    run: str  # See `RunFiles.state`.
 
 
 @dataclass(frozen=True)

@@ -18,24 +18,32 @@ from infoprune.structure.graph import check_main_output, record_graph
 from ..config.grants import granted_dir
 from ..config.parsing import make_config
 from ..config.settings import Config
-from ..console import count, is_first_worker, table, warn
+from ..console import count, is_first_worker, say, table, warn
 from ..data.config import DataConfig
 from ..data.feed import Feed, open_feeds
 from ..data.reading import data_home, read_data
+from ..judge.change import as_change, paired_loss, step_of
+from ..judge.choice import choice_of
+from ..judge.scale import metric_figure
+from ..judge.verdict import standing
 from ..model.starting import Start, from_run, starting_model, takes_texts
 from ..setup.reach import clock_for
 from ..setup.reopening import reopened
 from ..setup.task import task_for, with_reference
 from ..tasks import TASKS
-from ..tasks.evaluation import Forward, evaluate
+from ..tasks.evaluation import Evaluation, Forward, evaluate
 from ..tasks.task import Task
 from ..workers.group import Workers, joined
 from ..workers.seeds import Draw, seed_globals
+from .choosing import asked_for, chosen_stage, refuse_own_task
 
 
 def main(arguments: Namespace) -> None:
     files = RunFiles(arguments.folder) if arguments.folder else None
     config = make_config(_settings(arguments, files))
+    if files:
+        refuse_own_task(files)
+        arguments.stage = chosen_result(files, chosen_stage(arguments, files, say)).stage
     # The user's model may print.
     with redirect_stdout(sys.stderr), joined(config.workers.device, config.workers.timeout) as workers:
         metrics, facts = _measure(arguments, config, files, workers)
@@ -45,22 +53,32 @@ def main(arguments: Namespace) -> None:
         print(json.dumps({name.replace("-", ""): value for name, value in metrics.items()} | facts))
         return
     rows = [
-        *((name, f"{value:.2f}") for name, value in metrics.items()),
+        *((name, _figure(value)) for name, value in metrics.items()),
         ("MACs", count(facts["macs"])),
         ("parameters", count(facts["params"])),
         (f"latency in {facts['runtime']}, batch {facts['latency_batch']}", f"{facts['latency_ms']:.2f} ms"),
     ]
     if facts["int8"]:
         name = next(iter(metrics))
-        rows.append((f"{name} before int8", f"{facts['float_' + name.replace('-', '')]:.2f}"))
+        rows.append((f"{name} before int8", _figure(facts["float_" + name.replace("-", "")])))
         rows.append(("latency before int8", f"{facts['float_latency_ms']:.2f} ms"))
     print(table((f"{facts['split']} {facts['inputs']}", f"{facts['samples']:,}"), rows))
+    if "accuracy" in facts:
+        print(f"\nVerdict on these {facts['inputs']}: {facts['accuracy']}. {facts['reason']}")
+
+
+def _figure(value: float) -> str:
+    return metric_figure(value, 1 <= abs(value) <= 100)
 
 
 def _settings(arguments: Namespace, files: RunFiles | None) -> dict[str, Any]:
     given = dict(arguments.settings)
     if not files:
-        if "model" not in given or "data" not in given or arguments.stage is not None:
+        if (
+            "model" not in given
+            or "data" not in given
+            or (arguments.stage, *asked_for(arguments)) != (None,) * 3
+        ):
             raise InputError("Give a run folder, or --model and --data. Only a run folder has stages.")
         return given
     if "weights" in given:
@@ -146,10 +164,15 @@ def _measure(
     task.check()
     model, split = start.model.to(workers.device), _reported(feeds)
     feed = feeds[split].at(start.preprocessing) if feeds[split].image_size else feeds[split]
-    if files and task.reads == "none":
+    is_judged = bool(files and arguments.stage and {"data", "val", "test"} & arguments.settings.keys())
+    if files and (is_judged or task.reads == "none"):
         first = from_run(files, 0, config.source, None, None)
-        whole = feed.at(first.preprocessing) if feed.image_size else feed
-        feed = replace(feed, split=with_reference(whole, first.model.to(workers.device), task, workers).split)
+        whole, original = (
+            feed.at(first.preprocessing) if feed.image_size else feed,
+            first.model.to(workers.device),
+        )
+        whole = with_reference(whole, original, task, workers)
+        feed = replace(feed, split=whole.split)
     measured, clock = (
         evaluate(model, task, feed, workers, "Evaluating"),
         clock_for(config.serving, model, feed.example()),
@@ -183,4 +206,28 @@ def _measure(
         }
         forward = Forward.of_file(clock.backend, served.content, Logits(model, task.graph.squashed))
         measured = evaluate(forward, task, feed, workers, "In int8")
+    if files:
+        facts["stage"] = arguments.stage
+    if files and is_judged:
+        before = evaluate(original, task, whole, workers, "The starting model")
+        facts |= _judged(files, arguments.pick_max_drop, task, feed, before, measured)
     return {name: value for name, value in measured.metrics.items() if name != "steady"}, facts
+
+
+def _judged(
+    files: RunFiles, max_drop: float | None, task: Task, feed: Feed, before: Evaluation, after: Evaluation
+) -> dict[str, Any]:
+    """How the stage stands against stage 0, on data that the user has given now."""
+    choice = choice_of(files, None).again(max_drop=max_drop)
+    run, scale, fingerprint = choice.run, choice.scale, feed.split.fingerprint()
+    loss = paired_loss(before.quality, after.quality, step_of(run, before.quality, len(feed)))
+    word, reason = standing(loss, choice.limit, scale, len(feed), "such", run.noun)
+    if fingerprint in (run.fingerprints.get("train"), run.fingerprints.get("val")):
+        word, reason = "unproven", "The run has trained or picked on them. Fresh ones would settle it."
+    if failure := task.failure(after.answers, before.answers, feed.targets):
+        word, reason = "fails", failure
+    change, interval = as_change(loss, run)
+    measured = (
+        f"Against stage 0: {scale.with_unit(scale.change(change))} (95% interval {scale.span(interval)})."
+    )
+    return {"change": change, "interval": interval, "accuracy": word, "reason": f"{measured} {reason}"}

@@ -22,6 +22,7 @@ from ..export.hf_folder import check_exportable, export_folder
 from ..export.model_file import checked_export
 from ..model.starting import own_architecture
 from ..store.atomic import write_atomically
+from .choosing import chosen_stage
 
 _SAME_SPEED = 1.15
 
@@ -30,8 +31,9 @@ _SAME_SPEED = 1.15
 def main(arguments: Namespace) -> None:
     path, files = Path(arguments.to).expanduser(), RunFiles(arguments.folder)
     form = arguments.format or path.suffix.lstrip(".")
+    stage = chosen_stage(arguments, files, print)
     if form == "hf":
-        return _export_folder(files, arguments.stage, path)
+        return _export_folder(files, stage, path)
     if form not in BACKENDS or BACKENDS[form].suffix != form:
         forms = [name for name in BACKENDS if BACKENDS[name].suffix == name]
         raise InputError(f"--format must be {', '.join(forms)} or hf, not {form!r}.{suggestion(form, forms)}")
@@ -44,7 +46,7 @@ def main(arguments: Namespace) -> None:
     architecture = (
         own_architecture(given.source.architecture, run.architecture) if given.source.architecture else None
     )
-    result = chosen_result(files, arguments.stage)
+    result = chosen_result(files, stage)
     pruned, original = (
         load_unwrapped(files, each, architecture) for each in (result, chosen_result(files, 0))
     )
@@ -75,8 +77,12 @@ def main(arguments: Namespace) -> None:
         f"{before:.2f} ms unpruned: {timing.speedup:.2f}× as fast ({low:.2f} to {high:.2f})."
     )
     is_alike = run.config.get("runtime") == form and clock.threads == run.config.get("latency_threads")
+    is_alike = is_alike and not files.timings_here()
     if is_alike and not 1 / _SAME_SPEED < timing.speedup / result.speedup < _SAME_SPEED:
-        warn(f"The run timed it at {result.speedup:.2f}×. Trust the timing that had an idle machine.")
+        warn(
+            f"The run timed it at {result.speedup:.2f}×. If this is another machine, `infoprune time` picks "
+            "again for it. If not, trust the timing that had it idle."
+        )
     return None
 
 

@@ -18,8 +18,9 @@ _COMMANDS = {
     "resume": "continue a run from its stored settings",
     "units": "list a model's units and their cost, and what each move can cut",
     "evaluate": "measure accuracy, size and latency",
-    "predict": "classify files, folders, tables or texts with a run's result",
+    "predict": "give a run's answers for files, folders, tables or texts",
     "inspect": "show a run's status, stages and scores, or several runs side by side",
+    "time": "time a run's stages on this machine, and pick again; needs no data",
     "report": "write a run's report.html",
     "export": "write a checked ONNX or torch.export file, or a folder for transformers",
 }
@@ -30,6 +31,11 @@ _SETTINGS = {  # Of the commands that do not take them all.
     "predict": ["architecture", "input_column"],
     "report": ["data", "val", "test"],
     "export": ["architecture", "latency_threads"],
+    "time": ["architecture", "runtime", "latency_batch", "latency_threads", "device"],
+}
+_CHOOSING = {
+    "speedup": ("pick the best stage that is this many times as fast", "X"),
+    "max_drop": ("pick the fastest stage that loses no more than this", "P"),
 }
 _MAIN = "model weights data preset speedup max_drop minutes epochs shrink quantize out".split()  # noqa: SIM905
 _EXAMPLES = """examples:
@@ -44,12 +50,12 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}. See `{self.prog} --help`.")
 
 
-def _add_settings(parser: Any, names: Iterable[str]) -> None:
+def _add_settings(parser: Any, names: Iterable[str], has_defaults: bool = True) -> None:
     for name in names:
         field, default = FIELDS[name], FIELDS[name]["default"]
         shown = " ".join(map(str, default)) if isinstance(default, list) else default
         text = field["description"].replace("%", "%%") + (
-            "" if default in (None, False) else f" (default: {shown})"
+            "" if default in (None, False) or not has_defaults else f" (default: {shown})"
         )
         options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
         if field["type"] != "boolean":
@@ -72,12 +78,16 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
         for command in to.split():
             commands[command].add_argument(name, help=help, **options)
 
-    add("resume report export predict", "folder", "the run folder", metavar="DIR")
+    add("resume report export predict time", "folder", "the run folder", metavar="DIR")
     add("evaluate", "folder", "a run folder, or give --model", metavar="DIR", nargs="?")
     add("inspect", "folders", metavar="DIR|scores.npy", nargs="+")
     add("predict", "inputs", "a file, folder, table or text", metavar="INPUT", nargs="+")
     add("evaluate inspect export predict", "--stage", "that stage only", type=int, metavar="N")
-    add("plan units evaluate inspect predict", "--json", "print only JSON", action="store_true")
+    for name, (text, metavar) in _CHOOSING.items():
+        add(
+            "evaluate export predict time", flag(name), text, dest=f"pick_{name}", type=float, metavar=metavar
+        )
+    add("plan units evaluate inspect predict time", "--json", "print only JSON", action="store_true")
     add("report", "--samples", "add texts or thumbnails whose answer changed", action="store_true")
     add("inspect", "--csv", "print the unit tables as CSV", action="store_true")
     add("inspect", "--remove", "preview ckmeans' and rank's choice", dest="preview", type=int, metavar="N")
@@ -85,7 +95,7 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
     add("export", "--to", required=True, metavar="PATH")
     add("run", "--launched", argparse.SUPPRESS)  # A worker's settings, under --nproc.
     for name, settings in _SETTINGS.items():
-        _add_settings(commands[name], settings)
+        _add_settings(commands[name], settings, has_defaults=name != "time")  # Those are the run's own.
     for name in ("run", "plan", "resume"):
         commands[name].usage = f"%(prog)s {'DIR ' * (name == 'resume')}[FLAG ...]"
         main = commands[name].add_argument_group("main flags")

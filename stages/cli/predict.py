@@ -15,18 +15,21 @@ from ..config.parsing import make_config
 from ..console import as_text, say
 from ..model.starting import own_architecture
 from ..serving.predictor import Predictor
+from .choosing import chosen_stage, refuse_own_task
 
 
 def main(arguments: Namespace) -> int:
     given, files, out = make_config(arguments.settings), RunFiles(arguments.folder), sys.stdout
     faults: list[InputError] = []
+    refuse_own_task(files)
+    stage = chosen_stage(arguments, files, say)
     with redirect_stdout(sys.stderr):  # The user's model may print.
         own = (
             own_architecture(given.source.architecture, files.run().architecture)
             if given.source.architecture
             else None
         )
-        predictor = Predictor(files, arguments.stage, own)
+        predictor = Predictor(files, stage, own)
         rows = _rows(predictor, arguments.inputs, given.dataset.input_column, faults)
         if arguments.json:
             print(json.dumps([dict(zip(predictor.columns, row, strict=True)) for row in rows]), file=out)

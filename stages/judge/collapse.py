@@ -3,8 +3,13 @@
 import numpy as np
 from scipy.special import bdtr
 
+from infoprune.runs.reader import RunFiles
+from infoprune.runs.records import NEIGHBOURS, Result
+
 _FALSE_ALARMS = 0.05  # Over all classes together.
 _KEPT, _KEPT_IF_RARE = 0.5, 0.8  # Of a class's right answers. A rare one's loss hardly shows in the metric.
+_COLLAPSED_SHARE = 0.25  # Of the starting model's lead over chance.
+_COLLAPSED_SHARE_OF_NEIGHBOURS = 0.5  # They are close calls, so many change with little harm.
 
 
 def class_failure(
@@ -34,3 +39,44 @@ def collapse_among(
         f"The class {classes[worst]} has collapsed: of its {sizes[worst]:.0f} samples, {before[worst]:.0f} "
         f"were found before and {after[worst]:.0f} are now."
     )
+
+
+def collapse_of(folder: RunFiles, start: Result, end: Result, limit: float) -> str | None:
+    """Say so if the stage has lost much of what the model knew, overall or in a class."""
+    run, damage = folder.run(), end.failure
+    share = _COLLAPSED_SHARE_OF_NEIGHBOURS if run.matches == "embedding" else _COLLAPSED_SHARE
+    if run.in_points and start.val - end.val > max(5, limit, share * (start.val - _chance(folder))):
+        damage = f"On validation, {run.metric} collapsed from {start.val:.1f} to {end.val:.1f}."
+    elif end.stage and not damage and folder.has(0, "predictions.npy"):
+        (labels, before), (_, after) = (folder.array(each, "predictions.npy").T for each in (0, end.stage))
+        damage = class_failure(labels, before, after, run.classes)
+    return damage and f"{damage} Do not ship stage {end.stage}. {_cure(end, run.config['lr'])}."
+
+
+def guessing_of(folder: RunFiles, start: Result, end: Result) -> str | None:
+    """Say so if there is nothing to keep, or the stage is no better than a constant answer."""
+    if (chance := _chance(folder)) and start.val < chance + 0.1 * (100 - chance):
+        return "The starting model is hardly better than chance. Check its classes and its input."
+    if not folder.has(0, "predictions.npy"):
+        return None
+    # Each class counts alike, or a model that finds rare defects would lose to one that finds none.
+    labels, answers = folder.array(end.stage, "predictions.npy").T
+    sizes, right = np.bincount(labels), np.bincount(labels, answers == labels)
+    is_guessing = np.count_nonzero(sizes) > 1 and (right / sizes.clip(1)).sum() <= 1
+    return f"Stage {end.stage} is no better than a constant answer." if is_guessing else None
+
+
+def _chance(folder: RunFiles) -> float:
+    """What guessing scores, where that is known."""
+    run = folder.run()
+    if run.matches == "embedding":
+        return 100 * NEIGHBOURS / (run.images["val"] - 1)
+    return 100 / len(run.classes) if folder.has(0, "predictions.npy") else 0
+
+
+def _cure(stage: Result, rate: float | None) -> str:
+    if not stage.epochs:
+        return "A refit alone cannot repair this cut: raise --epochs, or cut less"
+    if rate:
+        return f"The likely cause is --lr {rate:g}: leave it out"
+    return "The cut is probably too deep for this much retraining: raise --epochs, cut less, or lower --lr"

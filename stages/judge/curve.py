@@ -5,9 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from infoprune.runs.reader import RunFiles
-from infoprune.runs.records import Result
+from infoprune.runs.records import OWN_TASK, Result
 
+from .estimate import from_parts, from_samples
 from .evidence import EVIDENCE
+
+_CARE = 0.3  # Standard errors. The fastest stage that seems to hold is more often lucky than not.
 
 
 @dataclass(frozen=True)
@@ -16,16 +19,30 @@ class Curve:
     losses: list[float]  # Of each stage against stage 0, in the metric's units. Less is better.
     errors: list[float]  # Their standard errors.
 
+    def careful_loss(self, stage: int) -> float:
+        """What the pick holds against the limit."""
+        return self.losses[stage] + _CARE * self.errors[stage]
+
     def has_fallen(self, limit: float) -> bool:
-        """Whether the last stage is so clearly past the limit that more training would not bring it back."""
-        return bool(self.stages[-1].failure) or self.losses[-1] - self.errors[-1] > 1.5 * limit
+        return self.is_past(len(self.stages) - 1, limit)
+
+    def is_past(self, stage: int, limit: float) -> bool:
+        """Whether it is so clearly past the limit that more training would not bring it back."""
+        return bool(self.stages[stage].failure) or self.losses[stage] - self.errors[stage] > 1.5 * limit
 
 
 def curve_of(folder: RunFiles) -> Curve:
-    stages = folder.results()
-    if len(stages) < 2 or not all(folder.has(each.stage, EVIDENCE) for each in stages):
-        sign = -1 if folder.run().lower_is_better else 1
+    run, stages = folder.run(), folder.results()
+    evidence = [folder.arrays(each.stage, EVIDENCE) for each in stages]
+    if len(stages) < 2 or not all(evidence):  # An earlier release kept only each stage's figure.
+        sign = -1 if run.lower_is_better else 1
         return Curve(stages, [sign * (stages[0].val - each.val) for each in stages], [0.0] * len(stages))
-    quality = np.stack([folder.arrays(each.stage, EVIDENCE)["val_quality"] for each in stages])
-    lost = quality[0] - quality
-    return Curve(stages, lost.mean(1).tolist(), (lost.std(1) / np.sqrt(lost.shape[1])).tolist())
+
+    def stacked(name: str) -> np.ndarray:
+        return np.stack([each.get(f"val_{name}", each["val_quality"]) for each in evidence]).astype(float)
+
+    if run.in_points and run.task != OWN_TASK:
+        losses, errors = from_samples(stacked("quality"), stacked("steady"))
+    else:
+        losses, errors = from_parts(stacked("quality"), stacked("answers"))
+    return Curve(stages, [0.0, *losses.tolist()], [0.0, *errors.tolist()])

@@ -18,6 +18,8 @@ def evidence_of(measured: Mapping[str, "Evaluation"], feeds: Mapping[str, "Feed"
     arrays = {}
     for split, evaluation in measured.items():
         arrays[f"{split}_quality"] = evaluation.quality
+        if evaluation.steady is not None:
+            arrays[f"{split}_steady"] = evaluation.steady.astype(np.float32)
         if np.size(evaluation.answers):
             arrays[f"{split}_answers"] = _sketch(evaluation.answers)
         labels = getattr(feeds[split], "targets", None)

@@ -1,205 +1,162 @@
-"""Can the result be shipped? What was gained and lost, how sure that is, and what to do next."""
+"""Can a stage be shipped? What was gained and lost, how sure that is, and what to do next."""
 
-import shlex
-from dataclasses import dataclass
+import math
 
-from infoprune.backends import DEPLOYED
-from infoprune.errors import counted
-from infoprune.moves.attribution import blind_spot
-from infoprune.runs.reader import RunFiles
-from infoprune.runs.records import EXPORTS, INT8_ALONE, NEIGHBOURS, Result, Run, last_held
+from infoprune.runs.records import OWN_TASK, Accuracy, Verdict
 
 from ..config.forms import flag
-from .change import Change
-from .collapse import class_failure
+from .cautions import cautions_for
+from .change import Change, Loss, change_of, loss_of
+from .choice import Choice
+from .collapse import collapse_of, guessing_of
+from .scale import Scale
+from .shipping import next_step
 
-_NOTICEABLE = 1.0  # Points, where no --max-drop says what matters.
-_SAME_SPEED = 1.05
-_COLLAPSED_SHARE = 0.25  # Of the starting model's lead over chance.
-_COLLAPSED_SHARE_OF_NEIGHBOURS = 0.5  # They are close calls, so many change with little harm.
-
-
-@dataclass(frozen=True)
-class Verdict:
-    headline: str
-    target_met: bool
-    facts: dict[str, str]
-    cautions: list[str]
-    next_command: str
-
-    def in_words(self) -> str:
-        rows = [*self.facts.items(), *(("Note", each) for each in self.cautions), ("Next", self.next_command)]
-        return "\n".join([f"Verdict: {self.headline}", *(f"  {name + ':':11}{text}" for name, text in rows)])
+_MOST_SAMPLES = 1_000_000  # That are worth asking for.
+_SETTLES = "would settle it."
 
 
-def _chance(run: Run) -> float:
-    """What guessing scores."""
-    if run.matches == "embedding":
-        return 100 * NEIGHBOURS / (run.images["val"] - 1)
-    return 100 / len(run.classes) if run.classes and run.matches in (None, "classes") else 0
-
-
-def collapse_of(folder: RunFiles, start: Result, end: Result) -> str | None:
-    """Say so if the stage has lost much of what the model knew, overall or in a class."""
-    run, damage = folder.run(), end.failure
-    share = _COLLAPSED_SHARE_OF_NEIGHBOURS if run.matches == "embedding" else _COLLAPSED_SHARE
-    if start.val - end.val > max(5, share * (start.val - _chance(run))):
-        name = "Accuracy" if run.task == "classify" else run.metric.capitalize()
-        damage = f"{name} collapsed from {start.val:.1f}% to {end.val:.1f}% on validation."
-    elif not damage and folder.has(0, "predictions.npy") and folder.has(end.stage, "predictions.npy"):
-        (labels, before), (_, after) = (folder.array(each, "predictions.npy").T for each in (0, end.stage))
-        damage = class_failure(labels, before, after, run.classes)
-    if not damage:
-        return None
-    if not end.epochs:
-        cause = "A refit alone cannot repair this cut: raise --epochs, or cut less"
-    elif run.config["lr"]:
-        cause = f"The likely cause is --lr {run.config['lr']:g}: leave it out"
-    else:
-        cause = (
-            "The cut is probably too deep for this much retraining: raise --epochs, cut less, or lower --lr"
-        )
-    return f"{damage} Do not ship stage {end.stage}. {cause}. --max-drop keeps the last stage that holds."
-
-
-def verdict_of(folder: RunFiles, results: list[Result], change: Change | None) -> Verdict:
-    """For a finished run."""
-    run, start, end = folder.run(), results[0], last_held(results)
-    look = f"infoprune inspect {shlex.quote(str(folder.path))}"
-    if not change:
-        headline = "No stage kept within --max-drop, so the result is the starting model."
-        failures = [f"Stage {each.stage}: {each.failure}" for each in results if each.failure]
-        return Verdict(
-            headline, False, {}, [*failures, "More --epochs or a higher --max-drop may find one."], look
-        )
-    shortfalls, collapse = _shortfalls(run, start, end, change), collapse_of(folder, start, end)
-    if start.val < _chance(run) + 0.1 * (100 - _chance(run)) and _chance(run):
-        collapse = (
-            collapse or "The starting model is hardly better than chance. Check its classes and its input."
-        )
-    retime = "Other work disturbed the timing. `infoprune export` times the result again."
-    noise = retime if end.timing_noisy and run.config["speedup"] else None
-    cautions = [collapse, blind_spot(folder.plan(end.stage)), noise, *_seen(run, change), _doubt(run, change)]
-    cautions.append(_int8_alone(folder, results))
-    limit = run.config["max_drop"]
+def verdict_of(choice: Choice) -> Verdict:
+    folder, start, end = choice.folder, choice.start, choice.end
+    change = change_of(folder, choice.curve.stages, end.stage)
+    collapse = collapse_of(folder, start, end, choice.limit) or guessing_of(folder, start, end)
+    accuracy, reason = _accuracy(choice, change, collapse)
+    shortfall = _shortfall(choice, change)
     is_faster = (end.speedup_interval or (end.speedup,))[0] > 1
-    has_gained = is_faster or bool(end.shift) or change.macs_cut > 0 or change.params_cut > 0
-    is_sure = not noise and (
-        limit is None or (change.interval[0] >= -limit and not _is_flattered(run, change))
+    has_gained = bool(end.stage and (is_faster or end.shift or max(change.macs_cut, change.params_cut) > 0))
+    is_past_limit = accuracy == "fails" and choice.goal.max_drop is not None
+    is_met, gain = (
+        has_gained and not (shortfall or collapse or is_past_limit),
+        _gain(choice, change, is_faster),
     )
-    gained = f"{end.speedup:.2f}× as fast" if is_faster else f"no faster ({end.speedup:.2f}×)"
-    gained += (
-        f", with {change.macs_cut:.0%} fewer MACs" * (change.macs_cut > 0) + f", at {change.top1:+.2f} points"
-    )
-    if collapse or not has_gained:
-        headline = "Do not ship this." if collapse else f"Nothing was gained: the result is {gained}."
-    elif shortfalls:
-        headline = f"The target is not met. The result is {gained}."
+    if collapse:
+        headline = "Do not ship this."
+    elif not has_gained:
+        headline = f"Nothing was gained: the result is {gain if end.stage else 'the starting model'}."
     else:
-        doubt = "" if is_sure else " as measured, but see the notes"
-        headline = f"The target is met{doubt}. The result is {gained}."
-    facts = _facts(run, start, end, change) | {"Target": " ".join(shortfalls) or _met(run, start, end)}
-    command = look if collapse else _next_command(folder, run, end)
-    is_met = has_gained and not shortfalls and not collapse
-    return Verdict(headline, is_met, facts, [each for each in cautions if each], command)
+        headline = f"The target is {'met' if is_met else 'not met'}. Stage {end.stage} is {gain}."
+    facts = _facts(choice, change) | {"Target": shortfall or _target(choice)} if end.stage else {}
+    cautions, (command, ship) = cautions_for(choice), next_step(choice, accuracy, bool(collapse))
+    rows = [*facts.items(), ("Why", reason), *(("Note", each) for each in cautions)]
+    rows += [("Next", command), ("Ship", ship)]
+    width = max(len(name) for name, _ in rows) + 2
+    lines = [f"Verdict: {accuracy}. {headline}", *(f"  {name + ':':{width}}{text}" for name, text in rows)]
+    return Verdict(accuracy, headline, reason, is_met, facts, cautions, command, ship, lines)
 
 
-def _is_flattered(run: Run, change: Change) -> bool:
-    return run.val_flatters and change.split == "validation"
+def _gain(choice: Choice, change: Change, is_faster: bool) -> str:
+    scale, speedup = choice.scale, f"{choice.end.speedup:.2f}×"
+    speed = f"{speedup} as fast" if is_faster else f"no faster ({speedup})"
+    part = " in its dense part" if choice.run.architecture.whole_inputs else ""
+    macs = f", with {change.macs_cut:.0%} fewer MACs" if change.macs_cut > 0 else ""
+    metric = "" if scale.in_points else f" in {scale.name}"
+    return f"{speed}{part}{macs}, at {scale.with_unit(scale.change(change.top1))}{metric}"
 
 
-def _seen(run: Run, change: Change) -> list[str]:
-    """What the figures may have been trained on, and what was left out for that reason."""
-    notes = [
-        f"{count:,} {split} {run.noun} are copies of others that it trained or chose on, and are left out."
-        for split, count in run.copies.items()
-        if count
-    ]
-    if run.config.get("keep_copies"):
-        notes.append(
-            f"Held-out {run.noun} that are copies of training {run.noun}, if any, count in these figures."
-        )
-    if run.val_flatters and (change.split == "validation" or run.config["max_drop"] is not None):
-        notes.append(
-            f"The validation {run.noun} are cut from data that the starting model was probably trained on."
-        )
-    return notes
+def _accuracy(choice: Choice, change: Change, collapse: str | None) -> tuple[Accuracy, str]:
+    run, later = choice.run, choice.curve.stages[1:]
+    if collapse:
+        return "fails", collapse
+    if not later:
+        return "holds", "Nothing was changed."
+    if not choice.stage:
+        failures = "".join(f" Stage {each.stage}: {each.failure}" for each in later if each.failure)
+        cure = "More training or a higher --max-drop may find one."
+        return "holds", f"No stage kept within --max-drop.{failures} {cure}"
+    loss = loss_of(choice.folder, choice.curve.stages, choice.stage)
+    word, reason = standing(loss, choice.limit, choice.scale, change.images, change.split, run.noun)
+    if run.val_flatters and change.split == "validation":
+        seen = f"The validation {run.noun} are cut from data that the starting model was probably trained on."
+        word, reason = "unproven", f"{seen} Fresh {run.noun} {_SETTLES}"
+    if not reason.endswith(_SETTLES):
+        return word, reason
+    if run.task == OWN_TASK:
+        return word, f"{reason} Call your metric on them, for this stage and for stage 0."
+    return word, f"{reason} Give them to `infoprune evaluate` as --data."
 
 
-def _facts(run: Run, start: Result, end: Result, change: Change) -> dict[str, str]:
+def standing(
+    loss: Loss, limit: float, scale: Scale, count: int, split: str, noun: str
+) -> tuple[Accuracy, str]:
+    """The word for a loss that was measured on so many samples, and the reason for it."""
+    word, allowed = loss.against(limit), f"the limit of {scale.amount(limit)}"
+    if word == "holds":
+        most = f"at most {scale.amount(loss.high)}" if loss.high > 0 else "none"
+        return word, f"With 95% confidence the loss is {most}, which is within {allowed}."
+    if word == "fails":
+        return word, f"With 95% confidence the loss is at least {scale.amount(loss.low)}, past {allowed}."
+    needed = count * ((loss.high - loss.mean) / max(abs(limit - loss.mean), 1e-30)) ** 2
+    doubt = (
+        f"{count:,} {split} {noun} are too few to tell whether the loss is within {allowed}; "
+        f"it holds for --max-drop {_rounded_up(loss.high):g}."
+    )
+    if needed > _MOST_SAMPLES:
+        return word, f"{doubt} The measured loss is too near the limit for more {noun} to settle it."
+    doubt += " It is more likely past the limit than within it." * (loss.mean > limit)
+    return word, f"{doubt} About {_rounded_up(needed):,.0f} unseen {noun} {_SETTLES}"
+
+
+def _rounded_up(value: float) -> float:
+    """To two significant digits."""
+    unit = 10.0 ** (math.floor(math.log10(value)) - 1)
+    return math.ceil(value / unit) * unit
+
+
+def _facts(choice: Choice, change: Change) -> dict[str, str]:
+    end, scale = choice.end, choice.scale
     ends, noisy = end.speedup_interval, ", and noisy" if end.timing_noisy else ""
     spread = f" ({ends[0]:.2f} to {ends[1]:.2f}{noisy})" if ends else ""
-    before, after = start.reported, end.reported
-    batch, samples = run.config["latency_batch"], f"{change.images:,} {change.split} {run.noun}"
+    part = "; only the model's dense part is timed" if choice.run.architecture.whole_inputs else ""
+    direction = "; lower is better" if choice.run.lower_is_better else ""
+    where = f", on {choice.timings.machine}" if choice.timings else ""
+    changed = f"{scale.with_unit(scale.change(change.top1))} (95% interval {scale.span(change.interval)})"
+    before, after = scale.value(choice.start.reported), scale.value(end.reported)
     return {
-        "Speed": f"{end.speedup:.2f}× as fast{spread} in {run.clock}, at a batch of {batch}",
-        run.metric.capitalize(): f"{before:.2f} to {after:.2f} on {samples}: "
-        f"{change.top1:+.2f} points (95% interval {change.interval[0]:+.2f} to {change.interval[1]:+.2f})",
+        "Speed": f"{end.speedup:.2f}× as fast{spread} in {choice.clock}, "
+        f"at a batch of {choice.latency_batch}{where}{part}",
+        scale.title: f"{before} to {after} on {change.images:,} {change.split} {choice.run.noun}: "
+        f"{changed}{direction}",
+        **({"Also": others} if (others := _other_metrics(choice)) else {}),
         "Size": f"{change.bytes_before / 1e6:.3g} MB to {change.bytes_after / 1e6:.3g} MB, with "
         f"{change.macs_cut:.0%} fewer MACs",
     }
 
 
-def _shortfalls(run: Run, start: Result, end: Result, change: Change) -> list[str]:
-    reached = {
-        "speedup": end.speedup,
-        "cut_macs": 1 - end.macs / max(1, start.macs),
-        "cut_params": 1 - end.params / start.params,
-        "remove": len(end.removed),
-    }
-    found = [
-        f"The result falls short of {flag(name)} {run.config[name]:g}, at {value:.3g}."
-        for name, value in reached.items()
-        if run.config[name] and value < run.config[name] - 1e-9
-    ]
-    if run.policy and len(end.removed) < run.policy.count(0):
-        found.append(f"The result falls short of --policy, at {counted(len(end.removed), 'unit')}.")
-    if (limit := run.config["max_drop"]) is not None and change.interval[1] < -limit:
-        found.append(f"On the {change.split} {run.noun}, the loss is clearly more than --max-drop.")
-    if run.config.get("quantize") == "shift" and not end.shift:
-        found.append(
-            "Rounding to powers of two went past --max-drop, so the result's weights are not rounded."
-        )
-    return found
+def _other_metrics(choice: Choice) -> str:
+    """Such as a regressor's correlation and error. A classifier's top-5 would add little."""
+    prefix = "val_" if choice.start.test is None else "test_"
+    before, after = (each.model_extra or {} for each in (choice.start, choice.end))
+    keys = [key for key in before if key.startswith(prefix) and after.get(key) is not None][1:]
+    figures = (f"{key.removeprefix(prefix)} {before[key]:.4g} to {after[key]:.4g}" for key in keys)
+    return "" if choice.run.task == "classify" else "; ".join(figures)
 
 
-def _met(run: Run, start: Result, end: Result) -> str:
-    names = ("speedup", "cut_macs", "cut_params", "remove")
-    given = [f"{flag(name)} {run.config[name]:g}" for name in names if run.config[name] is not None]
-    if run.config["max_drop"] is not None:
-        given.append(f"--max-drop {run.config['max_drop']:g}, at {end.val - start.val:+.2f} on validation")
-    return "; ".join(given) or ("--policy" if run.policy else "half the MACs, or the most possible")
+def _asked(choice: Choice) -> str | None:
+    """The target as the user gave it."""
+    goal, config = choice.goal, choice.run.config
+    if goal.kind == "speedup":
+        return f"--speedup {goal.amount:g}" if goal.amount else None
+    if choice.run.policy:
+        return "--policy"
+    name = "remove" if goal.kind == "units" else f"cut_{goal.kind}"
+    return None if config[name] is None else f"{flag(name)} {config[name]:g}"
 
 
-def _doubt(run: Run, change: Change) -> str | None:
-    (low, high), limit = change.interval, run.config["max_drop"]
-    samples = f"{change.images:,} {change.split} {run.noun}"
-    matters = _NOTICEABLE if limit is None else limit
-    if high < -matters and limit is None and not run.matches and change.split == "test":
-        return "The loss is clearly more than 1 point. --max-drop would bound it."
-    unsure = low < -matters <= high
-    few = f"{samples} are too few to tell whether the loss is within {counted(matters, 'point')}."
-    if change.split == "validation":
-        guided = f"The validation {run.noun} guided the run: pass --test for a figure that did not."
-        return f"{few} {guided}" if unsure else guided
-    return few if unsure else None
+def _target(choice: Choice) -> str:
+    given, limit = [_asked(choice)], choice.goal.max_drop
+    if limit is not None:
+        loss = choice.curve.losses[choice.stage]
+        estimate = choice.scale.amount(loss) if loss > 0 else "nothing"
+        given.append(f"--max-drop {limit:g}; by the curve on validation, it loses {estimate}")
+    return "; ".join(filter(None, given)) or "half the MACs, or the most possible"
 
 
-def _int8_alone(folder: RunFiles, results: list[Result]) -> str | None:
-    end = last_held(results)
-    uncut = [each for each in results[1:] if each.int8 and not folder.plan(each.stage)]
-    if end in uncut:
-        return "No cut kept within --max-drop, so this is int8 alone." if len(results) > 2 else None
-    speedup = uncut[0].speedup if uncut else folder.manifest(0).timings.get(INT8_ALONE, 0)
-    if end.shift or speedup * _SAME_SPEED < end.speedup or not folder.plan(end.stage):
-        return None
-    return f"int8 alone would have done as well, at {speedup:.2f}× with no cut: --remove 0 --quantize int8."
-
-
-def _next_command(folder: RunFiles, run: Run, end: Result) -> str:
-    if folder.manifest(0).timings.get(EXPORTS) == 0:
-        return f"infoprune.load({str(folder.path)!r}), in Python"
-    source = run.architecture.source or "FILE.py:FACTORY"
-    is_own = ":" in source and not source.startswith(("hf:", "timm:"))
-    words = ["infoprune", "export", str(folder.path), "--to", end.file or f"model.{DEPLOYED}"]
-    return shlex.join([*words, *(["--architecture", source] if is_own else [])])
+def _shortfall(choice: Choice, change: Change) -> str | None:
+    goal, end = choice.goal, choice.end
+    if _asked(choice) and not goal.is_met_by(end, choice.start):
+        shares = {"macs": change.macs_cut, "params": change.params_cut}
+        reached = shares.get(goal.kind, goal.reached(end, choice.start))
+        return f"The result falls short of {_asked(choice)}, at {math.floor(1000 * reached) / 1000:g}."
+    if goal.shift and not end.shift:
+        return "The result's weights are not powers of two: no such stage kept within --max-drop."
+    return None

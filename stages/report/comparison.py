@@ -2,11 +2,9 @@
 
 from typing import Any
 
-from infoprune.runs.records import last_held
-
 from ..config.forms import FIELDS, as_record, flag, shown
 from ..config.settings import Config
-from ..console import count, figure, table
+from ..console import count, table
 from ..store.folder import RunFolder
 from .overview import Overview, overview
 
@@ -47,21 +45,22 @@ def as_table(comparison: dict[str, Any]) -> str:
 
 
 def _figures(view: Overview) -> dict[str, str | None]:
-    if not view.stages:
+    if not (scale := view.scale):
         return {"status": view.status}
-    end = last_held(view.stages)
+    end = view.stages[view.result_stage or 0]
     figures = {
         "status": view.status,
         "speed-up": f"{end.speedup:.2f}×",
         "latency ms": f"{end.latency_ms:.2f}",
         "MACs": count(end.macs),
         "parameters": count(end.params),
-        f"val {view.metric}": f"{end.val:.2f}",
-        f"test {view.metric}": figure(end.test, ".2f"),
+        f"val {view.metric}": scale.value(end.val),
+        f"test {view.metric}": None if end.test is None else scale.value(end.test),
     }
     if change := view.change:
-        figures["change"] = "{:+.2f} ({:+.2f} to {:+.2f})".format(change.top1, *change.interval)
+        figures["change"] = f"{scale.change(change.top1)} ({scale.span(change.interval)})"
         figures["MB"] = f"{change.bytes_after / 1e6:.3g}"
     if view.verdict:
         figures["target"] = "met" if view.verdict.target_met else "collapsed" if view.collapse else "missed"
+        figures["verdict"] = view.verdict.accuracy
     return figures

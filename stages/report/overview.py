@@ -1,107 +1,121 @@
 """A run's status and stages, for `inspect`, the report and the closing table."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from infoprune.errors import counted
 from infoprune.moves.attribution import plan_in_words
-from infoprune.runs.records import Result, Status, Summary, last_held
+from infoprune.runs.records import Result, Status, Summary, Timings, Verdict
 
-from ..console import count, figure, table
+from ..console import count, table
 from ..judge.change import Change, change_of
-from ..judge.verdict import Verdict, collapse_of, verdict_of
+from ..judge.choice import Choice, choice_of
+from ..judge.collapse import collapse_of
+from ..judge.scale import Scale
+from ..judge.summary import as_judged
+from ..judge.verdict import verdict_of
 from ..store.folder import RunFolder
 
 
 @dataclass(frozen=True)
 class Overview:
+    """Where this machine has timed the run, the speeds and the result are its own."""
+
     folder: str
     status: Status
     message: str | None
     next: str | None  # The work that comes next, unless the run has finished.
-    result_stage: int | None
     latency_batch: int
     clock: str  # Where latency was timed, in words.
     unit_count: int
-    stages: list[Result]
-    change: Change | None
-    collapse: str | None  # A warning, if the result has lost much of what the model knew.
-    notes: list[str]  # On the result: its moves and its quantisation.
-    file: str | None  # The result as it is to be served, if the run made such a file.
     metric: str
     noun: str
-    verdict: Verdict | None  # Once the run has finished.
+    result_stage: int | None = None
+    stages: list[Result] = field(default_factory=list)
+    outcomes: list[str] = field(default_factory=list)  # For each stage: "result", or why it is not.
+    scale: Scale | None = None
+    change: Change | None = None
+    collapse: str | None = None  # A warning, if the result has lost much of what the model knew.
+    notes: list[str] = field(default_factory=list)  # On the result: its moves and its quantisation.
+    file: str | None = None  # The result as it is to be served, if the run made such a file.
+    verdict: Verdict | None = None  # Once there is a stage to judge, or the run has finished.
+    timings: list[Timings] = field(default_factory=list)  # By `infoprune time`, on each machine.
 
     @property
     def stage_columns(self) -> tuple[str, ...]:
         measured = (f"{split} {self.metric}" for split in ("val", "test"))
-        return "stage", "units", "MACs", "params", *measured, "latency ms", "speed-up", ""
+        return "stage", "units", "MACs", "params", *measured, "latency ms", "speed-up"
 
     def stage_cells(self) -> list[tuple[object, ...]]:
         return [self._cells(stage) for stage in self.stages]
 
     def _cells(self, stage: Result) -> tuple[object, ...]:
+        assert self.scale
         # A pruned model is timed in turns with the original, whose time then stands beside it.
         beside = f" of {stage.latency_ms * stage.speedup:.2f}" if stage.stage else ""
-        mark = "result" if stage.stage == self.result_stage and self.next is None else ""
         return (
             stage.stage,
             self.unit_count - len(stage.removed),
             count(stage.macs),
             count(stage.params),
-            figure(stage.val, ".2f"),
-            figure(stage.test, ".2f"),
+            self.scale.value(stage.val),
+            None if stage.test is None else self.scale.value(stage.test),
             f"{stage.latency_ms:.2f}{beside}",
             f"{stage.speedup:.2f}×",
-            f"{mark}, collapsed"
-            if mark and self.collapse
-            else mark
-            if stage.held
-            else "collapsed"
-            if stage.failure
-            else "past --max-drop",
         )
 
 
 def overview(folder: RunFolder, status: Status | None = None) -> Overview:
-    run, results, chosen = folder.run(), folder.all_results(), folder.result_stage()
+    run, results = folder.run(), folder.all_results()
     summary = Summary(status) if status else folder.summary()
     if summary.status == "running" and not folder.is_being_written():
         summary = Summary("interrupted")
-    served = chosen and results[chosen].file
-    change = change_of(folder, results[0], results[chosen]) if chosen else None
-    return Overview(
+    view = Overview(
         folder=str(folder.path),
         status=summary.status,
         message=summary.message,
         next=None if summary.status == "finished" else _next_work(folder, len(results)),
-        result_stage=chosen,
         latency_batch=run.config["latency_batch"],
         clock=run.clock,
         unit_count=len(run.units),
-        stages=results,
-        change=change,
-        collapse=collapse_of(folder, results[0], results[chosen]) if chosen else None,
-        notes=_notes(folder, results) if chosen else [],
-        file=str(folder.stage_path(chosen) / served) if chosen and served else None,
         metric=run.metric,
         noun=run.noun,
-        verdict=verdict_of(folder, results, change) if summary.status == "finished" else None,
+    )
+    if not results:
+        return view
+    choice = choice_of(folder, folder.timings_here())
+    chosen, end = choice.stage, choice.end
+    collapse = collapse_of(folder, choice.start, end, choice.limit)
+    mark = "result" + " so far" * bool(view.next) + ", collapsed" * bool(collapse)
+    return replace(
+        view,
+        latency_batch=choice.latency_batch,
+        clock=choice.clock,
+        result_stage=chosen,
+        stages=as_judged(choice),
+        outcomes=[mark if each.stage == chosen else choice.why_not(each) for each in choice.curve.stages],
+        scale=choice.scale,
+        change=change_of(folder, choice.curve.stages, chosen) if chosen else None,
+        collapse=collapse,
+        notes=_notes(choice, results[chosen]) if chosen else [],
+        file=str(folder.stage_path(chosen) / end.file) if end.file else None,
+        verdict=verdict_of(choice) if len(results) > 1 or not view.next else None,
+        timings=folder.timings(),
     )
 
 
-def _notes(folder: RunFolder, results: list[Result]) -> list[str]:
-    run, start, result = folder.run(), results[0], last_held(results)
-    plan, config = folder.plan(result.stage), run.config
-    notes = [_quantisation_in_words(result, start)]
+def _notes(choice: Choice, result: Result) -> list[str]:
+    """`result` is as the run timed it."""
+    run, plan = choice.run, choice.folder.plan(result.stage)
+    notes = [_quantisation_in_words(result, choice.start, choice.scale, bool(plan))]
     if any(cut.move != "depth" for cut in plan):
         notes.insert(0, f"The moves: {plan_in_words(plan, len(run.units))}.")
-    if config.get("quantize") == "int8" and not result.int8:
-        notes.append("int8 was no faster for this model on this machine, so the file is float32.")
+    if run.config.get("quantize") == "int8" and not result.int8:
+        notes.append("int8 was no faster for this model where the run timed it, so the file is float32.")
     return [note for note in notes if note]
 
 
-def _quantisation_in_words(result: Result, start: Result) -> str | None:
+def _quantisation_in_words(result: Result, start: Result, scale: Scale, is_cut: bool) -> str | None:
     if shift := result.shift:
         return (
             f"Weights are zero or powers of two in {counted(len(shift.layers), 'layer')}: {shift.bits} bits "
@@ -109,15 +123,16 @@ def _quantisation_in_words(result: Result, start: Result) -> str | None:
         )
     if not (int8 := result.int8):
         return None
-    first, cut, final = start.reported, int8.float_reported, result.reported
+    first, cut, final = start.val, int8.float_val, result.val
+    if int8.float_test is not None:
+        first, cut, final = start.reported, int8.float_test, result.reported
+    by_cut, by_int8 = (scale.with_unit(scale.change(each)) for each in (cut - first, final - cut))
+    where = "On validation, the" if int8.float_test is None else "The"
+    own = f"{result.speedup / int8.float_speedup:.2f}× and {by_int8}, in {counted(int8.layers, 'layer')}"
     left = f" Left in float: {', '.join(int8.in_float)}." if int8.in_float else ""
-    gain = result.speedup / int8.float_speedup
-    own = f"{gain:.2f}× and {final - cut:+.2f} points, in {counted(int8.layers, 'layer')}"
-    if result.macs == start.macs:
+    if not is_cut:
         return f"int8 gives {own}.{left}"
-    return (
-        f"The cut gives {int8.float_speedup:.2f}× and {cut - first:+.2f} points; int8 a further {own}.{left}"
-    )
+    return f"{where} cut gives {int8.float_speedup:.2f}× and {by_cut}; int8 a further {own}.{left}"
 
 
 def _next_work(folder: RunFolder, stage: int) -> str:
@@ -132,17 +147,23 @@ def _next_work(folder: RunFolder, stage: int) -> str:
 
 
 def describe(view: Overview) -> str:
-    lines = [table(view.stage_columns, view.stage_cells(), left=(8,)), ""] if view.stages else []
-    lines += view.notes + ([view.collapse] if view.collapse and not view.verdict else [])
-    lines += (
-        [f"The file to serve is {view.file}"] if view.file and not view.next and not view.collapse else []
-    )
-    folder = shlex.quote(view.folder)
-    if view.verdict:
-        lines += [f"Status: finished. The report is {view.folder}/report.html", "", view.verdict.in_words()]
+    """The verdict comes last, and its last line names the file to ship."""
+    rows = [(*cells, outcome) for cells, outcome in zip(view.stage_cells(), view.outcomes, strict=True)]
+    lines = [table((*view.stage_columns, ""), rows, left=(8,)), ""] if rows else []
+    lines += view.notes + [timings_in_words(each) for each in view.timings]
+    if not view.next:
+        lines.append(f"Status: finished. The report is {view.folder}/report.html")
     elif view.status == "running":
         lines.append(f"Status: running, at {view.next}.")
     else:
         lines.append(f"Status: {view.status}. {view.message or ''}".rstrip())
-        lines.append(f"Next is {view.next}. Continue with: infoprune resume {folder}")
-    return "\n".join(lines)
+        lines.append(f"Next is {view.next}. Continue with: infoprune resume {shlex.quote(view.folder)}")
+    return "\n".join([*lines, "", *view.verdict.lines] if view.verdict else lines)
+
+
+def timings_in_words(timings: Timings) -> str:
+    picked = timings.stages[timings.result_stage]
+    return (
+        f"On {timings.machine}, in {timings.clock} at a batch of {timings.latency_batch}, the pick is stage "
+        f"{timings.result_stage}: {picked.latency_ms:.2f} ms, {picked.speedup:.2f}× as fast."
+    )

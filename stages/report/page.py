@@ -19,9 +19,11 @@ from ..config.fields import IN_MEMORY
 from ..config.forms import DEFAULTS, as_flags
 from ..config.settings import Config
 from ..console import count
+from ..judge.choice import choice_of
 from ..store.atomic import write_atomically
 from ..store.folder import RunFolder
 from . import charts
+from .curve_chart import curve_chart
 from .losses import PRICE_COLUMNS, price_cells, priced_stages
 from .overview import overview
 from .scores import scored_stages
@@ -34,18 +36,22 @@ def write_report(folder: RunFolder, status: Status | None = None, changed: Seque
     config, names = Config.of(run.config), [unit.name for unit in run.units]
     shared = os.path.commonprefix(names).rpartition(".")[0] if len(names) > 1 else ""  # noqa: RUF071
     labels = [name[len(shared) :].lstrip(".") for name in names]
-    undone = {result.stage for result in view.stages if not result.held}
+    stage = view.result_stage
+    choice = choice_of(folder, folder.timings_here()) if view.stages else None
     removed_in = {
-        name: stage for stage in scores.keys() - undone for name in folder.manifest(stage).chosen or ()
+        name: min(each.stage for each in view.stages if name in each.removed)
+        for name in (choice.end.removed if choice else ())
     }
     units = [(name, label, removed_in.get(name, 0)) for name, label in zip(names, labels, strict=True)]
     loader = jinja2.FileSystemLoader(Path(__file__).parent)
     templates = jinja2.Environment(loader=loader, autoescape=True, undefined=jinja2.StrictUndefined)
-    templates.globals.update(charts=charts, count=count, counted=counted)
-    stage = view.result_stage
+    templates.globals.update(charts=charts, curve_chart=curve_chart, count=count, counted=counted)
     page = templates.get_template("page.html").render(
         run=run,
         view=view,
+        choice=choice,
+        own_stages=folder.results(),
+        own_result=folder.own_result_stage(),
         without_folders=partial(
             _without_folders,
             [folder.path.resolve(), folder.path, run.architecture.source, *run.config.values()],

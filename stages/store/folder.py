@@ -12,10 +12,11 @@ import filelock
 
 from infoprune.errors import InputError
 from infoprune.runs.reader import DamagedError, RunFiles, checksum, seal_of
-from infoprune.runs.records import Manifest, Run, Status, Summary
+from infoprune.runs.records import Manifest, Run, Status, Summary, Timings
 
 from ..config.urls import without_secrets
 from ..console import warn
+from ..judge.summary import summary_of
 from .atomic import PARTIAL, write_atomically
 from .encoding import json_bytes
 
@@ -68,7 +69,7 @@ class RunFolder(RunFiles):
         return False
 
     def write_run(self, record: Run) -> None:
-        self._write_sealed(self.path / "run.json", record)
+        self.write_sealed(self.path / "run.json", record)
         self.write_units()
 
     def write_units(self) -> None:
@@ -83,7 +84,7 @@ class RunFolder(RunFiles):
         for name, content in files.items():
             write_atomically(self.stage_path(stage) / name, content)
             manifest.files[name] = checksum(content)
-        self._write_sealed(self.stage_path(stage) / "stage.json", manifest)
+        self.write_sealed(self.stage_path(stage) / "stage.json", manifest)
 
     def progress_path(self, stage: int) -> Path:
         return self.stage_path(stage) / "progress"
@@ -100,7 +101,8 @@ class RunFolder(RunFiles):
             self.summary()
         except DamagedError:
             warn(f"{self.path / 'summary.json'} was damaged, and is written anew.")
-        self._write_sealed(self.path / "summary.json", self._summary(status, message))
+        message = message and without_secrets(message)
+        self.write_sealed(self.path / "summary.json", summary_of(self, status, message))
 
     def is_finished(self) -> bool:
         try:
@@ -113,10 +115,6 @@ class RunFolder(RunFiles):
         report = self.path / "report.html"
         return report.is_file() and b"</html>" in report.read_bytes()
 
-    def _summary(self, status: Status, message: str | None) -> Summary:
-        message = message and without_secrets(message)
-        return Summary(status, message, self.result_stage(), self.results(), self.run().metric)
-
     def _units_bytes(self) -> bytes:
         return json_bytes(self.run().units)
 
@@ -124,7 +122,7 @@ class RunFolder(RunFiles):
         path = self.path / "units.json"
         return path.is_file() and path.read_bytes() == self._units_bytes()
 
-    def _write_sealed(self, path: Path, record: Run | Manifest | Summary) -> None:
+    def write_sealed(self, path: Path, record: Run | Manifest | Summary | Timings) -> None:
         fields = json.loads(json_bytes(record))
         content = json_bytes(fields | {"checksum": seal_of(fields)})
         if not path.is_file() or path.read_bytes() != content:

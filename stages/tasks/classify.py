@@ -89,14 +89,17 @@ class Classify(TopClass):
         logits, classes = output.topk(min(5, len(self.classes)))
         return torch.cat([classes.double(), logits.double()], 1)
 
-    def other_metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        """In `steady`, a close call counts in part, since it could as well have gone the other way."""
+    def steady(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
+        """A close call counts in part, since it could as well have gone the other way."""
         classes, logits = np.hsplit(answers, 2)
         right, lead = classes == labels[:, None], logits[:, 0] - logits[:, 1]
         own = np.where(right, logits, logits[:, -1:]).max(1)
         margins = np.where(right[:, 0], lead, own - logits[:, 0])
-        steady = ndtr(margins / (_CLOSE_CALL * np.median(lead) + 1e-30)).mean()
-        return {"top-5": 100 * int(right.sum()) / len(right), "steady": 100 * float(steady)}
+        return 100 * ndtr(margins / (_CLOSE_CALL * np.median(lead) + 1e-30))
+
+    def other_metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        top5 = 100 * int((np.hsplit(answers, 2)[0] == labels[:, None]).sum()) / len(labels)
+        return {"top-5": top5, "steady": float(self.steady(answers, labels).mean())}
 
     def groups(self, labels: np.ndarray) -> np.ndarray:
         return labels

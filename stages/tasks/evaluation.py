@@ -67,6 +67,7 @@ class Evaluation(NamedTuple):
     metrics: dict[str, float]  # The one that decides comes first.
     answers: np.ndarray
     quality: np.ndarray
+    steady: np.ndarray | None = None
 
     @property
     def metric(self) -> float:
@@ -83,7 +84,7 @@ def evaluate(
     answers = answers_of(model, task, feed, workers, description)
     quality = np.asarray(task.quality(answers, feed.targets), np.float64)
     metrics = {task.metric: float(quality.mean())} | task.other_metrics(answers, feed.targets)
-    return Evaluation(metrics, answers, quality)
+    return Evaluation(metrics, answers, quality, steady=task.steady(answers, feed.targets))
 
 
 def answers_of(

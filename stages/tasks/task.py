@@ -59,8 +59,12 @@ class Task(ABC):
     def quality(self, answers: np.ndarray, labels: Any) -> np.ndarray:
         """Give each sample its points. Their mean is the metric, and their spread its interval."""
 
+    def steady(self, answers: np.ndarray, labels: Any) -> np.ndarray | None:
+        """Give points like `quality`'s that luck moves less, if there are any. The pick leans on them."""
+        return None
+
     def other_metrics(self, answers: np.ndarray, labels: Any) -> dict[str, float]:
-        """One named `steady` is on the metric's scale, but less moved by luck. It must hold as well."""
+        """Give further figures, by name."""
         return {}
 
     def failure(self, answers: np.ndarray, start: np.ndarray, labels: Any) -> str | None:

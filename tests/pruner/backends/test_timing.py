@@ -97,7 +97,7 @@ def test_noise_is_said_once_and_kept_with_the_result(trained, tmp_path, cli, cou
     monkeypatch.setattr(Clock, "time_served", crowded)
     result = cli("run", *flags(out=tmp_path / "run", speedup=1.1, **trained))
     assert result.err.count("Timing was noisy") == 1 and next(numbers) > 3
-    assert all(each in result.out for each in ("met as measured", "and noisy)", "disturbed the timing"))
+    assert all(each in result.out for each in ("and noisy)", "disturbed the timing"))
 
 
 def test_threads_are_set_for_the_timing_alone():
