@@ -113,11 +113,12 @@ def train(
 
 
 def train_start(folder: Path, epochs: int) -> dict[str, Any]:
-    """Train the starting detector. Its validation mAP after each epoch shows whether it has levelled off."""
+    """Train the starting detector. Its validation mAP, every other epoch, shows if it has levelled off."""
     torch.manual_seed(0)
     model, val, began, history = detector(pretrained=True), loader(folder, "val"), time.process_time(), []
     for epoch in train(model, loader(folder, "train"), epochs, 1e-3):
-        history.append(coco_map(model, val))
-        print(f"Epoch {epoch + 1}: {history[-1]:.1f} mAP, {time.process_time() - began:.0f} s", flush=True)
+        if epoch % 2:
+            history.append(coco_map(model, val))
+            print(f"Epoch {epoch + 1}: {history[-1]:.1f}, {time.process_time() - began:.0f} s", flush=True)
     weights = {name: each.contiguous() for name, each in model.state_dict().items()}
     return {"weights": weights, "history": history, "cpu_seconds": time.process_time() - began}

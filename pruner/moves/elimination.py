@@ -1,6 +1,8 @@
 """Which of a layer's input channels to drop, when the rest can stand in for them by ridge regression."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,19 +19,21 @@ def regularised(covariance: Tensor, rows: int) -> Tensor:
     return covariance + ridge.diag()
 
 
-def elimination_errors(weight: Tensor, covariance: Tensor, slices: int) -> np.ndarray:
-    """For each slice of the inputs, the output's squared error once it and all before it have gone.
+class Reading(NamedTuple):
+    """How one layer takes the channels, which are in the order of their slices."""
 
-    `weight` is `[outputs, inputs]`. Each round drops the slices whose loss the others make up best, as in
-    Optimal Brain Surgeon (Hassibi and Stork, 1993), so the errors rise in the order of dropping.
-    """
-    inverse, width = torch.linalg.inv(covariance), len(covariance) // slices
-    left, errors, total = np.arange(slices), np.zeros(slices), 0.0
-    while len(left):
-        own = inverse.view(len(left), width, len(left), width).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-        columns = weight.T.reshape(len(left), width, -1)
-        alone = torch.linalg.solve(own, columns @ columns.mT).diagonal(dim1=1, dim2=2).sum(1).cpu().numpy()
-        going, staying = np.split(np.argsort(alone, kind="stable"), [math.ceil(slices / _ROUNDS)])
+    weight: Tensor  # `[outputs, channels]`
+    inverse: Tensor  # Their block of the inverse covariance of all that the layer reads.
+
+    def errors_alone(self, slices: int) -> np.ndarray:
+        width = len(self.inverse) // slices
+        own = self.inverse.reshape(slices, width, slices, width).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+        columns = self.weight.T.reshape(slices, width, -1)
+        return torch.linalg.solve(own, columns @ columns.mT).diagonal(dim1=1, dim2=2).sum(1).cpu().numpy()
+
+    def without(self, going: np.ndarray, staying: np.ndarray) -> tuple["Reading", float]:
+        """The reading once the staying slices stand in for the going ones, and the error that this adds."""
+        (weight, inverse), width = self, len(self.inverse) // (len(going) + len(staying))
         gone, kept = (
             torch.from_numpy(each[:, None] * width + np.arange(width)).flatten().to(weight.device)
             for each in (going, staying)
@@ -37,11 +41,23 @@ def elimination_errors(weight: Tensor, covariance: Tensor, slices: int) -> np.nd
         solved = torch.linalg.solve(
             inverse[gone][:, gone], torch.cat([weight[:, gone], inverse[kept][:, gone]]).T
         )
-        joint = float((weight[:, gone].T * solved[:, : len(weight)]).sum())
+        error, stand_ins = (weight[:, gone].T * solved[:, : len(weight)]).sum(), solved[:, len(weight) :]
+        left = (each[:, kept] - each[:, gone] @ stand_ins for each in (weight, inverse[kept]))
+        return Reading(*left), float(error)
+
+
+def elimination_errors(readings: Sequence[Reading], slices: int) -> np.ndarray:
+    """For each slice of the channels, the readers' squared error once it and all before it have gone.
+
+    Each round drops the slices whose loss the others make up best, as in Optimal Brain Surgeon
+    (Hassibi and Stork, 1993), so the errors rise in the order of dropping.
+    """
+    left, errors, total = np.arange(slices), np.zeros(slices), 0.0
+    while len(left):
+        alone = np.sum([each.errors_alone(len(left)) for each in readings], 0)
+        going, staying = np.split(np.argsort(alone, kind="stable"), [math.ceil(slices / _ROUNDS)])
+        readings, added = zip(*(each.without(going, staying) for each in readings), strict=True)
         shares = np.cumsum(alone[going] + 1e-300)
-        errors[left[going]] = total + joint * shares / shares[-1]
-        stand_ins = solved[:, len(weight) :]
-        weight = weight[:, kept] - weight[:, gone] @ stand_ins
-        inverse = inverse[kept][:, kept] - inverse[kept][:, gone] @ stand_ins
-        left, total = left[staying], total + joint
+        errors[left[going]] = total + sum(added) * shares / shares[-1]
+        left, total = left[staying], total + sum(added)
     return errors

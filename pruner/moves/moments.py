@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,7 +13,8 @@ from ..forward.inputs import Inputs, first_tensor
 from ..forward.modes import measuring
 from ..forward.outputs import output_for
 from ..forward.padding import mask_of, real_rows
-from ..structure.graph import Graph, Op
+from ..structure.graph import Graph
+from ..structure.layers import Transposed
 
 PLACES_PER_SAMPLE = 48  # Neighbouring pixels say much the same, so more add only time.
 
@@ -56,7 +57,7 @@ def gather(model: nn.Module, probes: Sequence[Probe], batches: Iterable[Inputs])
 
     with measuring(model), ExitStack() as hooks:
         for probe in dict.fromkeys(probes):
-            layer, weight = model.get_submodule(probe.layer), model.get_parameter(f"{probe.layer}.weight")
+            layer, weight = model.get_submodule(probe.layer), weight_of(model, probe.layer)
             side = weight.shape[probe.side == "input"] + 1
             sums[probe] = weight.new_zeros(side, side)
             hooks.enter_context(layer.register_forward_hook(partial(add, probe)))
@@ -66,22 +67,30 @@ def gather(model: nn.Module, probes: Sequence[Probe], batches: Iterable[Inputs])
     return {probe: Moments(each) for probe, each in sums.items()}
 
 
-def norm_after(model: nn.Module, graph: Graph, op: Op) -> nn.modules.batchnorm._BatchNorm | None:
-    """The BatchNorm that alone reads a layer's output, channel for channel."""
-    if [each.name for each in op.consumers] != ["batch_norm"] or (op.name == "linear" and len(op.shape) > 2):
+def weight_of(model: nn.Module, path: str) -> Tensor:
+    """A view of a layer's weight as `[outputs, inputs, ...]`."""
+    weight = model.get_parameter(f"{path}.weight").detach()
+    return weight.transpose(0, 1) if isinstance(model.get_submodule(path), Transposed) else weight
+
+
+def norm_after(model: nn.Module, graph: Graph, path: str) -> str | None:
+    """The BatchNorm, frozen or not, that alone reads a layer's outputs, channel for channel."""
+    ops = [op for op in graph.ops if op.module == path and op.macs]
+    after = [each for op in ops for each in op.consumers]
+    if len({each.module for each in after}) != 1 or any(op.name == "linear" and op.shape[2:] for op in ops):
         return None
-    path = op.consumers[0].module
-    norm = model.get_submodule(path)
-    tracks = isinstance(norm, nn.modules.batchnorm._BatchNorm) and norm.running_var is not None
-    return norm if tracks and graph.calls[path] == 1 else None  # type: ignore[return-value]
+    variance = getattr(model.get_submodule(after[0].module), "running_var", None)
+    is_alone = len(ops) == len(after) == graph.calls[after[0].module]
+    fits = variance is not None and len(variance) == ops[0].shape[1]
+    return after[0].module if fits and is_alone and after[0].name in ("batch_norm", "mul") else None
 
 
-def output_scales(model: nn.Module, graph: Graph, op: Op) -> Tensor:
+def output_scales(model: nn.Module, graph: Graph, path: str) -> Tensor:
     """How much each of a layer's outputs counts, once a BatchNorm after it has scaled them."""
-    weight, norm = model.get_parameter(f"{op.module}.weight"), norm_after(model, graph, op)
-    if norm is None or norm.running_var is None:
+    if (found := norm_after(model, graph, path)) is None:
+        weight = weight_of(model, path)
         return weight.new_ones(len(weight), dtype=torch.float64)
-    scales = (norm.running_var.double() + norm.eps).rsqrt() * (
-        norm.weight.detach().abs() if norm.affine else 1
-    )
+    norm: Any = model.get_submodule(found)
+    scales = (norm.running_var.double() + getattr(norm, "eps", 1e-5)).rsqrt()
+    scales *= 1 if (gains := getattr(norm, "weight", None)) is None else gains.detach().abs()
     return scales.clamp(min=1e-3 * float(scales.median()) + 1e-12)

@@ -16,7 +16,7 @@ from ..forward.modes import measuring
 from ..forward.outputs import output_for
 from ..structure.coupling import MOST_CHANNELS
 from ..structure.graph import Op, ancestors
-from ..structure.layers import CONVOLUTIONS, Layer, Weighted
+from ..structure.layers import CONVOLUTIONS, Layer, Weighted, by_module
 from ..structure.placeholders import replace_module
 from ..structure.surgery import mark_as_cut
 from .moments import Probe, output_scales
@@ -44,9 +44,10 @@ class Rank(Move):
         )
 
     @cached_property
-    def ops(self) -> dict[str, Op]:
-        live = ancestors(self.structure.graph.output)
-        return {op.module: op for op, layer in self.layers.items() if layer.groups == 1 and op in live}
+    def ops(self) -> dict[str, list[Op]]:
+        """Each layer's calls."""
+        live, calls = ancestors(self.structure.graph.output), by_module(self.layers)
+        return {name: ops for name, ops in calls.items() if self.layers[ops[0]].groups == 1 and live & {*ops}}
 
     @cached_property
     def _spectra(self) -> dict[str, tuple[Tensor, Tensor]]:
@@ -55,43 +56,40 @@ class Rank(Move):
     def candidates(self) -> dict[str, str | None]:
         residual = (each for each in self.structure.branches.values() if not each.is_dense)
         shortcuts = {op for each in residual for op in ancestors(each.shortcut) - ancestors(each.features)}
-        reasons = {name: self._obstacle(name, op in shortcuts) for name, op in self.ops.items()}
+        reasons = {name: self._obstacle(name, shortcuts >= {*ops}) for name, ops in self.ops.items()}
         return reasons | failures([name for name, reason in reasons.items() if not reason], self._check)
 
     def _obstacle(self, name: str, is_shortcut: bool) -> str | None:
-        op, parent = self.ops[name], self.model.get_submodule(name.rpartition(".")[0])
+        ops, parent = self.ops[name], self.model.get_submodule(name.rpartition(".")[0])
         if name == self.structure.graph.head or is_shortcut:
             return "it is a shortcut" if is_shortcut else "it is the head"
         if isinstance(parent, Factored):
             return "it is a factor already"
-        if any(each.macs and each is not op for each in self.structure.graph.ops if each.module == name):
+        if any(each.macs and each not in ops for each in self.structure.graph.ops if each.module == name):
             return "it holds more than one product"
-        if self.layers[op].outputs > MOST_CHANNELS:
+        if self.layers[ops[0]].outputs > MOST_CHANNELS:
             return f"it has more than {MOST_CHANNELS:,} outputs"
         return None if self.levels(name) else "it is too small"
 
     def levels(self, name: str) -> list[int]:
-        layer = self.layers[self.ops[name]]
+        layer = self.layers[self.ops[name][0]]
         # At this rank, the pair would cost the same.
         even = layer.params // (layer.params // layer.outputs + layer.outputs)
         return aligned_levels(even, list(_SHARES * even))
 
     def full_level(self, name: str) -> int:
-        return self.layers[self.ops[name]].outputs
+        return self.layers[self.ops[name][0]].outputs
 
     def effect(self, name: str, level: int) -> Effect:
-        layer = self.layers[self.ops[name]]
-        ones = (1,) * len(layer.kernel)
-        return {
-            self.ops[name]: (
-                replace(layer, outputs=level),
-                replace(layer, inputs=level, kernel=ones, stride=ones),
-            )
-        }
+        effect = Effect()
+        for op in self.ops[name]:
+            layer, ones = self.layers[op], (1,) * len(self.layers[op].kernel)
+            effect[op] = replace(layer, outputs=level), replace(layer, inputs=level, kernel=ones, stride=ones)
+        return effect
 
     def probes(self, name: str) -> list[Probe]:
         is_plain = type(self.model.get_submodule(name)) is nn.Linear
-        return [Probe(name, "input" if is_plain and widens(self.layers[self.ops[name]]) else "output")]
+        return [Probe(name, "input" if is_plain and widens(self.layers[self.ops[name][0]]) else "output")]
 
     def errors(self, name: str) -> np.ndarray:
         variances = self._spectrum(name)[0]
@@ -124,7 +122,7 @@ class Rank(Move):
     def _spectrum(self, name: str) -> tuple[Tensor, Tensor]:
         """The principal axes of the layer's scaled output: their variances, largest first, and themselves."""
         if name not in self._spectra:
-            scales = output_scales(self.model, self.structure.graph, self.ops[name])
+            scales = output_scales(self.model, self.structure.graph, name)
             (probe,) = self.probes(name)
             covariance = self.moments[probe].covariance()
             if probe.side == "output":
@@ -149,7 +147,7 @@ class Rank(Move):
             axes = torch.randn(len(weight), rank, generator=torch.Generator().manual_seed(len(name)))
             axes = axes.to(weight) / len(weight) ** 0.5
             return axes.T, axes, weight.new_zeros(len(weight))
-        scales = output_scales(self.model, self.structure.graph, self.ops[name])[:, None]
+        scales = output_scales(self.model, self.structure.graph, name)[:, None]
         axes = self._spectrum(name)[1][:, :rank]
         return (axes * scales).T.to(weight), (axes / scales).to(weight), self._output_mean(name)
 

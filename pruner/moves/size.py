@@ -14,7 +14,7 @@ from ..forward.modes import measuring
 from ..forward.outputs import output_for
 from ..forward.resizing import WHOLE, as_taken, middle, resized, set_input_size
 from ..structure.graph import Op, ancestors, record_graph
-from ..structure.layers import Layer, find_layers
+from ..structure.layers import Layer, by_module, find_layers
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import mark_as_cut
 from .move import Effect, Move, Trial, Work, failures
@@ -85,11 +85,11 @@ class Size(Move):
         height, width = self.change(self.place, level)
         model, ops = self.apply({self.place: [height, width]}), self.structure.graph.ops
         graph = record_graph(model, as_taken(model, self.example))
-        smaller = {op.module: layer for op, layer in find_layers(model, graph).items()}
-        share = height * width / math.prod(self.size)
-        return {
-            op: (smaller[op.module],) if op in self.layers and op.module in smaller else share for op in ops
-        }
+        smaller, calls = find_layers(model, graph), by_module(self.layers)
+        effect: Effect = dict.fromkeys(ops, height * width / math.prod(self.size))
+        for path, later in by_module(smaller).items():
+            effect |= {op: (smaller[each],) for op, each in zip(calls.get(path, ()), later, strict=False)}
+        return effect
 
     def touched(self, name: str) -> list[Op]:
         return self.structure.graph.ops

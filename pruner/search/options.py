@@ -14,7 +14,7 @@ from ..moves.move import Effect, Move
 from ..runs.records import Cut
 from ..structure.discovery import analyse
 from ..structure.graph import Op
-from ..structure.layers import Layer
+from ..structure.layers import Layer, is_transposed
 from .costs import Costs
 from .protection import is_protected
 
@@ -52,16 +52,16 @@ def open_effects(moves: Mapping[str, Move], keep: Sequence[str]) -> dict[Option,
         for name, reason in move.candidates().items():
             for level in [] if reason or is_protected(name, keep) else move.levels(name):
                 effect = move.effect(name, level)
-                if not fixed & _reshaped(effect, move.layers) and all(effect.get(op) != 0 for op in needed):
+                if not fixed & _reshaped(effect, move) and all(effect.get(op) != 0 for op in needed):
                     effects[Option(Place(move_name, name), level)] = effect
     return effects
 
 
-def _reshaped(effect: Effect, layers: Mapping[Op, Layer]) -> set[Op]:
+def _reshaped(effect: Effect, move: Move) -> set[Op]:
     """The layers whose weights get another shape."""
-    return {
-        op for op, left in effect.items() if isinstance(left, tuple) and left[0].params != layers[op].params
-    }
+    shapes = {op: left[0] for op, left in effect.items() if isinstance(left, tuple)}
+    thinned = {op for op, left in effect.items() if is_transposed(op) and left and move.changes_weights}
+    return thinned | {op for op, left in shapes.items() if left.params != move.layers[op].params}
 
 
 def shapes_in(layers: Mapping[Op, Layer], effects: Mapping[Option, Effect]) -> list[Layer]:
@@ -93,7 +93,7 @@ class Menu:
                 factors[op.index] = sum(map(costs.of_layer, left)) / costs.of_layer(layers[op])
                 if len(left) > 1:
                     self.splits.add(option.place)
-            self.reshaped[option.place] = _reshaped(effect, layers)
+            self.reshaped[option.place] = _reshaped(effect, moves[option.place.move])
             counts = moves[option.place.move].changes_weights or not costs.counts_weights
             if every or (counts and self.costs @ (1 - factors) > 0):
                 self.factors[option] = factors

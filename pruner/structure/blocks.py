@@ -61,7 +61,7 @@ class Blocks:
         parents = {
             ".".join(path.split(".")[:depth]) for path in self.paths for depth in range(path.count(".") + 1)
         }
-        with ExitStack() as stack, self._in_mode(parents, training), _seeded():
+        with ExitStack() as stack, self._in_mode(parents, training), seeded():
             for path in self.paths:
                 module = self.model.get_submodule(path)
                 stack.enter_context(module.register_forward_pre_hook(partial(keep, path), with_kwargs=True))
@@ -87,7 +87,7 @@ class Blocks:
 
 
 @contextmanager
-def _seeded() -> Iterator[None]:
+def seeded() -> Iterator[None]:
     state = random.getstate()
     with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_initialized() else []):
         torch.default_generator.manual_seed(0)
@@ -103,7 +103,7 @@ def _check(block: nn.Module, program: Program, given: Arguments) -> None:
     """From one seed, the steps must give the block's own result, and draw as many random numbers."""
 
     def outcome(run: Callable[[Any, Any], Any]) -> list[torch.Tensor]:
-        with _seeded():
+        with seeded():
             return [*tensors_in(run(*cloned(given))), torch.rand(4)]
 
     own, replayed = outcome(lambda args, kwargs: block.forward(*args, **kwargs)), []

@@ -95,15 +95,20 @@ def sliced_cost(graph: Graph, op: Op, count: int) -> tuple[int, int]:
 
 def slice_inputs(module: nn.Module, width: int, dropped: set[int]) -> None:
     """Make `module` take only the input channels that are not dropped."""
-    kept = torch.tensor([channel for channel in range(width) if channel not in dropped])
     if isinstance(module, nn.modules.batchnorm._BatchNorm):
         names, axis, size = ["weight", "bias", "running_mean", "running_var"], 0, "num_features"
     else:
         names, axis, size = ["weight"], 1, "in_channels" if isinstance(module, nn.Conv2d) else "in_features"
     for name in names:
-        if (old := getattr(module, name)) is not None:
-            new = old.detach().index_select(axis, kept.to(old.device))
-            setattr(
-                module, name, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new
-            )
-    setattr(module, size, len(kept))
+        drop_along(module, name, axis, dropped)
+    setattr(module, size, width - len(dropped))
+
+
+def drop_along(module: nn.Module, name: str, axis: int, dropped: set[int]) -> None:
+    """Take these positions out of a module's parameter or buffer, if it has that one."""
+    if (old := getattr(module, name)) is not None:
+        kept = torch.tensor(
+            [each for each in range(old.shape[axis]) if each not in dropped], device=old.device
+        )
+        new = old.detach().index_select(axis, kept)
+        setattr(module, name, nn.Parameter(new, old.requires_grad) if isinstance(old, nn.Parameter) else new)

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -162,22 +162,16 @@ def record_graph(model: nn.Module, example: Inputs) -> Graph:
         or not all(tensor.ndim and len(tensor) for tensor in given)
     ):
         raise InputError("The example must be a batch of inputs, such as torch.randn(1, 3, 224, 224).")
-    counter = MacCounter()
-    with measuring(model), ExitStack() as hooks:
+    with measuring(model):
         sample = map_tensors(lambda tensor: tensor[:1].detach().clone(), example)
-        recorder = _Recorder(model, list(tensors_in(sample)), counter)
-        for path, module in model.named_modules():
-            if isinstance(module, torch.jit.ScriptModule):
-                raise InputError("TorchScript modules hide their structure. Pass the Python module instead.")
-            hooks.enter_context(module.register_forward_pre_hook(partial(recorder.enter, path), prepend=True))
-            hooks.enter_context(module.register_forward_hook(recorder.leave))
-        try:
-            with counter, recorder:
+        recorder = GraphRecorder(model, list(tensors_in(sample)))
+        with recorder.recording(model):
+            try:
                 output = call(model, sample)
-        except Exception as error:
-            raise_if_out_of_memory(error)
-            shape = "×".join(map(str, given[0].shape[1:]))
-            raise InputError(f"The model fails on an input of {shape} ({first_line(error)}).") from error
+            except Exception as error:
+                raise_if_out_of_memory(error)
+                shape = "×".join(map(str, given[0].shape[1:]))
+                raise InputError(f"The model fails on an input of {shape} ({first_line(error)}).") from error
     graph = recorder.graph(selected_output(model, output))
     if is_by_position(output) and selected_part(model) is None:
         floats = (each for each in tensors_in(output) if each.is_floating_point() and each.ndim)
@@ -207,10 +201,10 @@ def check_main_output(graph: Graph) -> None:
             )
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self, model: nn.Module, inputs: list[Tensor], counter: MacCounter) -> None:
+class GraphRecorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, inputs: list[Tensor]) -> None:
         super().__init__()
-        self.counter = counter
+        self.counter = MacCounter()
         self.names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.sizes = {name: parameter.numel() for name, parameter in model.named_parameters()}
         self.ops = [
@@ -221,6 +215,19 @@ class _Recorder(TorchFunctionMode):
         self.results = [(self.producers[id(each)], each, each._version) for each in inputs]
         self.stack: list[Call] = []
         self.calls: Counter[str] = Counter()
+
+    @contextmanager
+    def recording(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for path, module in model.named_modules():
+                if isinstance(module, torch.jit.ScriptModule):
+                    raise InputError(
+                        "TorchScript modules hide their structure. Pass the Python module instead."
+                    )
+                hooks.enter_context(module.register_forward_pre_hook(partial(self.enter, path), prepend=True))
+                hooks.enter_context(module.register_forward_hook(self.leave))
+            with self.counter, self:
+                yield
 
     def enter(self, path: str, _module: nn.Module, _args: Any) -> None:
         self.stack.append(Call(path))

@@ -1,7 +1,8 @@
 """Convolutions and linear layers: which operations are such, and the shape that their cost follows from."""
 
 import math
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from torch import nn
@@ -10,6 +11,7 @@ from ..forward.copying import has_plain_weight
 from .graph import Graph, Op
 
 Weighted = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
+Transposed = nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 # By the number of the kernel's axes.
 CONVOLUTIONS: dict[int, Callable[..., Weighted]] = {1: nn.Conv1d, 2: nn.Conv2d, 3: nn.Conv3d}
 
@@ -53,15 +55,27 @@ class Layer:
         return kind(self.inputs, self.outputs, self.kernel, self.stride, self.padding, groups=self.groups)
 
 
-def find_layers(model: nn.Module, graph: Graph) -> dict[Op, Layer]:
-    """The layers that run once, on the input, with weights of their own."""
-    layers = {}
-    for op in graph.ops:
-        if op.name not in ("linear", "conv1d", "conv2d", "conv3d") or not op.from_input:
-            continue
+def is_transposed(op: Op) -> bool:
+    """Whether it is a transposed convolution, whose weight has the inputs on its first axis."""
+    return op.name.startswith("conv_transpose")
+
+
+def find_layers(model: nn.Module, graph: Graph, transposed: bool = False) -> dict[Op, Layer]:
+    """The calls of layers that run on the input, with weights of their own. A shared head has several.
+
+    Transposed convolutions come only on request, since their cost does not follow from a `Layer`.
+    """
+    names = ("linear", "conv1d", "conv2d", "conv3d")
+    ops = [
+        op for op in graph.ops if op.from_input and (op.name in names or (transposed and is_transposed(op)))
+    ]
+    layers, uses = {}, Counter((op.module, name) for op in ops for name in op.parameters)
+    for op in ops:
         module = model.get_submodule(op.module)
-        own = f"{op.module}.weight" in op.parameters and all(graph.uses[name] == 1 for name in op.parameters)
-        if not isinstance(module, Weighted) or not has_plain_weight(module) or not own:
+        own = f"{op.module}.weight" in op.parameters and all(
+            graph.uses[name] == uses[op.module, name] <= graph.calls[op.module] for name in op.parameters
+        )
+        if not isinstance(module, Weighted | Transposed) or not has_plain_weight(module) or not own:
             continue
         if isinstance(module, nn.Linear):
             layers[op] = Layer(module.in_features, module.out_features, (math.prod(op.shape[:-1]),))
@@ -69,3 +83,10 @@ def find_layers(model: nn.Module, graph: Graph) -> dict[Op, Layer]:
             sizes = module.in_channels, module.out_channels, op.shape[2:]
             layers[op] = Layer(*sizes, module.kernel_size, module.stride, module.groups)
     return layers
+
+
+def by_module(ops: Iterable[Op]) -> dict[str, list[Op]]:
+    calls: dict[str, list[Op]] = {}
+    for op in ops:
+        calls.setdefault(op.module, []).append(op)
+    return calls

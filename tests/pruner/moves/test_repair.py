@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from infoprune.forward.outputs import relative_error
-from infoprune.moves.elimination import elimination_errors
+from infoprune.moves.elimination import Reading, elimination_errors
 from infoprune.moves.moments import gather
 from infoprune.moves.rank import Rank
 from infoprune.moves.width import Width
@@ -54,7 +54,7 @@ def test_elimination_equals_least_squares_on_each_subset():
         torch.randn(500, 6, dtype=torch.float64) @ torch.randn(6, 6, dtype=torch.float64),
         torch.randn(4, 6).double(),
     )
-    errors = elimination_errors(weight, inputs.T @ inputs / 500, 6)
+    errors = elimination_errors([Reading(weight, (inputs.T @ inputs / 500).inverse())], 6)
 
     def error_with(kept):
         kept = list(kept)
