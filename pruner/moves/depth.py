@@ -14,6 +14,7 @@ from ..structure.branches import Branch, Cost
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import cut_out
 from ..structure.taps import masked
+from ..structure.training_pass import check_training
 from .move import Effect, Move, Trial
 
 
@@ -110,4 +111,5 @@ class Depth(Move):
             raise UnrecordableError(f"the model fails without it ({cause})") from error
         if not agree(actual, expected):
             raise UnrecordableError("the model without it differs from the model with its output silenced")
+        check_training(self.model, pruned, self.structure.graph, self.example)
         return pruned

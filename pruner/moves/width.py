@@ -22,7 +22,7 @@ from ..structure.layers import Layer, Transposed, by_module, find_layers
 from ..structure.narrowing import narrow
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import mark_as_cut
-from ..structure.training_pass import training_graph
+from ..structure.training_pass import check_training, training_graph
 from .elimination import Reading, elimination_errors, regularised
 from .moments import Probe, norm_after, output_scales, weight_of
 from .move import Effect, Move, Trial, Work, aligned_levels, failures
@@ -208,9 +208,7 @@ class Width(Move):
         ]
         if not all(agree(*pair) for pair in [*pairs, (actual, expected)]):
             raise UnrecordableError("the model's code mixes or reorders them")
-        training = self._training and training_graph(narrowed, self.structure.graph, self.example)
-        if training and self._training and not training.uses.keys() >= self._training.uses.keys():
-            raise UnrecordableError("the model's code fails in training after that change")
+        check_training(self.model, narrowed, self.structure.graph, self.example)
 
     def _run(self, model: nn.Module, readers: list[str]) -> tuple[Tensor, dict[str, list[Tensor]]]:
         read = defaultdict(list)

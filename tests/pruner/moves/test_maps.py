@@ -181,3 +181,24 @@ def test_channels_that_only_a_small_head_reads_stay():
 def test_what_cannot_be_followed_has_a_reason(join, reason):
     found = Width(Joined(join).eval(), torch.randn(1, 3, 8, 8)).candidates()["left"]
     assert any(each in found for each in reason.split("|"))
+
+
+class Supervised(nn.Module):
+    """In training, a second head reads a dense layer's channels, with their count in its code."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.third = conv(3, 16), conv(16, 16), conv(32, 16)
+        self.last, self.aux = nn.Conv2d(48, 2, 1), nn.Linear(32, 2)
+
+    def forward(self, images):
+        stream = self.first(images)
+        stream = torch.cat([stream, self.second(stream)], 1)
+        aux = self.aux(stream.mean((2, 3)).view(len(images), 32)) if self.training else None
+        return {"out": self.last(torch.cat([stream, self.third(stream)], 1)), "aux": aux}
+
+
+@pytest.mark.parametrize("move", ["depth", "width"])
+def test_no_cut_breaks_a_head_that_runs_only_in_training(move):
+    *_, read, unread = MOVES[move](Supervised().eval(), torch.randn(1, 3, 8, 8)).candidates().values()
+    assert "fails in training mode" in read and unread is None
