@@ -55,7 +55,8 @@ def from_timm(name: str, request: Request) -> Built:
         # Some of timm's architectures have no published weights.
         pretrained = request.pretrained and (":" in name or timm.get_pretrained_cfg(name).has_weights)
         model = timm.create_model(name, pretrained=pretrained, num_classes=request.classes)
-        if pretrained and request.classes and model.pretrained_cfg.get("num_classes") == 1:
+        is_classifier = request.classes and request.output == "classes"
+        if pretrained and is_classifier and model.pretrained_cfg.get("num_classes") == 1:
             check_takes_labels(f"timm:{name}", None if request.classes == 2 else "scores")
             model = timm.create_model(name, pretrained=True)
         config = _timm_config(timm, name, model)

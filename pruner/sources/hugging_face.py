@@ -9,6 +9,7 @@ from typing import Any
 from torch import nn
 
 from ..errors import InputError, import_extra, some
+from ..runs.records import Output
 from .form import Form
 from .hub_folder import HubFolder
 from .hubs import timm_preprocessing
@@ -24,6 +25,17 @@ def reads_text(name: str) -> bool:
     """Tell a text encoder from an image model, and refuse any other."""
     transformers = import_extra("transformers", "hf")
     return _reads_text(transformers, HubFolder.pinned(name))
+
+
+def saved_as(name: str) -> str | None:
+    """Name the `Output` that the model's files declare. "one" is a single output that may be a logit."""
+    transformers, folder = import_extra("transformers", "hf"), HubFolder.pinned(name)
+    with fetching(str(folder)), quiet(transformers):
+        config = folder.open(transformers.AutoConfig)
+    if any(each["type"].endswith("Pooling") for each in folder.read("modules.json", must_know=False) or ()):
+        return "embedding"
+    output = _output_of(config)
+    return "one" if output == "scores" and config.problem_type != "regression" else output
 
 
 def _reads_text(transformers: Any, folder: HubFolder) -> bool:
@@ -79,7 +91,7 @@ def from_hugging_face(name: str, request: Request) -> Built:
         tokenizer = folder.open(transformers.AutoTokenizer) if is_text else None
         if tokenizer is not None and len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{folder} has no tokenizer. Save it there with tokenizer.save_pretrained.")
-        form = begun or _form(folder, config, tokenizer, request.classes)
+        form = begun or _form(folder, config, tokenizer, request)
         built = _built(transformers, folder, config, form, request)
         if tokenizer is None:
             return _with_preprocessing(built, transformers, folder, config)
@@ -96,27 +108,55 @@ def _head_of(config: Any) -> str:
     return found[1] if found else ""
 
 
-def _keeps_head(config: Any, classes: int | None) -> bool:
-    return classes in (None, config.num_labels) or (config.num_labels, classes) == (1, 2)
-
-
-def _form(folder: HubFolder, config: Any, tokenizer: Any, classes: int | None) -> Form:
-    """Labels ask for a classifier. Without them, the model stays what it was saved as."""
-    head, is_text = _head_of(config), tokenizer is not None
-    classifier = Form(f"AutoModelFor{'Sequence' if is_text else 'Image'}Classification")
+def _output_of(config: Any) -> Output | None:
+    """What the saved head gives; None if there is none."""
+    if "Classification" not in (head := _head_of(config)):
+        return None
     if head == "TokenClassification":
-        form = Form("AutoModelForTokenClassification")
-    elif "Classification" not in head:
-        form = Form("AutoModel", pooling="mean" if is_text else "own")
-    elif config.num_labels == 1 or config.problem_type == "regression":
-        form = replace(classifier, output="scores")
-    else:
-        form = replace(classifier, output="labels" if "multi_label" in str(config.problem_type) else None)
+        return "tokens"
+    if config.num_labels == 1 or config.problem_type == "regression":
+        return "scores"
+    return "labels" if "multi_label" in str(config.problem_type) else "classes"
+
+
+def _may_give(config: Any, output: Output) -> bool:
+    """Many heads for several labels or scores are saved with no word of that."""
+    saved = _output_of(config)
+    return saved == output or (saved == "classes" and not config.problem_type and output != "tokens")
+
+
+def _keeps_head(config: Any, request: Request) -> bool:
+    if request.classes and request.output != "classes":
+        return request.classes == config.num_labels and _may_give(config, request.output)
+    return request.classes in (None, config.num_labels) or (config.num_labels, request.classes) == (1, 2)
+
+
+def _form(folder: HubFolder, config: Any, tokenizer: Any, request: Request) -> Form:
+    """Labels ask for a head that gives their like. Without them, the model stays what it was saved as."""
+    head, saved, is_text, classes = (
+        _head_of(config),
+        _output_of(config),
+        tokenizer is not None,
+        request.classes,
+    )
+    classifier = Form(f"AutoModelFor{'Sequence' if is_text else 'Image'}Classification")
+
+    def giving(output: Output) -> Form:
+        if output == "tokens":
+            return Form("AutoModelForTokenClassification")
+        return replace(classifier, output=None if output == "classes" else output)
+
+    if classes and request.output != "classes":
+        form = giving(request.output)
+        if is_text and _keeps_head(config, request):
+            form = own if not (own := with_sentence_files(form, folder, config, tokenizer)).pooling else form
+        return replace(form, revision=folder.revision)
+    form = giving(saved) if saved else Form("AutoModel", pooling="mean" if is_text else "own")
     if not classes and form.pooling and head not in _BASE_HEADS:
         raise InputError(f"{folder} has a head for {head}; classifiers, taggers and encoders are supported.")
     if classes and not ((config.num_labels, classes) == (1, 2) and config.problem_type != "regression"):
         check_takes_labels(str(folder), form.gives)
-    if classes and (form.pooling or not _keeps_head(config, classes)):
+    if classes and (form.pooling or not _keeps_head(config, request)):
         form = classifier
     elif is_text:
         form = with_sentence_files(classifier if classes else form, folder, config, tokenizer)
@@ -126,9 +166,10 @@ def _form(folder: HubFolder, config: Any, tokenizer: Any, classes: int | None) -
 
 
 def _built(transformers: Any, folder: HubFolder, config: Any, form: Form, request: Request) -> Built:
-    factory, own_head = getattr(transformers, form.factory), _keeps_head(config, request.classes)
+    factory, own_head = getattr(transformers, form.factory), _keeps_head(config, request)
     names = [str(config.id2label[number]) for number in sorted(config.id2label)]
-    if not own_head or (request.classes and "Classification" not in _head_of(config)):
+    suits = _may_give(config, request.output)
+    if not own_head or (request.classes and not _output_of(config)):
         config.problem_type = None
     if not own_head:
         config.num_labels = request.classes
@@ -158,7 +199,7 @@ def _built(transformers: Any, folder: HubFolder, config: Any, form: Form, reques
         classes=names if named else None,
         rename=rename,
         output=form.gives,
-        hub_classes=names if "Classification" in _head_of(config) else None,
+        hub_classes=names if suits else None,
     )
 
 
@@ -172,7 +213,13 @@ def _lacks_head(folder: HubFolder, model: Any, form: Form, loaded: dict[str, Any
         head = {key for key in gaps & keys.keys() if len(keys[key]) == model.config.num_labels}
     # BERT's pooler serves only a classifier's head.
     pooler = {key for key in keys if "pooler" in key and form.pooling != "own"}
-    if "Classification" not in _head_of(model.config) or form.pooling or head <= gaps - misshapen:
+    saved = _output_of(model.config)
+    if (
+        not saved
+        or (saved == "tokens") != (form.gives == "tokens")
+        or form.pooling
+        or head <= gaps - misshapen
+    ):
         allowed = head | pooler
     else:
         allowed = set() if fits else head & misshapen

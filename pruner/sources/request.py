@@ -10,6 +10,15 @@ from torch import Tensor, nn
 from ..errors import InputError, first_line, raise_if_out_of_memory
 from ..runs.records import Output
 
+OUTPUTS = {
+    "classes": "one class for each sample",
+    "labels": "several labels for a sample",
+    "tokens": "a label for each token",
+    "scores": "scores",
+    "one": "one score",
+    "embedding": "embeddings",
+}
+
 
 @dataclass(frozen=True)
 class Request:
@@ -18,6 +27,7 @@ class Request:
     pretrained: bool = False  # Fetch the hub's weights, where the source has any.
     config: dict[str, Any] | None = None  # `Built.config` of an earlier build, to do without the hub.
     begun: dict[str, Any] | None = None  # The same of a run that goes on, to fetch what it began with.
+    output: Output = "classes"  # What the head for `classes` is to give.
 
 
 @dataclass
@@ -38,11 +48,10 @@ class Built:
 
 def check_takes_labels(model: str, output: Output | None) -> None:
     """Refuse to make a classifier of a model that was trained to give something else."""
-    kinds = {"scores": "scores", "labels": "several labels for a sample", "tokens": "a label for each token"}
-    if output in kinds:
+    if task := {"scores": "regress", "labels": "multilabel", "tokens": "tag"}.get(str(output)):
         raise InputError(
-            f"{model} gives {kinds[output]}, not one class for each sample, so it cannot be trained or "
-            "measured on these labels. Pass --task match to keep its answers."
+            f"{model} gives {OUTPUTS[str(output)]}, not {OUTPUTS['classes']}. Pass --task {task} with labels "
+            "for that, or --task match to keep its answers."
         )
 
 

@@ -48,6 +48,24 @@ def with_sentence_files(form: Form, folder: HubFolder, config: Any, tokenizer: A
     return form if form.pooling else _with_activation(form, folder, config, settings)
 
 
+def ranking_prompts(form: Form) -> tuple[str, str]:
+    """Give the prompts that an embedder has stored for a query and for a passage, or else its default."""
+    stored = form.files.get(_MODEL_FILE, {}).get("prompts") or {}
+    query, passage = (
+        next(filter(None, map(stored.get, names)), form.prompt)
+        for names in (["query"], ["document", "passage", "corpus"])
+    )
+    skips = any(
+        isinstance(each, dict) and not each.get("include_prompt", True) for each in form.files.values()
+    )
+    if skips and {query, passage} != {form.prompt}:
+        raise InputError(
+            "The model leaves its prompts out of pooling (include_prompt), which is supported for its "
+            "default prompt only. Pass --task match."
+        )
+    return query, passage
+
+
 def _mode(folder: HubFolder, file: str, given: dict[str, Any] | None) -> str:
     if given is None:
         raise InputError(f"{folder} lacks {file}, which says how it pools. Copy or download all its files.")

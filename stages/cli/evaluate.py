@@ -26,7 +26,7 @@ from ..judge.change import as_change, paired_loss, step_of
 from ..judge.choice import choice_of
 from ..judge.scale import metric_figure
 from ..judge.verdict import standing
-from ..model.starting import Start, from_run, starting_model, takes_texts
+from ..model.starting import Start, from_run, model_gives, starting_model, takes_texts
 from ..setup.reach import clock_for
 from ..setup.reopening import reopened
 from ..setup.task import task_for, with_reference
@@ -114,12 +114,13 @@ def _on_other_data(
 ) -> tuple[Start, Task, dict[str, Feed]]:
     given, name, run = config.dataset, config.run.task, files.run() if files else None
     if run and name == "auto" and run.matches != "classes" and run.task != "classify":
-        name = run.task
+        name = "rank" if run.task == "match-order" else run.task  # Which uses judgements if there are any.
     role, texts = (
         "train" if given.val or given.test else "test",
         takes_texts(arguments.folder or config.source.model),
     )
-    data = read_data(given, {}, role, task=name, texts=texts)
+    gives = model_gives(arguments.folder or config.source.model) if name == "auto" else None
+    data = read_data(given, {}, role, task=name, texts=texts, gives=gives)
     seed_globals(config.run.seed, Draw.WEIGHTS)
     if files:
         start = from_run(files, arguments.stage, config.source, data, None)

@@ -44,7 +44,7 @@ class RunConfig(Component):
     task: Annotated[str, one_of("auto", "match", *TASKS)] = setting(
         "auto",
         "start",
-        "match keeps the model's answers and needs no labels; auto classifies if there are any",
+        "auto follows the model and the labels; match keeps the model's answers, and needs none",
     )
     minutes: PositiveFloat | None = setting(
         None, "scoring", "a budget for the whole run, in place of --epochs", "M"

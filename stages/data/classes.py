@@ -25,13 +25,13 @@ def places_by_name(names: list[str], classes: list[str]) -> list[int | None]:
 
 def renumbered(split: Split, own: list[str], classes: list[str], what: str) -> Split:
     """Match classes by name. Labels that are bare numbers count in the order of named classes."""
-    places, present = places_by_name(own, classes), np.unique(split.labels)
+    places, present = places_by_name(own, classes), np.unique(split.class_numbers)
     if unknown := [own[label] for label in present if places[label] is None]:
         named = not all(name.isdecimal() for name in classes)
         if not (counted := places_of_numbers(own, classes) if named else None):
             raise InputError(f"{what} has unknown classes: {some(unknown)}. Known are: {some(classes, 5)}.")
         places = list(counted)
-    return replace(split, labels=np.array([-1 if place is None else place for place in places])[split.labels])
+    return split.renumbered(np.array([-1 if place is None else place for place in places]), len(classes))
 
 
 def in_class_order(data: Data, classes: list[str], origin: str) -> Data:
@@ -60,7 +60,7 @@ def matched_to_model(data: Data, outputs: int, names: list[str] | None) -> Data:
 
 
 def _empty_classes(data: Data) -> list[str]:
-    used = {label for split in data.splits.values() for label in np.unique(split.labels)}
+    used = {label for split in data.splits.values() for label in np.unique(split.class_numbers)}
     return [name for label, name in enumerate(data.classes) if label not in used]
 
 
@@ -86,7 +86,7 @@ def _matched_by_name(data: Data, names: list[str]) -> Data:
 
 def check_no_strays(data: Data, head: list[str]) -> None:
     """Refuse to replace a trained head, with these classes, for a few labels beside all of them."""
-    labels = np.concatenate([each.labels for each in data.splits.values()])
+    labels = np.concatenate([each.class_numbers for each in data.splits.values()])
     sizes = Counter(data.classes[label] for label in labels)
     if data.numbered or head[0] == "LABEL_0":  # With no names to go by, its classes are the largest.
         known = [name for name, _ in sizes.most_common() if not NO_NUMBER.fullmatch(name)][: len(head)]

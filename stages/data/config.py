@@ -28,7 +28,9 @@ class DataConfig(Component):
     input_column: str | None = setting(
         None, "start", "a table's column of images or texts; for pairs of texts, FIRST,SECOND", "NAME|N"
     )
-    label_column: str | None = setting(None, "start", "a table's column of labels", "NAME|N")
+    label_column: str | None = setting(
+        None, "start", "a table's column of labels or scores; or several, with commas between", "NAME|N"
+    )
     white: PositiveFloat | None = setting(
         None, "start", "the value of white in images of more than 8 bits, such as 4095 for 12 bits", "VALUE"
     )

@@ -7,7 +7,7 @@ import numpy as np
 from infoprune.errors import InputError
 
 from ..workers.seeds import Draw, generator
-from .splits import Data
+from .splits import RANKING, Data
 
 _MOST_VALIDATION_SAMPLES = 5000
 
@@ -18,7 +18,14 @@ def held_out(
     """Leave out copies of an earlier split's samples, and cut a validation split if none is left.
 
     `digests` are equal for copies; with None, there are none. Also returns how many each split has lost.
+    Queries are held out whole, with all their passages.
     """
+    queries = {
+        name: each.targets["query"]
+        for name, each in data.splits.items()
+        if data.task in RANKING and each.targets is not None
+    }
+    digests = digests and (queries or digests)
     splits, copies = dict(data.splits), dict.fromkeys(["val", "test"], 0)
     for name, earlier in {"val": ["train"], "test": ["train", "val"]}.items():
         if digests and name in splits:
@@ -27,10 +34,12 @@ def held_out(
     splits = {name: split for name, split in splits.items() if len(split)}
     if is_cut := "val" not in splits and "train" in splits:
         train = splits["train"]
-        ids = digests["train"] if digests else np.arange(len(train))
+        ids = (queries or digests or {"train": np.arange(len(train))})["train"]
+        share = min(share, _MOST_VALIDATION_SAMPLES / len(train)) if queries else share
         # A held-out sample counts once, or its interval would be too narrow, and its copies leave training.
         firsts = np.sort(np.unique(ids, return_index=True)[1])
         held = firsts[_share_of_each_class(train.labels[firsts], share, seed)]
+        held = np.flatnonzero(np.isin(ids, ids[held])) if queries else held
         splits |= {"train": train.subset(~np.isin(ids, ids[held])), "val": train.subset(held)}
         copies["val"] += len(train) - len(splits["train"]) - len(held)
     return replace(data, splits=splits, val_is_cut=is_cut), {name: n for name, n in copies.items() if n}

@@ -18,7 +18,8 @@ from .splits import Data, Samples, Split
 _NO_LABEL = re.compile(r"[-–—?_.]*|-(1|100|99+)(\.0)?|n/a|nan|null|<na>|\\N|unlabell?ed|no.?label", re.I)
 NO_NUMBER = re.compile(r"na|none|nil|unknown|unk|missing|tbd|-?inf(inity)?", re.I)  # Classes among words.
 _OTHER_TASK = (
-    "To keep the model's own answers, give --task match. If these are classes, list all in --classes."
+    "For several labels give --task multilabel, and for scores --task regress. If these are classes, list "
+    "all in --classes."
 )
 _MANY_CLASSES = 20
 
@@ -29,6 +30,8 @@ class Wanted:
 
     reads: Literal["classes", "raw", "none"] = "classes"  # As a task says it.
     classes: Collection[str] = ()  # The user has listed these, so each is a class, whatever it looks like.
+    task: str = "classify"  # With "auto", the labels and `gives` decide.
+    gives: str | None = None  # The `Output` that the model is saved as having; "one" is a score or a logit.
 
 
 def unlabelled(samples: Mapping[str, Samples]) -> Data:
@@ -55,8 +58,8 @@ def labelled(
         return unlabelled({name: each for name, (each, _) in samples.items()})
     if wanted.reads == "raw":
         return Data([], {name: Split.with_targets(*pair) for name, pair in samples.items()})
-    labels = {name: [*map(_plain, each)] for name, (_, each) in samples.items()}
-    if "train" in labels and all(each == -1 or _is_mark(each) for each in labels.get("test", [0])):
+    labels = {name: [*map(plain, each)] for name, (_, each) in samples.items()}
+    if "train" in labels and all(each == -1 or is_mark(each) for each in labels.get("test", [0])):
         warn(f"{origin} has no labels for its test samples, so they are not used.")
         del labels["test"]
 
@@ -69,13 +72,13 @@ def labelled(
         return InputError(f"{origin}, {places([value])[0]}: {value!r} {problem}")
 
     present = dict.fromkeys(each for own in labels.values() for each in own)
-    classes = [] if names is None else [str(_plain(name)) for name in names]
+    classes = [] if names is None else [str(plain(name)) for name in names]
     listed, train = {*classes, *wanted.classes}, labels.get("train", ())
-    marks = {each for each in _marks(present) if _name(each) not in listed}
+    marks = {each for each in _marks(present) if name_of(each) not in listed}
     kept = [each for each in present if each not in marks]
     if {*kept} == {0, 1} and -1 in marks and not listed:
         raise refuse(-1, "may be a class, or mean no label. Give --classes=-1,0,1 or --classes 0,1.")
-    for value in (each for each in kept if _name(each) not in listed and not isinstance(each, str)):
+    for value in (each for each in kept if name_of(each) not in listed and not isinstance(each, str)):
         if value % 1 or (value < 0 and {*kept} != {-1, 1}):
             raise refuse(value, f"is no class: labels must be text, or whole numbers from 0. {_OTHER_TASK}")
     if not listed and len({*train}) > max(_MANY_CLASSES, len(train) / 2):
@@ -87,8 +90,8 @@ def labelled(
         raise InputError(f"{origin} has no labels for its {name} samples. --task match needs none.")
 
     are_numbers = not any(isinstance(each, str) for each in kept)
-    kept.sort(key=None if are_numbers else _name)
-    own = [*map(_name, kept)]
+    kept.sort(key=None if are_numbers else name_of)
+    own = [*map(name_of, kept)]
     named: dict[str, Any] = {name: number for number, name in enumerate(classes or own)}
     numbers = places_of_numbers(own, classes) if are_numbers and classes else [*map(named.get, own)]
     if numbers is None or None in numbers:
@@ -100,27 +103,27 @@ def labelled(
     return Data(classes or own, splits, numbered=are_numbers and not classes and "." not in "".join(own))
 
 
-def _plain(label: Any) -> Any:
+def plain(label: Any) -> Any:
     """Make a label a number, a string or None."""
     if not isinstance(label, (str, int, float, type(None))):
         label = np.asarray(label.cpu() if hasattr(label, "cpu") else label)
         if label.size != 1 or label.dtype.kind not in "biufSU":
-            raise InputError("A label must be one class, not a vector. With --task match, none is needed.")
+            raise InputError(f"A label must be one class, not a vector. {_OTHER_TASK}")
         label = label.item()
     return label.decode(errors="replace") if isinstance(label, bytes) else label if label == label else None
 
 
-def _name(label: Any) -> str:
+def name_of(label: Any) -> str:
     return str(int(label) if isinstance(label, (int, float)) and label % 1 == 0 else label)
 
 
-def _is_mark(label: Any) -> bool:
+def is_mark(label: Any) -> bool:
     return label is None or (isinstance(label, str) and bool(_NO_LABEL.fullmatch(label)))
 
 
 def _marks(present: Collection[Any]) -> set[Any]:
     """Find the labels that stand for none. Beside + or 1 alone, a minus is the other class."""
-    marks = {each for each in present if _is_mark(each)} - ({"-"} if "+" in present else set())
+    marks = {each for each in present if is_mark(each)} - ({"-"} if "+" in present else set())
     negative = {each for each in present if isinstance(each, (int, float)) and each < 0 and each % 1 == 0}
     return marks | negative if len(negative) == 1 and {*present} - marks != {-1, 1} else marks
 
@@ -133,12 +136,12 @@ def number_in(cell: str) -> float | None:
 def values_of(cells: list[str], refuse: Callable[[int, str], InputError], wanted: Wanted) -> list[Any]:
     """Read a table's labels: as numbers if all are, and else as each name's commonest spelling."""
     counts = Counter(cells)
-    for cell in (cell for cell in _lists_among(counts) if cell not in wanted.classes):
+    for cell in (cell for cell in lists_among(counts) if cell not in wanted.classes):
         raise refuse(cells.index(cell), f"{cell!r} is a list, and a sample takes one label. {_OTHER_TASK}")
     numbers = {cell: number_in(cell) for cell in counts}
     words = [cell for cell in counts if numbers[cell] is None]
     free = [cell for cell in words if cell not in wanted.classes]
-    marks = [cell for cell in free if _is_mark(cell) or NO_NUMBER.fullmatch(cell)]
+    marks = [cell for cell in free if is_mark(cell) or NO_NUMBER.fullmatch(cell)]
     are_rare = 5 * sum(counts[cell] for cell in words if cell not in marks) < counts.total()
     for cell in (cell for cell in free if cell not in marks):
         if re.fullmatch(r"[$€£] ?[\d,]+\.\d+|-?\d+[.,]\d+ ?[%€]", cell):
@@ -159,7 +162,7 @@ def values_of(cells: list[str], refuse: Callable[[int, str], InputError], wanted
     return [spelling[cell] for cell in cells]
 
 
-def _lists_among(cells: Collection[str]) -> list[str]:
+def lists_among(cells: Collection[str]) -> list[str]:
     """Find cells in brackets, and cells whose parts are labels themselves or change places."""
     parts = {cell: re.split(r"\s*[,;|]\s*", cell) for cell in cells}
     firsts = {each[0] for cell, each in parts.items() if number_in(cell) is None}

@@ -10,6 +10,7 @@ SPLIT_NAMES = {
     "test": ("test", "testing"),
 }
 IMAGE_SUFFIX = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[pg]m|avif|jp2)$", re.IGNORECASE)
+CONLL_SUFFIXES = (".conll", ".iob", ".iob2", ".bio")
 TABLE_SUFFIXES = (
     ".csv",
     ".tsv",
@@ -22,6 +23,7 @@ TABLE_SUFFIXES = (
     ".jsonl",
     ".ndjson",
     ".json",
+    *CONLL_SUFFIXES,
 )
 _FILLERS = "sets?|data(?:set)?|images?|imgs?|split|labels?|list|files?"
 

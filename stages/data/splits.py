@@ -21,6 +21,30 @@ from ..workers.seeds import Key
 # Gives the samples at these positions. Images have the model's size, as uint8 pixels or floats.
 Read = Callable[[np.ndarray, Key], Inputs]
 Taken = TypeVar("Taken")  # The record of what a model takes.
+# The target of a query with a passage, or for an embedder, of either alone. NaN is no relevance.
+JUDGEMENT = np.dtype([("query", "<i8"), ("relevance", "<f8"), ("is_query", "?")])
+NO_TOKEN = -1
+RANKING = ("rank", "match-order")
+
+
+@dataclass(frozen=True)
+class Tagged:
+    """The target of a text with a tag for each word."""
+
+    tags: np.ndarray
+    starts: np.ndarray  # Each word's first token, or NO_TOKEN.
+
+    @classmethod
+    def in_order(cls, tags: np.ndarray) -> "Tagged":
+        return cls(tags, np.arange(len(tags)))
+
+    @staticmethod
+    def joined(texts: Iterable["Tagged"]) -> np.ndarray:
+        """Give three rows: the text, the first token and the tag of each word that has a token."""
+        rows = np.hstack(
+            [(np.full(len(each.tags), n), each.starts, each.tags) for n, each in enumerate(texts)]
+        )
+        return rows[:, rows[1] != NO_TOKEN]
 
 
 def digest_of(content: bytes) -> int:
@@ -107,12 +131,32 @@ class Split:
         targets = None if self.targets is None else self.targets[chosen]
         return replace(self, labels=self.labels[chosen], rows=self.rows[chosen], targets=targets)
 
+    @property
+    def class_numbers(self) -> np.ndarray:
+        """Each use of a class: as a sample's, as one of its labels or scores, or as a word's tag."""
+        if self.targets is None:
+            return self.labels
+        if self.targets.ndim == 2:
+            return np.nonzero(self.targets.astype(bool) | (self.targets.dtype != bool))[1]
+        return np.concatenate([each.tags for each in self.targets])
+
+    def renumbered(self, places: np.ndarray, count: int) -> "Split":
+        """Give each class its place among `count` others; -1 is for one that is not used."""
+        if self.targets is None:
+            return replace(self, labels=places[self.labels])
+        if self.targets.ndim == 1:
+            tagged = (replace(each, tags=places[each.tags]) for each in self.targets)
+            return replace(self, targets=np.fromiter(tagged, object))
+        columns = np.zeros((len(self), count + 1), self.targets.dtype)
+        np.add.at(columns.T, places, self.targets.T)
+        return replace(self, targets=columns[:, :count])
+
     def fingerprint(self) -> str:
         numbers = np.concatenate([self.labels, self.rows]).astype("<i8")
-        targets = "" if self.targets is None else json.dumps(self.targets, default=_as_plain)
-        return hashlib.sha256(
-            self.samples.fingerprint().encode() + numbers.tobytes() + targets.encode()
-        ).hexdigest()
+        targets = b"" if self.targets is None else self.targets.tobytes()
+        if self.targets is not None and self.targets.dtype == object:
+            targets = json.dumps(self.targets, default=_as_plain).encode()
+        return hashlib.sha256(self.samples.fingerprint().encode() + numbers.tobytes() + targets).hexdigest()
 
 
 def _as_plain(value: Any) -> Any:
@@ -126,14 +170,22 @@ class Data:
     val_is_cut: bool = False  # Taken from the training images.
     numbered: bool = False  # The labels were numbers, and the classes are those that occur.
     is_listed: bool = False  # The user has listed the classes.
+    task: str | None = None  # The built-in one that the targets are for, if they are no classes.
 
     @property
     def has_labels(self) -> bool:
-        return bool(self.classes) or any(each.targets is not None for each in self.splits.values())
+        has_targets = any(each.targets is not None for each in self.splits.values())
+        return bool(self.classes) or (has_targets and self.task != "match-order")
 
     @property
     def any_samples(self) -> Samples[Any]:
         return next(iter(self.splits.values())).samples
+
+    @property
+    def any_targets(self) -> np.ndarray:
+        """The training split's labels as a task takes them, or with no such split another's."""
+        split = self.splits.get("train") or next(iter(self.splits.values()))
+        return split.labels if split.targets is None else split.targets
 
     def without_labels(self) -> "Data":
         zeros = {

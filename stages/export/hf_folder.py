@@ -37,6 +37,7 @@ from .model_file import trial_batches
 
 _CODE = "modeling_pruned.py"
 _MARK, _FILES = "infoprune_version", "infoprune_files"  # In config.json.
+_PROBLEMS = {"multilabel": "multi_label_classification", "regress": "regression"}
 _CLASSES = """
 
 class PrunedConfig(transformers.{config}):
@@ -74,6 +75,7 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
     config.update({_MARK: infoprune.__version__, "dtype": torch.float32})
     if run.task == "classify" and config.num_labels > 1 and config.problem_type:
         config.problem_type = "single_label_classification"
+    config.problem_type = _PROBLEMS.get(run.task, config.problem_type)
     if run.classes and len(run.classes) == config.num_labels:
         config.id2label = dict(enumerate(run.classes))
         config.label2id = {name: number for number, name in enumerate(run.classes)}

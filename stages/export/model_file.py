@@ -15,6 +15,7 @@ from infoprune.forward.padding import MASK, Padded
 from infoprune.runs.records import Output, Preprocessing, Run, Signature
 
 from ..data.images.preprocessing import taken_by
+from ..tasks import TASKS
 
 
 def metadata(classes: list[str], taken: Preprocessing | Signature, output: Output | None) -> dict[str, str]:
@@ -40,10 +41,9 @@ def checked_export(model: nn.Module, run: Run, backend: Backend, fold: bool = Tr
         first_tensor([*model.parameters(), torch.empty(0)]).device,
     )
     batches = trial_batches(taken)
+    output = TASKS[run.task].gives(taken) if run.task in TASKS else run.matches
     with measuring(model):
-        content = backend.export(
-            model, example_of(taken, device), metadata(run.classes, taken, run.matches), fold
-        )
+        content = backend.export(model, example_of(taken, device), metadata(run.classes, taken, output), fold)
         runner = backend.open(content, None)
         try:
             served = [joined(runner(cloned(each))) for each in batches]

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -19,17 +20,19 @@ from infoprune.runs.tokenizers import for_model, load_tokenizer, tokenizer_files
 from infoprune.sources import Built, Request
 from infoprune.sources.form import Form
 from infoprune.sources.hubs import from_torchvision, torchvision_weights
-from infoprune.sources.hugging_face import reads_text
-from infoprune.sources.request import check_takes_labels
+from infoprune.sources.hugging_face import reads_text, saved_as
+from infoprune.sources.request import OUTPUTS, check_takes_labels
+from infoprune.sources.sentence_files import ranking_prompts
 from infoprune.structure.graph import record_graph
 
 from ..config.forms import flag
 from ..config.urls import STORED, Url
-from ..data.classes import check_no_strays
+from ..data.classes import check_no_strays, places_by_name
 from ..data.formats.tensors import DatasetTensors
 from ..data.images.preprocessing import taken_by
-from ..data.splits import Data
+from ..data.splits import RANKING, Data
 from ..data.texts.tokens import signature_of, tokenised
+from ..tasks import TASKS
 from .checkpoint import fill, with_checkpoint
 from .config import ModelConfig
 from .download import read_state
@@ -61,7 +64,12 @@ class Start:
         if not (self.tokenizer and isinstance(self.preprocessing, Signature)):
             return self, data
         self.tokenizer.model_max_length = self.preprocessing.max_length  # For those who serve with it.
-        data, signature = tokenised(data, self.tokenizer, self.preprocessing)
+        taken = self.preprocessing
+        if data.task in RANKING and self.output == "embedding":
+            taken = replace(
+                taken, prompt="", prompts=ranking_prompts(Form.stored_in(self.architecture.config))
+            )
+        data, signature = tokenised(data, self.tokenizer, taken)
         return replace(self, preprocessing=signature), data
 
 
@@ -69,6 +77,35 @@ def takes_texts(source: str | None) -> bool:
     if source and RunFiles(source).exists():
         return RunFiles(source).run().noun == "texts"
     return source is not None and source.startswith("hf:") and reads_text(source[3:])
+
+
+def model_gives(source: str | None, stored: Run | None = None) -> str | None:
+    """What `--task auto` knows of a model before it reads the data. A run that has begun is `stored`."""
+    if stored and stored.task not in (*RANKING, "multilabel", "regress", "tag"):
+        return None
+    if stored or (source and RunFiles(source).exists()):
+        output = _output_of(run := stored or RunFiles(str(source)).run())
+        return "one" if output == run.matches == "scores" else output
+    return saved_as(source[3:]) if source and source.startswith("hf:") else None
+
+
+def _output_of(run: Run) -> Output | None:
+    is_own = not run.architecture.source or sources.is_own_code(run.architecture.source)
+    if run.matches == "classes" and (is_own or run.classes == ["0", "1"]):
+        return None  # Neither labels nor names said so, and the model's ending tells again.
+    if run.matches or run.classes or run.task in ("regress", "rank"):
+        return TASKS[run.task].gives(run.preprocessing) if run.task in TASKS else run.matches
+    return None
+
+
+def _head_for(data: Data, source: str) -> tuple[int | None, Output]:
+    """How many outputs the labels ask for, if any, and of which kind."""
+    targets = data.any_targets
+    if data.task in RANKING:
+        can_learn = not np.isnan(targets["relevance"]).any() and model_gives(source) != "embedding"
+        return 1 if can_learn and data.task == "rank" else None, "scores"
+    count = targets.shape[1] if data.task == "regress" else len(data.classes)
+    return count or None, TASKS[data.task or "classify"].output
 
 
 def starting_model(
@@ -101,14 +138,15 @@ def _from_source(
     source, stored = config.model or "resnet20", run.architecture if run else None
     images = data.any_samples if data else None
     shape = images.shape() if images else None
-    classes = stored.classes if stored else (len(data.classes) or None) if data else None
+    classes, output = _head_for(data, source) if data else (None, "classes")
+    classes = stored.classes if stored else classes
     request = Request(classes, shape[0] if shape else 3, pretrained=":" in source and data is not None)
-    request = replace(request, begun=stored.config if stored else None)
+    request = replace(request, begun=stored.config if stored else None, output=output)
     module = None if module is None else workable(module, stored, copy=True)
     built, request = _built(config, request, module, home, is_known=bool(run))
     if built.new_head and data and not stored:
-        built, request = _with_the_hubs_head(config, request, data, home) or (built, request)
-        if built.new_head and built.hub_classes:
+        built, request = _with_the_hubs_head(config, request, data, home, built) or (built, request)
+        if built.new_head and built.hub_classes and data.classes:
             check_no_strays(data, built.hub_classes)
     model = workable(built.model, stored)
 
@@ -181,10 +219,12 @@ def _is_tag(weights: str) -> bool:
 
 
 def _with_the_hubs_head(
-    config: ModelConfig, request: Request, data: Data, home: Path
+    config: ModelConfig, request: Request, data: Data, home: Path, first: Built
 ) -> tuple[Built, Request] | None:
-    """Labels that are numbers may count in the hub's own classes, of which some do not occur."""
-    whole = int(data.classes[-1]) + 1 if data.numbered else 0
+    """Numbers, tags and several labels may be among the hub's own classes, of which some do not occur."""
+    whole, names = int(data.classes[-1]) + 1 if data.numbered else 0, first.hub_classes or []
+    if data.task in ("multilabel", "tag") and None not in places_by_name(data.classes, names):
+        whole = len(names)
     if not len(data.classes) < whole <= _MOST_HUB_CLASSES:
         return None
     built, request = _built(config, replace(request, classes=whole), None, home)
@@ -215,12 +255,15 @@ def from_run(
     model, architecture = load_unwrapped(files, result, module), run.architecture
     cuts, is_resized = [*architecture.cuts_before, *files.plan(result.stage)], input_size(model) is not None
     first_size = architecture.first_size or (getattr(run.preprocessing, "size", None) if is_resized else None)
-    architecture, output = replace(architecture, cuts_before=cuts, first_size=first_size), run.matches
-    output = output or ("classes" if run.classes else None)
-    is_own = not architecture.source or sources.is_own_code(architecture.source)
-    if run.matches == "classes" and (is_own or run.classes == ["0", "1"]):
-        output = None  # Neither labels nor names said so, and the model's ending tells again.
-    if data and data.classes and (output, len(data.classes)) != ("scores", 2):
+    architecture, output = replace(architecture, cuts_before=cuts, first_size=first_size), _output_of(run)
+    if data and data.task:
+        wanted = ("scores", "embedding") if data.task in RANKING else (TASKS[data.task].output,)
+        if output and output not in wanted and run.matches != "classes":
+            raise InputError(
+                f"The model of {files.path} gives {OUTPUTS[output]}, which does not suit --task {data.task}. "
+                "For a new head, start from the model that it came from."
+            )
+    elif data and data.classes and (output, len(data.classes)) != ("scores", 2):
         check_takes_labels(f"The model of {files.path}", output)
     tokenizer = load_tokenizer(files) if run.noun == "texts" else None
     signature = _signature(config, tokenizer, architecture.config, data)

@@ -24,7 +24,7 @@ from ..data.texts.tokens import Tokens
 
 class Sample(NamedTuple):
     name: str  # The file or the text.
-    read: Callable[[], Inputs]  # As a batch of one.
+    read: Callable[[], Inputs]  # As a batch of one, or for an embedder that ranks, of a query and a passage.
 
 
 def images_in(given: str, taken: Preprocessing, column: str | None) -> Iterator[Sample]:
@@ -49,18 +49,24 @@ def images_in(given: str, taken: Preprocessing, column: str | None) -> Iterator[
     return (Sample(name, partial(read, paths, name)) for name, paths in found)
 
 
-def texts_in(given: str, taken: Signature, column: str | None, tokenizer: Any) -> Iterator[Sample]:
+def texts_in(
+    given: str, taken: Signature, column: str | None, tokenizer: Any, ranks: bool
+) -> Iterator[Sample]:
     """What names no file or folder is a text itself."""
-    paths = _tables(given)
-    texts: list[tuple[str, ...]] = [each for path in paths for each in _texts_of(path, column)] or [(given,)]
-    if any(len(each) != 1 + taken.pairs for each in texts):
-        wanted = "pairs of texts, from two columns of a table" if taken.pairs else "single texts"
+    found = [each for path in _tables(given) for each in _texts_of(path, column, ranks)]
+    texts: list[tuple[str, ...]] = found or [(given,)]
+    takes_pairs = taken.pairs or bool(taken.prompts)
+    if any(len(each) != 1 + takes_pairs for each in texts):
+        wanted = "pairs of texts, from two columns of a table" if takes_pairs else "single texts"
         raise InputError(f"{given}: the model takes {wanted}. See --input-column.")
-    tokens = Tokens(texts, tokenizer, taken)
+    apart: list[tuple[str, ...]] = [
+        (prompt + text,) for pair in texts for prompt, text in zip(taken.prompts, pair, strict=False)
+    ]
+    tokens = Tokens(apart or texts, tokenizer, taken)
     tokens.warn_if_truncated("given")
-    return (
-        Sample(tokens.describe(row), partial(tokens.padded, np.array([row]))) for row in range(len(texts))
-    )
+    rows = np.arange(len(tokens)).reshape(len(texts), -1)
+    names = (" | ".join(each) if takes_pairs else each[0] for each in texts)
+    return (Sample(name, partial(tokens.padded, own)) for name, own in zip(names, rows, strict=True))
 
 
 def _tables(given: str) -> list[Path]:
@@ -80,6 +86,6 @@ def _tables(given: str) -> list[Path]:
     return [path] if is_file else []
 
 
-def _texts_of(path: Path, column: str | None) -> list[tuple[str, ...]]:
-    table, found = table_and_inputs(path, None, column)
+def _texts_of(path: Path, column: str | None, ranks: bool) -> list[tuple[str, ...]]:
+    table, found = table_and_inputs(path, None, column, ranks=ranks)
     return list(zip(*(table.columns[index] for index in found), strict=True))

@@ -13,11 +13,13 @@ from infoprune.forward.logits import Logits
 from infoprune.forward.outputs import joined
 from infoprune.runs.loading import chosen_result, load_unwrapped
 from infoprune.runs.reader import RunFiles
-from infoprune.runs.records import Preprocessing
+from infoprune.runs.records import Preprocessing, Signature
 from infoprune.runs.tokenizers import load_tokenizer
 from infoprune.structure.graph import record_graph
 
 from ..data.images.preprocessing import taken_by
+from ..data.splits import RANKING
+from ..data.texts.tokens import first_tokens, words_in
 from ..tasks import TASKS
 from ..tasks.evaluation import Forward
 from .new_samples import Sample, images_in, texts_in
@@ -50,16 +52,23 @@ class Predictor:
         column = column or self.run.config.get("input_column")
         if isinstance(self.taken, Preprocessing):
             return images_in(given, self.taken, column)
-        return texts_in(given, self.taken, column, self.tokenizer)
+        return texts_in(given, self.taken, column, self.tokenizer, self.run.task in RANKING)
 
     @torch.no_grad()
     def rows(self, name: str, inputs: Inputs) -> list[list[Any]]:
         """One for a sample, or for each of its tokens or labels."""
-        output, tokens = self.output(inputs), []
+        output = self.output(inputs)
         if not joined(output).isfinite().all():
             raise InputError(f"The model puts out NaN or infinite values for {name}.")
-        if self.tokenizer:
-            special = {*self.tokenizer.all_special_ids} - {self.tokenizer.unk_token_id}
-            ids = inputs["input_ids"][0].tolist()
-            tokens = [None if each in special else self.tokenizer.convert_ids_to_tokens(each) for each in ids]
+        tokens = self._tokens(name, inputs["input_ids"][0].tolist()) if self.tokenizer else []
         return [[name, *row] for row in self.task.predictions(output, tokens)]
+
+    def _tokens(self, text: str, ids: list[int]) -> list[str | None]:
+        """Name the tokens that get a row. A tagger is taught on each word's first, which stands for it."""
+        if self.run.task != "tag":
+            special = {*self.tokenizer.all_special_ids} - {self.tokenizer.unk_token_id}
+            return [None if each in special else self.tokenizer.convert_ids_to_tokens(each) for each in ids]
+        assert isinstance(self.taken, Signature)
+        words = words_in(text, self.tokenizer)
+        starts = dict(zip(first_tokens(text, words, self.tokenizer, self.taken).tolist(), words, strict=True))
+        return [*map(starts.get, range(len(ids)))]

@@ -21,7 +21,7 @@ from ..console import say
 from ..data.reading import data_home, read_data
 from ..data.splits import Data
 from ..method import Method
-from ..model.starting import Start, kept_start, source_is_gone, starting_model, takes_texts
+from ..model.starting import Start, kept_start, model_gives, source_is_gone, starting_model, takes_texts
 from ..store.continuity import as_begun, check_contents, stored_run
 from ..store.folder import RunFolder
 from ..workers.group import Workers
@@ -30,7 +30,7 @@ from .reach import clock_for, make_target, read_policy
 from .record import record_of
 from .samples import prepared
 from .steps import method_for
-from .task import check_training, task_for
+from .task import check_fit, check_training, task_for
 
 
 class Assembled(NamedTuple):
@@ -69,6 +69,8 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
         check_main_output(task.graph)
     samples = prepared(config.dataset, data, start.preprocessing, config.run.seed, workers.device)
     task.check(samples.feeds["train"].targets)
+    if start.origin == "trained" and not (stored or config.training.train_epochs):
+        check_fit(samples.feeds["train"], model, task, config.run.seed, workers)
     depth = Depth(model, example)
     units = units_of(depth)
     if start.origin == "new head" and task.graph.head:
@@ -99,7 +101,8 @@ def _model_and_data(
     config: Config, objects: dict[str, Any], stored: Run | None, kept: RunFolder | None
 ) -> tuple[Start, Data]:
     texts = stored.noun == "texts" if stored else takes_texts(config.source.model)
-    data = read_data(config.dataset, objects, task=config.run.task, texts=texts)
+    gives = model_gives(config.source.model, stored) if config.run.task == "auto" else None
+    data = read_data(config.dataset, objects, task=config.run.task, texts=texts, gives=gives)
     if "train" not in data.splits:
         kind = "texts" if texts else "images"
         raise InputError(f"{config.dataset.data} has no training {kind} beside its other splits.")

@@ -29,6 +29,7 @@ from ..workers.seeds import Draw, generator
 from .samples import in_model_order
 
 _SCORED_SAMPLES = 2000
+_TRIED_SAMPLES = 200
 _MOST_CLUSTERS = 25  # A round of the default size then has eight samples of each.
 
 
@@ -43,7 +44,7 @@ def task_for(
     given: str, start: Start, data: Data, stored: Run | None, is_ordered: bool, example: Inputs
 ) -> Chosen:
     """`given` is the setting. `is_ordered` says that the user has given the order of the classes."""
-    name = _usual_task(start, data, example) if given in ("auto", "match") else given
+    name = data.task or (_usual_task(start, data, example) if given in ("auto", "match") else given)
     kind = TASKS[name]
     part = EVERY_OUTPUT if kind.every_output else start.architecture.main_output
     select_output(start.model, part, kind.gives_logits)
@@ -58,7 +59,13 @@ def task_for(
         )
     elif data.classes and not is_ordered:
         data = in_model_order(data, outputs, start.classes, stored.classes if stored else None)
-    return Chosen(name, kind(data.classes, start.preprocessing, graph), start, data)
+    task, labels = kind(data.classes, start.preprocessing, graph), data.any_targets
+    if (given, name, start.origin) == ("auto", "multilabel", "new head") and labels.sum(1).max() < 2:
+        raise InputError(
+            "The model gives several labels for a sample, but the data has one each, and others than the "
+            "model's. For a new head, pass --task multilabel. To keep its answers, pass --task match."
+        )
+    return Chosen(name, task.for_labels(labels) if kind.reads == "raw" else task, start, data)
 
 
 def _usual_task(start: Start, data: Data, example: Inputs) -> str:
@@ -73,9 +80,10 @@ def check_training(task: Task, given: str, config: TrainingConfig, origin: Origi
     """Refuse settings for training that the task has no use for."""
     if config.augment not in ("auto", "none") and not isinstance(task.taken, Preprocessing):
         raise InputError("--augment is for images, and this model takes none. Leave it out.")
-    if task.reads != "none":
+    if task.has_loss:
         return
     lead = "The data has no labels, so" if given == "auto" else f"With --task {given}"
+    lead = lead if task.reads == "none" else "For an embedder, or with unjudged training queries,"
     if origin == "new head" or (origin == "scratch" and config.train_epochs != 0):
         raise InputError(
             f"{lead} the model keeps its answers, and must be trained already. Give --weights, or "
@@ -86,23 +94,32 @@ def check_training(task: Task, given: str, config: TrainingConfig, origin: Origi
             raise InputError(f"{lead} there is only the starting model to learn from. Leave out {flag}.")
 
 
+def check_fit(feed: Feed, model: nn.Module, task: Task, seed: int, workers: Workers) -> None:
+    """Show the task what a trained model makes of a few training samples, if it asks."""
+    if type(task).check_fit is not Task.check_fit and task.has_loss:
+        chosen = generator(seed, Draw.PROBES).permutation(len(feed))[:_TRIED_SAMPLES]
+        forward = Forward.of_model(model, feed.example())
+        task.check_fit(over_samples(forward, feed, chosen, workers, "Trying the model"), feed.targets[chosen])
+
+
 def with_reference(feed: Feed, model: nn.Module, task: Task, workers: Workers) -> Feed:
     """Held-out samples, labelled by `model` if the task reads no labels."""
     if task.reads != "none":
         return feed
     answers = answers_of(model, task, feed, workers, "The starting model's answers")
-    return replace(feed, split=replace(feed.split, targets=task.reference(answers)))
+    return replace(feed, split=replace(feed.split, targets=task.labels_from(answers, feed.targets)))
 
 
 def for_scoring(feed: Feed, model: nn.Module, task: Task, seed: int, workers: Workers) -> Feed:
     """Training samples with the estimators' classes: the task's, the model's, or clusters of outputs."""
-    if (groups := task.groups(feed.targets)) is not None:
+    groups = task.groups(feed.targets)
+    if groups is not None and (task.reads == "classes" or (np.bincount(groups) >= 2).sum() >= 2):
         return replace(feed, split=replace(feed.split, labels=groups))
     chosen = np.sort(generator(seed, Draw.CLUSTERS).permutation(len(feed))[:_SCORED_SAMPLES])
     rows = over_samples(Forward.of_model(model, feed.example()).rows(), feed, chosen, workers, "Labelling")
     labels = rows.argmax(1)
     if task.matches != "classes" or (np.bincount(labels) >= 2).sum() < 2:
-        labels = workers.on_first(partial(_clusters, rows, task.matches == "embedding", seed))
+        labels = workers.on_first(partial(_clusters, rows, task.gives(task.taken) == "embedding", seed))
     if (np.bincount(labels) >= 2).sum() < 2:
         raise InputError("Scoring needs samples that the model tells apart. Give more, or more varied ones.")
     return replace(feed, split=replace(feed.split.subset(chosen), labels=labels))

@@ -109,7 +109,8 @@ class Quantisation:
         return generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(feed))[:_SAMPLES]
 
     def _calibrated(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Quantiser, Ranges]:
-        workers, described = stage.workers, metadata(self.task.classes, val.preprocessing, self.task.matches)
+        workers, output = stage.workers, self.task.gives(val.preprocessing)
+        described = metadata(self.task.classes, val.preprocessing, output)
         content = workers.on_first(lambda: self.backend.export(model.eval(), val.example(), described))
         quantiser, chosen = self.backend.quantiser(content), self._drawn(stage, self.train)
         parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]

@@ -43,7 +43,8 @@ class FirstTraining:
         trainer, recipe = self.trainer, self.trainer.task.recipe
         if self.origin == "new head" and not stage.checkpoints("training").latest():
             say(f"Stage 0: the model gets a new head for these {len(trainer.task.classes)} classes")
-            fit_head(model, trainer.structure.graph, trainer.feed, trainer.seed, stage.workers)
+            graph, is_final = trainer.structure.graph, not self.epochs
+            fit_head(model, graph, trainer.feed, trainer.seed, stage.workers, is_final=is_final)
         if not self.epochs:
             return Training(0, [])
         work = "training from scratch" if self.origin == "scratch" else "fine-tuning"

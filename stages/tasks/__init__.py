@@ -12,11 +12,16 @@ TASKS: "Registry[type[Task]]" = Registry(
     __name__,
     {
         "classify": "classify:Classify",
+        "multilabel": "multilabel:Multilabel",
+        "regress": "regress:Regress",
+        "rank": "rank:Rank",
+        "tag": "tag:Tag",
         "match-classes": "match:MatchClasses",
         "match-outputs": "match:MatchOutputs",
         "match-labels": "match:MatchLabels",
         "match-scores": "match:MatchScores",
         "match-embedding": "match:MatchNeighbours",
-        "match-tokens": "entities:MatchEntities",
+        "match-tokens": "match:MatchEntities",
+        "match-order": "match:MatchOrder",
     },
 )

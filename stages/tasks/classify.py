@@ -69,7 +69,7 @@ class Classify(TopClass):
                 f"The model has {shape[1]} classes, but the data has {len(self.classes)} "
                 f"({some(map(repr, self.classes), 5)}). Give the data that it was trained on, or a model "
                 "with a head for these. If the data has only some of its classes, list them all with "
-                "--classes. If it gives scores, or several labels for a sample, pass --task match."
+                "--classes. If it gives scores or several labels, pass --task regress or multilabel."
             )
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:

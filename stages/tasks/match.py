@@ -5,14 +5,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from infoprune.errors import InputError
 from infoprune.runs.records import NEIGHBOURS, Output
 from infoprune.structure.graph import Graph
 
-from ..judge.collapse import collapse_among
-from .classify import TopClass, likeliest, sigmoid_divergence, softmax_divergence
+from ..data.splits import NO_TOKEN, Tagged
+from .classify import TopClass, likeliest, softmax_divergence
+from .multilabel import Multilabel, f1_of_labels
+from .rank import DEPTH, Rank, nearness
+from .regress import Regress, relative_squared_error
+from .tag import Tag
 from .task import Task
 
 _ROWS_AT_ONCE = 1024
@@ -33,14 +36,6 @@ def output_of(graph: Graph) -> Output:
     return "classes" if graph.head and not any("norm" in name for name in graph.ending) else "embedding"
 
 
-def relative_squared_error(output: Tensor, teacher_output: Tensor, least: float) -> Tensor:
-    """As a share of the spread between samples, or of `least` times their square if that is more."""
-    spread = (teacher_output - teacher_output.mean(0)).square().mean()
-    return functional.mse_loss(output, teacher_output) / spread.maximum(
-        least * teacher_output.square().mean() + 1e-30
-    )
-
-
 class Match(Task):
     """The starting model's answers stand in for the labels of held-out samples."""
 
@@ -58,6 +53,9 @@ class Match(Task):
 
     def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
         return output
+
+    def groups(self, labels: np.ndarray) -> None:
+        return None
 
     def files(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, np.ndarray]:
         return {"agreement.npy": self.quality(answers, labels) / 100}
@@ -85,7 +83,7 @@ class MatchOutputs(MatchClasses):
     goal = "keep the starting model's class, and its values in case they are scores"
 
     def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
-        values = (temperature**2 - 1) * relative_squared_error(output, teacher_output, 1e-6)
+        values = (temperature**2 - 1) * relative_squared_error(output, teacher_output)
         return super().distillation_loss(output, teacher_output, temperature) + values
 
     def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
@@ -101,14 +99,10 @@ class MatchOutputs(MatchClasses):
         )
 
 
-class MatchLabels(Match):
+class MatchLabels(Match, Multilabel):
     """Agreement is the F1 of the labels that are given, since most are given by neither model."""
 
-    matches, gives_logits, goal = "labels", True, "give each sample the labels that the starting model does"
-    columns = ("label", "probability")
-
-    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
-        return sigmoid_divergence(output, teacher_output, temperature)
+    matches, goal = "labels", "give each sample the labels that the starting model does"
 
     def reference(self, answers: np.ndarray) -> np.ndarray:
         if not (answers > 0).any():
@@ -116,48 +110,52 @@ class MatchLabels(Match):
         return answers > 0
 
     def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        given = answers > 0
-        return 100 * (1 - (given != labels).sum(1) / (given.sum(1) + labels.sum(1)).mean())
+        return f1_of_labels(answers, labels)
 
-    def failure(self, answers: np.ndarray, start: np.ndarray, labels: np.ndarray) -> str | None:
-        before, after = labels.sum(0), (labels & (answers > 0)).sum(0)
-        return super().failure(answers, start, labels) or collapse_among(before, before, after, self.classes)
-
-    def predictions(self, output: Tensor, tokens: list[str | None]) -> list[list[Any]]:
-        """A row for each label that is given; if none is, an empty label with the chance of that."""
-        probabilities = output[0].sigmoid()
-        given = [
-            [name, round(each, 6)]
-            for name, each in zip(self.classes, probabilities.tolist(), strict=True)
-            if each > 0.5
-        ]
-        return sorted(given, key=lambda row: -row[1]) or [["", round(float((1 - probabilities).prod()), 6)]]
+    def other_metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        return {}
 
 
-class MatchScores(Match):
-    """Agreement is R²: the share of the scores' variance that is kept, which bounds their error and rank."""
-
+class MatchScores(Match, Regress):
     matches, goal = "scores", "keep the starting model's scores"
-    columns = ("score",)
-
-    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
-        return temperature**2 * relative_squared_error(output, teacher_output, 1e-6)
 
     def reference(self, answers: np.ndarray) -> np.ndarray:
         if not answers.var(0).any():
             raise InputError("The model gives every held-out sample the same score. Check its weights.")
         return answers
 
-    def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:
-        """Each score counts alike, whatever its scale."""
-        varies = labels.var(0) > 0
-        return 100 * (1 - (np.square(answers - labels)[:, varies] / labels.var(0)[varies]).mean(1))
 
-    def other_metrics(self, answers: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        return {"rmse": float(np.sqrt(np.square(answers - labels).mean()))}
+class MatchEntities(Match, Tag):
+    """With no words given, each token is one."""
 
-    def predictions(self, output: Tensor, tokens: list[str | None]) -> list[list[Any]]:
-        return [[output[0].squeeze().tolist()]]
+    matches, goal = "tokens", "find the entities that the starting model finds"
+
+    def check(self, labels: Any = None) -> None:
+        if not self.longest:
+            super().check()
+
+    answers = Tag.answers
+
+    def reference(self, answers: np.ndarray) -> np.ndarray:
+        labels = np.fromiter(
+            (Tagged.in_order(row[row != NO_TOKEN].astype(np.int64)) for row in answers), object
+        )
+        if not any(self.wanted(labels)):
+            raise InputError("The tagger finds no entity in the held-out texts. Give texts that it is for.")
+        return labels
+
+
+class MatchOrder(Rank):
+    """The starting model's best passage has the grade 10, and its tenth 1. Each grade doubles the gain."""
+
+    reads, matches, goal = "none", "scores", "keep the starting model's order of each query's passages"
+
+    def labels_from(self, answers: np.ndarray, given: np.ndarray) -> np.ndarray:
+        labels = given.copy()
+        for rows, scores in self.scored(answers, given):
+            better = np.sort(-scores).searchsorted(-scores)
+            labels["relevance"][rows] = 2.0 ** np.maximum(0, DEPTH - better) - 1
+        return labels
 
 
 class MatchNeighbours(Match):
@@ -171,20 +169,17 @@ class MatchNeighbours(Match):
         return temperature**2 * relative_squared_error(output, teacher_output, 0.01)
 
     def reference(self, answers: np.ndarray) -> np.ndarray:
-        """Each sample's nearest others, by cosine unless the model names another similarity."""
+        """Each sample's nearest others."""
         if len(answers) < 2 * NEIGHBOURS:
             raise InputError(
                 f"Agreement counts {NEIGHBOURS} neighbours, so a held-out split needs at least "
                 f"{2 * NEIGHBOURS} samples; one has {len(answers)}. Raise --val-share, or give more."
             )
-        vectors, found, kind = torch.from_numpy(answers), [], getattr(self.taken, "similarity", "cosine")
-        vectors = functional.normalize(vectors, dim=1) if kind == "cosine" else vectors
-        norm = {"manhattan": 1, "euclidean": 2}.get(kind)
+        vectors, found = torch.from_numpy(answers), []
         for start in range(0, len(vectors), _ROWS_AT_ONCE):
-            some = vectors[start : start + _ROWS_AT_ONCE]
-            nearness = -torch.cdist(some, vectors, norm) if norm else some @ vectors.T
-            nearness.diagonal(start).fill_(-torch.inf)
-            found.append(nearness.topk(NEIGHBOURS).indices)
+            near = nearness(vectors[start : start + _ROWS_AT_ONCE], vectors, self.taken)
+            near.diagonal(start).fill_(-torch.inf)
+            found.append(near.topk(NEIGHBOURS).indices)
         return torch.cat(found).numpy()
 
     def quality(self, answers: np.ndarray, labels: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 import numpy as np
 from torch import Tensor
 
+from infoprune.errors import InputError, some
 from infoprune.runs.records import Output, Preprocessing, Signature
 from infoprune.structure.graph import Graph
 
@@ -29,16 +30,47 @@ class Task(ABC):
     in_points: ClassVar[bool] = True  # Whether that counts out of 100.
     lower_is_better: ClassVar[bool] = False
     reads: ClassVar[Literal["classes", "raw", "none"]] = "raw"
+    output: ClassVar[Output] = "classes"
     matches: ClassVar[Output | None] = None
     goal: ClassVar[str] = ""  # In words, for the start of a run.
     gives_logits: ClassVar[bool] = False  # Then a last softmax is passed by, and one logit stands for two.
     every_output: ClassVar[bool] = False
     augments: ClassVar[bool] = False  # Whether a label outlives cropping and mixing of its image.
+    bears_dropout: ClassVar[bool] = True
     columns: ClassVar[tuple[str, ...]] = ("output",)  # Of `predictions`.
 
     @property
     def recipe(self) -> Recipe:
         return recipe_for(self.taken)
+
+    @classmethod
+    def gives(cls, taken: Preprocessing | Signature) -> Output:
+        """What the output of a model for this task is."""
+        return cls.matches or cls.output
+
+    @property
+    def has_loss(self) -> bool:
+        """Whether the training labels can teach the model anything."""
+        return self.reads != "none"
+
+    def for_labels(self, labels: Any) -> Self:
+        """Return the task with what its `loss` must know of the training labels."""
+        return self
+
+    def check_outputs(self, count: int, noun: str, axes: int = 2) -> None:
+        if len(shape := self.graph.output.shape) > axes or (len(shape) < axes and count > 1):
+            each = "token" if axes == 3 else "sample"
+            raise InputError(f"The model must return {noun} for each {each}, not the shape {list(shape)}.")
+        if (own := shape[-1] if len(shape) == axes else 1) != count:
+            names = (
+                f" ({some(self.classes, 5)}). If it has only some, list all in --classes"
+                if self.classes
+                else ""
+            )
+            raise InputError(f"The model gives {own} {noun}, but the data needs {count}{names}.")
+
+    def check_fit(self, outputs: np.ndarray, labels: Any) -> None:  # noqa: B027
+        """Refuse labels that a trained model's outputs show to be of another kind than it learnt."""
 
     def check(self, labels: Any = None) -> None:  # noqa: B027
         """Refuse a model whose output, or training labels that, do not suit the task."""
@@ -76,6 +108,10 @@ class Task(ABC):
         """Make labels from the starting model's answers, for a task that reads none."""
         return answers
 
+    def labels_from(self, answers: np.ndarray, given: Any) -> np.ndarray:
+        """The same, for a task that also needs what the data has `given` in place of labels."""
+        return self.reference(answers)
+
     def groups(self, labels: Any) -> np.ndarray | None:
         """Give the class numbers that the estimators take. Without them, the outputs are clustered."""
         return None
@@ -104,3 +140,9 @@ class Task(ABC):
                 else output[0].tolist()
             ]
         ]
+
+
+def rarest(flags: np.ndarray) -> np.ndarray:
+    """Give each row the number of its rarest true column, or if it has none, the number after the last."""
+    counts = np.where(flags & (flags.sum(0) > 1), flags.sum(0), np.inf)
+    return np.where(np.isfinite(counts).any(1), counts.argmin(1), flags.shape[1])

@@ -12,44 +12,89 @@ from infoprune.forward.modes import head_inputs
 from infoprune.structure.graph import Graph
 
 from ..data.feed import Feed
+from ..data.splits import JUDGEMENT, Tagged
 from ..tasks.evaluation import Forward, over_samples
 from ..workers.group import Workers
 from ..workers.seeds import Draw, generator
 
 _PER_CLASS = 50
+_AS_CLASSES = 20  # Labels of other kinds get the samples of this many classes.
 
 
 def fit_head(
-    model: nn.Module, graph: Graph, feed: Feed, seed: int, workers: Workers, per_class: int = _PER_CLASS
+    model: nn.Module,
+    graph: Graph,
+    feed: Feed,
+    seed: int,
+    workers: Workers,
+    per_class: int = _PER_CLASS,
+    is_final: bool = False,
 ) -> None:
-    """Logistic regression on the last linear layer's input. Other heads are left to fine-tuning."""
-    from sklearn.exceptions import ConvergenceWarning
-    from sklearn.linear_model import LogisticRegression
+    """Logistic or ridge regression on the last linear layer's input. Other heads are left to fine-tuning.
 
+    `is_final` says that no fine-tuning follows.
+    """
     if graph.head is None or not isinstance(head := model.get_submodule(graph.head), nn.Linear):
         return
     order = generator(seed, Draw.REFIT, 0).permutation(len(feed))
-    chosen = np.concatenate(
-        [order[feed.labels[order] == label][:per_class] for label in range(head.out_features)]
-    )
-    body = Frozen(model, graph, feed.example(), fold=False)
+    chosen = order[: _AS_CLASSES * per_class]
+    if feed.split.targets is None:
+        chosen = np.concatenate(
+            [order[feed.labels[order] == n][:per_class] for n in range(head.out_features)]
+        )
+    body, labels = Frozen(model, graph, feed.example(), fold=False), feed.targets[chosen]
 
     def features_of(inputs: Inputs) -> Tensor:
-        with head_inputs(body.model, graph.head) as seen:
+        with torch.no_grad(), head_inputs(body.model, graph.head) as seen:
             call(body.model, inputs)
         return seen[-1]
 
-    features = over_samples(Forward(features_of, body.chunk, body.layout), feed, chosen, workers, "New head")
+    if isinstance(labels[0], Tagged):
+        chosen = chosen[feed.by_length(chosen)]
+        parts = np.split(chosen, range(body.chunk, len(chosen), body.chunk))
+        words = [Tagged.joined(feed.targets[part]) for part in parts]
+        rows = [features_of(feed.batch(part)[0])[*own[:2]] for part, own in zip(parts, words, strict=True)]
+        features, labels = torch.cat(rows).cpu().double().numpy(), np.hstack(words)[2]
+    elif labels.dtype != object:
+        forward = Forward(features_of, body.chunk, body.layout)
+        features = over_samples(forward, feed, chosen, workers, "New head")
+        labels = labels["relevance"][:, None] > 0 if labels.dtype == JUDGEMENT else labels
+    else:
+        return
     mean, spread = features.mean(0), max(float((features - features.mean(0)).std()), 1e-12)
+    weight, bias = _fitted((features - mean) / spread, labels, head.out_features)
+    if labels.dtype.kind == "f" and not is_final:
+        # Larger weights magnify the first steps of the layers below, which then undo the fit.
+        sizes = np.linalg.norm(weight / spread, axis=1) / labels.std(0).clip(1e-12)
+        weight = weight / sizes.clip(1)[:, None]
+    with torch.no_grad():
+        head.weight.copy_(torch.from_numpy(weight / spread))
+        if head.bias is not None:
+            head.bias.copy_(torch.from_numpy(bias - weight @ mean / spread))
+    workers.copy_from_first(model)
+
+
+def _fitted(features: np.ndarray, labels: np.ndarray, outputs: int) -> tuple[np.ndarray, np.ndarray]:
+    """Give weight and bias for class numbers, for a column of flags for each output, or for scores."""
+    from sklearn.exceptions import ConvergenceWarning
+    from sklearn.linear_model import LogisticRegression, RidgeCV
+
+    if labels.dtype.kind == "f":
+        ridge = RidgeCV(np.logspace(0, 5, 6)).fit(features, labels)
+        return ridge.coef_.reshape(outputs, -1), ridge.intercept_
+    weight, bias = np.zeros((outputs, features.shape[1])), np.zeros(outputs)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)
         warnings.filterwarnings("ignore", "The number of unique classes")
-        fitted = LogisticRegression(C=0.05, max_iter=200).fit((features - mean) / spread, feed.labels[chosen])
-    weight, bias = fitted.coef_ / spread, fitted.intercept_ - fitted.coef_ @ mean / spread
-    if len(fitted.classes_) == 2:  # scikit-learn gives one row, for the difference of the two logits.
-        weight, bias = np.concatenate([-weight, weight]) / 2, np.concatenate([-bias, bias]) / 2
-    with torch.no_grad():
-        head.weight[fitted.classes_] = torch.from_numpy(weight).to(head.weight)
-        if head.bias is not None:
-            head.bias[fitted.classes_] = torch.from_numpy(bias).to(head.bias)
-    workers.copy_from_first(model)
+        logistic = LogisticRegression(C=0.05, max_iter=200)
+        if labels.ndim == 2:
+            bias = np.log((labels.sum(0) + 1) / ((~labels).sum(0) + 1))
+            for n in np.flatnonzero(labels.any(0) & ~labels.all(0)):
+                logistic.fit(features, labels[:, n])
+                weight[n], bias[n] = logistic.coef_[0], logistic.intercept_[0]
+        elif len(np.unique(labels)) > 1:
+            present = logistic.fit(features, labels).classes_
+            # Of two classes, scikit-learn gives one row, for the difference of their logits.
+            signs = np.array([-0.5, 0.5]) if len(present) == 2 else np.ones(1)
+            weight[present], bias[present] = signs[:, None] * logistic.coef_, signs * logistic.intercept_
+    return weight, bias

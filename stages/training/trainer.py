@@ -106,7 +106,10 @@ class Trainer:
         """Also the layout that the model's images should have."""
         # Shards are cut from contiguous weights.
         layout = torch.contiguous_format if self.shards else to_fastest_layout(model, self.feed.example())
-        model.train(not (teacher and self.reads_texts))  # Dropout would only blur a match to the teacher.
+        # Dropout would only blur a match to the teacher.
+        model.train(not (self.reads_texts and (teacher or not self.task.bears_dropout)))
+        for each in () if self.task.bears_dropout else model.modules():
+            each.training &= not isinstance(each, nn.Dropout)
         with (
             _without_word_tables(model, self.reads_texts),
             closing(self._spread(model, teacher, workers)) as parallel,

@@ -14,7 +14,6 @@ from torch.utils.data import TensorDataset
 import infoprune
 from infoprune.stages import run
 from infoprune.stages.judge.collapse import class_failure
-from infoprune.stages.tasks.entities import entities_in
 
 IMAGES, TEST = (toys.dataset(count, seed=seed).tensors[0] for seed, count in enumerate((192, 90)))
 
@@ -59,19 +58,6 @@ def test_several_scores_are_not_taken_for_classes(tmp_path):
     assert summary(folder)["stages"][1]["test_top1"] == 100 and r2_score(before, after) < 0.9
     folder, before, after = matched(model, tmp_path / "run", task="match-scores")
     assert summary(folder)["stages"][1]["test_top1"] == pytest.approx(100 * r2_score(before, after), abs=0.1)
-
-
-@pytest.mark.parametrize(
-    ("tags", "entities"),
-    [
-        ("B-a I-a O B-a B-a I-b", [(0, 1, "a"), (3, 3, "a"), (4, 4, "a"), (5, 5, "b")]),
-        ("O I-a I-a O I-a", [(1, 2, "a"), (4, 4, "a")]),
-        ("B-a E-a I-a S-a U-b B-b L-b", [(0, 1, "a"), (2, 2, "a"), (3, 3, "a"), (4, 4, "b"), (5, 6, "b")]),
-        ("NOUN NOUN O", [(0, 0, "NOUN"), (1, 1, "NOUN")]),
-    ],
-)
-def test_entities_by_hand(tags, entities):
-    assert entities_in(tags.split(), "O") == set(entities)
 
 
 @pytest.mark.parametrize(

@@ -23,8 +23,9 @@ from ...workers.seeds import Key
 from ..images.files import pixels_of
 from ..images.preprocessing import fitted
 from ..images.scale import on_scale
-from ..labels import Wanted, labelled, unlabelled
+from ..labels import Wanted, unlabelled
 from ..splits import Data, Images, Reader, digest_of, digests_of
+from ..targets import Given, with_labels
 from .tensors import LABEL_KEYS, DatasetTensors, Items, is_one_value, parts_of
 
 _IMAGE_KEYS = ("pixel_values", "image")
@@ -48,7 +49,7 @@ def read_dataset(
     if wanted.reads == "none" or all(label is None for label in samples.labels):
         return unlabelled({role: samples})
     names = None if getattr(base, "target_transform", None) else getattr(base, "classes", None)
-    return labelled({role: (samples, samples.labels)}, "The Dataset", names, wanted)
+    return with_labels(Given({role: (samples, samples.labels)}, "The Dataset", names), wanted)
 
 
 def _base(dataset: Any) -> tuple[Any, np.ndarray]:

@@ -10,18 +10,26 @@ import numpy as np
 from infoprune.errors import InputError, some
 
 from ...console import say, warn
+from ...text import read_text
 from ...workers.process import collector_paused
+from ..classes import in_class_order
 from ..images.files import FileImages
 from ..images.listing import entries, tables_in
 from ..images.locating import Locator
-from ..labels import labelled, number_in, unlabelled, values_of
+from ..labels import Wanted, is_mark, labelled, number_in, unlabelled, values_of
 from ..names import SPLIT_NAMES, TABLE_SUFFIXES, split_mentioned, split_named
 from ..splits import Data, Split
 from ..tables import columns
-from ..tables.decoding import NESTED
+from ..tables.decoding import MAX_TABLE_BYTES, NESTED
+from ..tables.lists import TRUTH, Listed, Words
+from ..tables.queries import repeats_queries
 from ..tables.table import EmptyTableError, Table
+from ..targets import READERS, Given, task_of
 from ..texts.tokens import Texts
 from . import Source
+
+_NAME_FILES = ("labels.txt", "classes.txt")
+_TASK_FOR = {"labels": "multilabel", "scores": "regress", "one": "regress", "tokens": "tag"}
 
 
 class _Entry(NamedTuple):
@@ -35,7 +43,7 @@ class _Entry(NamedTuple):
 def read_texts(source: Source) -> Data:
     if source.path.is_file():
         return _read(source, [(source.role, source.path)], None)
-    tables = tables_in(source.path, json=True)
+    tables = [each for each in tables_in(source.path, json=True) if each.name not in _NAME_FILES]
     if not (found := _by_split(tables, among_words=True)) and len(tables) != 1:
         raise InputError(
             f"The model reads text, so {source.path} must hold tables named train, val or test "
@@ -76,69 +84,122 @@ def _by_split(tables: list[Path], among_words: bool = False) -> list[tuple[str, 
 @collector_paused()
 def _read(source: Source, files: list[tuple[str, Path]], locator: Locator | None) -> Any:
     listed: list[_Entry] = []
-    names = title = None
+    names, titles = None, list[str]()
     for role, path in files:
+        ranks = source.wanted.task == "rank"
         try:
-            table, inputs = columns.table_and_inputs(path, locator, source.input_column, source.label_column)
+            table, inputs = columns.table_and_inputs(
+                path, locator, source.input_column, source.label_column, ranks
+            )
         except EmptyTableError as error:
             if listed or not (locator and source.path.is_dir() and entries(source.path, folders=True)):
                 raise
             return warn(f"{error} The folders are read instead.")
-        column, splits = _label_column(table, inputs, source, role, title, bool(locator))
-        listed += _entries(table, inputs, column, splits, role, locator)
-        if column is not None:
-            own = columns.class_names(table, column)
+        if source.wanted.task == "auto" and not listed:
+            source = replace(
+                source, wanted=replace(source.wanted, task=_task_shown(table, inputs, source.wanted))
+            )
+        found, splits = _label_columns(table, inputs, source, role, titles, bool(locator))
+        listed += _entries(table, inputs, found, splits, role, locator, source.wanted)
+        if found:
+            own = [*map(table.title, found)] if len(found) > 1 else columns.class_names(table, found[0])
             if names and table.names and own != names:
                 raise InputError(f"{path} numbers its classes unlike the other tables. Save all in one way.")
-            names, title = names or own, title or (table.header and table.header[column])
+            names, titles = (
+                names or own,
+                titles or [table.header[n] for n in found if table.header and table.header[n]],
+            )
     if not locator and len({len(each.input) for each in listed}) > 1:
         raise InputError(f"{source.path} has single texts in one table and pairs in another.")
     return _data(_once_each(listed) if locator else listed, names, source, bool(locator))
 
 
-def _label_column(
-    table: Table, inputs: list[int], source: Source, role: str, title: Any, of_images: bool
-) -> tuple[int | None, list[str]]:
-    """Find the label's column, and each row's split. An earlier table had its labels under `title`."""
+def _task_shown(table: Table, inputs: list[int], wanted: Wanted) -> str:
+    """Name the task if the table is laid out for one."""
+    if isinstance(table.columns[inputs[0]][0], Words) and columns.tag_column(table, inputs) is not None:
+        return "tag"
     column = columns.titled_label_column(table)
-    is_settled = bool(title and table.header and (table.titled(title) or role == "test"))
+    cells = () if column is None else {*table.columns[column]}
+    are_grades = all(number_in(cell) is not None or cell.lower() in TRUTH or is_mark(cell) for cell in cells)
+    can_rank = wanted.gives in ("one", "scores", "embedding") or table.titled("relevance")
+    are_answers = any({*table.columns[n]} == {"1"} for n in table.titled("relevance"))
+    return "rank" if can_rank and are_grades and (are_answers or repeats_queries(table, inputs)) else "auto"
+
+
+def _label_columns(
+    table: Table, inputs: list[int], source: Source, role: str, titles: list[str], of_images: bool
+) -> tuple[list[int], list[str]]:
+    """Find the labels' columns, and each row's split. An earlier table had its labels under `titles`."""
+    wanted, given = source.wanted, source.label_column
+    task = _TASK_FOR.get(str(wanted.gives), "auto") if wanted.task == "auto" else wanted.task
+    usual = columns.tag_column(table, inputs) if task == "tag" else None
+    usual = columns.titled_label_column(table) if usual is None else usual
+    found, same = [] if usual is None else [usual], [n for title in titles for n in table.titled(title)[:1]]
+    is_settled = bool(titles and table.header and (same or role == "test"))
     if is_settled:  # A competition's test table may have other columns only.
-        column = [*table.titled(title), column][0]
-    elif source.label_column:
-        column = table.chosen(source.label_column, "--label-column")
-    split, splits = columns.split_column(table, [*inputs, column])
-    if source.wanted.reads == "none":
-        return None, splits
-    if column in (None, *inputs):
-        column = None if is_settled else columns.untitled_label_column(table, [*inputs, split], of_images)
-    return column, splits
+        if same and len(same) < len(titles):
+            raise table.unclear(f"it lacks some of the other tables' columns of labels ({some(titles)}).")
+        found = same or found
+    elif given:
+        names = [given] if table.titled(given) else given.split(",")
+        found = [table.chosen(name.strip(), "--label-column") for name in names]
+    split, splits = columns.split_column(table, [*inputs, *found])
+    if wanted.reads == "none":
+        return [], splits
+    found = [n for n in found if n not in inputs]
+    if found or is_settled:
+        return found, splits
+    if (found := columns.task_columns(table, [*inputs, split], task, wanted)) or (
+        task == "rank" and table.header
+    ):
+        return found, splits
+    column = columns.untitled_label_column(table, [*inputs, split], of_images)
+    return [] if column is None else [column], splits
+
+
+def _labels(table: Table, found: list[int], wanted: Wanted) -> list[str]:
+    """Give each row's label as one cell. Several columns make a list: of their titles, or of scores."""
+    if len(found) < 2:
+        return table.columns[found[0]] if found else [""] * len(table.lines)
+    own = [table.columns[n] for n in found]
+    if wanted.task == "regress" or (wanted.task == "auto" and wanted.gives == "scores"):
+        return [Listed.of(list(cells)) for cells in zip(*own, strict=True)]
+    labels: list[str] = []
+    for row, cells in enumerate(zip(*own, strict=True)):
+        if not columns.are_flags(list(cells)):
+            raise table.fault(row, "a column for a label must hold 1 or 0. For scores, give --task regress.")
+        is_known = all(cell.lower() in TRUTH or not cell for cell in cells)
+        labels.append(Listed.of([TRUTH.get(cell.lower(), 0) for cell in cells]) if is_known else "-")
+    return labels
 
 
 def _entries(
-    table: Table, inputs: list[int], column: int | None, splits: list[str], role: str, locator: Locator | None
+    table: Table,
+    inputs: list[int],
+    found: list[int],
+    splits: list[str],
+    role: str,
+    locator: Locator | None,
+    wanted: Wanted,
 ) -> list[_Entry]:
-    count = len(table.lines)
-    labels = [""] * count if column is None else table.columns[column]
-    found = "no labels are used" if column is None else f"the labels are in column {table.title(column)}"
+    count, labels = len(table.lines), _labels(table, found, wanted)
+    where = (
+        f"the labels are in column {some(map(table.title, found))}" if any(labels) else "no labels are used"
+    )
     values: list[Any] = list(zip(*(table.columns[index] for index in inputs), strict=True))
     if locator:
         values = _paths(
             table, inputs[0], splits or [split_mentioned(table.path.stem) or role] * count, locator
         )
-        if column is None and len({path.parent.name for path in values}) > 1:
-            labels, found = [path.parent.name for path in values], "any labels are the images' folders"
+        if not found and len({path.parent.name for path in values}) > 1:
+            labels, where = [path.parent.name for path in values], "any labels are the images' folders"
     elif empty := [line for line, texts in zip(table.lines, values, strict=True) if not any(texts)]:
         warn(f"{table.path} has empty texts, which are used as they are. Their lines: {some(empty)}.")
     if len(table.columns) > 1 or any(labels):
-        say(f"{table.path.name}: the inputs are in column {' and '.join(map(table.title, inputs))}; {found}")
-    splits = splits or [role] * count
-    with_labels = {split for split, label in zip(splits, labels, strict=True) if label}
-    for row, (split, label) in enumerate(zip(splits, labels, strict=True)):
-        if label == NESTED:
-            raise table.fault(row, "a sample takes one label. For a tagger or several, give --task match.")
-        if not label and split in with_labels:
-            raise table.fault(row, "this sample has no label. Add one, or write - to leave it out.")
-    return list(map(_Entry, splits, values, labels, [table] * count, range(count)))
+        say(f"{table.path.name}: the inputs are in column {' and '.join(map(table.title, inputs))}; {where}")
+    if NESTED in labels:
+        raise table.fault(labels.index(NESTED), "a label must be a name, a number or a flat list of those.")
+    return list(map(_Entry, splits or [role] * count, values, labels, [table] * count, range(count)))
 
 
 def _paths(table: Table, column: int, splits: list[str], locator: Locator) -> list[Path]:
@@ -168,13 +229,20 @@ def _data(listed: list[_Entry], names: list[str] | None, source: Source, of_imag
         name: (FileImages if of_images else Texts)([e.input for e in own]) for name, own in splits.items()
     }
     listed = [each for own in splits.values() for each in own]
-    if not any(cells := [each.label for each in listed]):
-        if of_images and source.wanted.reads != "none":
+    cells, wanted = [each.label for each in listed], source.wanted
+    if not any(cells) and wanted.task != "rank":
+        if of_images and wanted.reads != "none":
             raise InputError(f"{source.path} has no labels. Add them, or give --task match.")
         return unlabelled(samples)
+    task = task_of(cells, wanted)
+    for own in splits.values() if task != "multilabel" else ():  # There, an empty cell is an empty list.
+        if 0 < len(empty := [each for each in own if not each.label]) < len(own):
+            raise empty[0].table.fault(
+                empty[0].row, "this sample has no label. Add one, or write - to leave it out."
+            )
     are_numbers = any(number_in(cell) is not None and cell != "-1" for cell in set(cells))
-    if source.wanted.reads == "classes":
-        cells = values_of(cells, lambda n, text: listed[n].table.fault(listed[n].row, text), source.wanted)
+    if wanted.reads == "classes" and not task:
+        cells = values_of(cells, lambda n, text: listed[n].table.fault(listed[n].row, text), wanted)
     labels = iter(cells)
     pairs = {name: (samples[name], [next(labels) for _ in own]) for name, own in splits.items()}
 
@@ -182,13 +250,29 @@ def _data(listed: list[_Entry], names: list[str] | None, source: Source, of_imag
         _, _, _, table, row = splits[split][index]
         return f"{'' if source.path.is_file() else table.path.name} line {table.lines[row]}".strip()
 
+    if task:
+        return _with_names(
+            READERS[task](Given(pairs, source.path, names, place), wanted), listed[0].table, wanted
+        )
     fits = names and (are_numbers or set(names) <= set(cells))
-    data = labelled(pairs, source.path, names if fits else None, source.wanted, place)
+    data = labelled(pairs, source.path, names if fits else None, wanted, place)
     for name, split in data.splits.items() if "train" in data.splits else ():
         if len(unknown := np.setdiff1d(split.labels, data.splits["train"].labels)):
             shown = some(data.classes[label] for label in unknown)
             raise InputError(f"{source.path} has {name} labels that no training sample has: {shown}.")
     return _in_folder_order(data, are_numbers) if of_images and data.classes else data
+
+
+def _with_names(data: Data, table: Table, wanted: Wanted) -> Data:
+    """Name numbered labels as a file beside the table does, with one a line."""
+    paths = [
+        path for name in _NAME_FILES if (path := table.path.with_name(name)).is_file() and path != table.path
+    ]
+    if not (data.numbered and paths) or wanted.classes:
+        return data
+    say(f"{paths[0].name}: the names of the labels")
+    lines = read_text(paths[0], MAX_TABLE_BYTES).splitlines()
+    return in_class_order(data, [*filter(None, map(str.strip, lines))], str(paths[0]))
 
 
 def _in_folder_order(data: Data, are_numbers: bool) -> Data:

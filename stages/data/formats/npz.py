@@ -6,10 +6,10 @@ from infoprune.errors import InputError, some
 
 from ...console import warn
 from ..images.arrays import ArrayImages, channels_first
-from ..labels import labelled
 from ..names import SPLIT_NAMES
 from ..packed import MAX_ARCHIVE_BYTES, check_zip_size, unpacking
 from ..splits import Data
+from ..targets import Given, with_labels
 from . import Source
 
 _IMAGE_KEYS = ("x", "images", "data", "imgs")
@@ -50,4 +50,4 @@ def read(source: Source) -> Data | None:
     classes = arrays.pop("classes", None)
     if arrays:
         warn(f"Arrays in {path} that are not used: {some(arrays, 6)}.")
-    return labelled(samples, path, classes, source.wanted)
+    return with_labels(Given(samples, path, classes), source.wanted)

@@ -2,14 +2,17 @@
 
 import statistics
 from collections.abc import Collection
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from ...console import warn
 from ..images.locating import Locator
-from ..labels import number_in
+from ..labels import Wanted, is_mark, number_in
 from ..names import IMAGE_SUFFIX, split_mentioned, split_named
 from .decoding import NESTED
+from .lists import TRUTH, Listed, Words, items_in
+from .queries import LIST_TITLES, PASSAGE_TITLES, QUERY_TITLES, RELEVANCE_TITLES, in_pairs
 from .table import EmptyTableError, Table, read_table
 
 _IMAGE_TITLES = ("image", "image id", "image name", "image path", "img", "file", "file name", "path", "id")
@@ -26,6 +29,14 @@ _LABEL_TITLES = (  # By preference.
     ("label id", "class id", "category id", "class index"),
 )
 _TOPIC_TITLES = ("intent", "sentiment", "topic", "emotion", "polarity")  # Labels, if nothing above is.
+_WORD_TITLES = ("tokens", "words")
+_TAG_TITLES = ("ner tags", "ner", "tags", "labels", "label", "pos tags", "upos")  # By preference.
+_TASK_TITLES = {  # Labels, if the task is known and nothing above is.
+    "multilabel": ("tags", "classes", "categories", "genres", "topics", "emotions", "intents"),
+    "regress": ("score", "scores", "rating", "stars", "similarity", "value", "y"),
+    "tag": _TAG_TITLES,
+    "rank": (*RELEVANCE_TITLES, "score"),
+}
 _OTHER_TEXT_TITLES = ("id", "description", "body", "comment", "document", "intent", "sentiment")
 _OTHER_IMAGE_TITLES = ("fold", "kfold", "index", "width", "height", "size", "weight", "source")
 _FLAG_TITLES = {  # With the splits for true and for false.
@@ -33,29 +44,66 @@ _FLAG_TITLES = {  # With the splits for true and for false.
     ("test", "train"): ("is test",),
     ("train", "test"): ("is train", "is training", "is training image"),
 }
-_TRUTH = dict.fromkeys(["true", "yes", "1", "1.0"], 0) | dict.fromkeys(["false", "no", "0", "0.0"], 1)
 _MOST_SPLIT_VALUES = 12
 Taken = Collection[int | None]  # Columns that hold something else.
 
 
 def table_and_inputs(
-    path: Path, locator: Locator | None, input_column: str | None, label_column: str | None = None
+    path: Path,
+    locator: Locator | None,
+    input_column: str | None,
+    label_column: str | None = None,
+    ranks: bool = False,
 ) -> tuple[Table, list[int]]:
     """Read a table, and find its column of images, or with no `locator` its one or two columns of texts."""
     given = [name for each in (input_column, label_column) if each for name in (each, *each.split(","))]
     own = _IMAGE_TITLES if locator else chain(_TEXT_TITLES, _OTHER_TEXT_TITLES, *_PAIR_TITLES)
     titles = [*own, *chain(*_LABEL_TITLES), *(name for name in given if not name.isdecimal())]
-    table = read_table(path, titles, locator.find if locator else None)
+    lists = [*_WORD_TITLES, *_TAG_TITLES, *LIST_TITLES, *chain(*_TASK_TITLES.values())]
+    titles += [] if locator else ["tokens", "anchor"]
+    table = read_table(path, titles, locator.find if locator else None, lists)
+    table = table if locator or (input_column and not ranks) else in_pairs(table)
+    pair = [table.titled(*each) for each in (QUERY_TITLES, PASSAGE_TITLES)]
     if input_column and len(table.columns) > 1:
         names = [input_column] if table.titled(input_column) or locator else input_column.split(",")
         if len(names) > 2:
             raise table.unclear("--input-column takes one column, or two with a comma between them.")
         found = [table.chosen(name.strip(), "--input-column") for name in names]
+    elif ranks and all(pair):
+        found = [each[0] for each in pair]
     else:
         found = _image_columns(table, locator) if locator else _text_columns(table)
-    for cells in (table.columns[index] for index in found if NESTED in table.columns[index]):
-        raise table.fault(cells.index(NESTED), "the text is a list, an object or not UTF-8. Give one string.")
+    if len(found) == 1 and _holds_words(table, found[0]):
+        words: list[str] = [Words.of(items_in(cell) or []) for cell in table.columns[found[0]]]
+        return replace(
+            table, columns=[words if n in found else each for n, each in enumerate(table.columns)]
+        ), found
+    for row, cell in (each for index in found for each in enumerate(table.columns[index])):
+        if cell == NESTED or isinstance(cell, Listed):
+            raise table.fault(row, "the text is a list, an object or not UTF-8. Give one string.")
     return table, found
+
+
+def _holds_words(table: Table, column: int) -> bool:
+    is_meant = column in table.titled(*_WORD_TITLES) or tag_column(table, [column]) is not None
+    return is_meant and all(items_in(cell) is not None for cell in table.columns[column])
+
+
+def _holds_lists(cells: list[str]) -> bool:
+    return any(isinstance(cell, Listed) for cell in cells)
+
+
+def tag_column(table: Table, inputs: list[int]) -> int | None:
+    """Find a column that lists a tag for each word of the text."""
+    counts = [
+        len(cell.words if isinstance(cell, Words) else items_in(cell) or ())
+        for cell in table.columns[inputs[0]][:50]
+    ]
+    for column in (n for title in _TAG_TITLES for n in table.titled(title) if n not in inputs):
+        own = [len(items_in(cell) or cell.split()) for cell in table.columns[column][:50]]
+        if 2 * sum(a == b for a, b in zip(own, counts, strict=False)) > len(counts):
+            return column
+    return None
 
 
 def _image_columns(table: Table, locator: Locator) -> list[int]:
@@ -77,7 +125,12 @@ def _text_columns(table: Table) -> list[int]:
     for pair in _PAIR_TITLES:
         if all(len(table.titled(title)) == 1 for title in pair):
             return [table.titled(title)[0] for title in pair]
-    prose = [index for index, cells in enumerate(table.columns) if _is_prose(cells)]
+    for column in (n for n in table.titled(*_WORD_TITLES) if _holds_words(table, n)):
+        if tag_column(table, [column]) is not None or not table.titled(*_TEXT_TITLES):
+            return [column]
+    prose = [
+        index for index, cells in enumerate(table.columns) if _is_prose(cells) and not _holds_lists(cells)
+    ]
     found = [0] if len(table.columns) == 1 else table.titled(*_TEXT_TITLES) or prose
     if len(found) != 1:
         cure = "Name it with --input-column, or a pair as FIRST,SECOND."
@@ -105,8 +158,8 @@ def split_column(table: Table, taken: Taken) -> tuple[int | None, list[str]]:
 
     for splits, titles in _FLAG_TITLES.items():
         for column in table.titled(*titles):
-            known = {cell for cell in table.columns[column] if cell.lower() in _TRUTH}
-            return read(column, {cell: splits[_TRUTH[cell.lower()]] for cell in known}, "true or false")
+            known = {cell for cell in table.columns[column] if cell.lower() in TRUTH}
+            return read(column, {cell: splits[1 - TRUTH[cell.lower()]] for cell in known}, "true or false")
     for column, cells in enumerate(table.columns):
         if column in taken or len(values := set(cells)) > _MOST_SPLIT_VALUES:
             continue
@@ -130,10 +183,38 @@ def titled_label_column(table: Table) -> int | None:
     return None
 
 
+def task_columns(table: Table, taken: Taken, task: str, wanted: Wanted) -> list[int]:
+    """Find the labels of a task other than classification, where no column is titled like a class."""
+    left = [n for n in range(len(table.columns)) if n not in taken]
+    titled = [n for n in table.titled(*_TASK_TITLES.get(task, ())) if n in left]
+    if task == "rank":  # Scores with fractions are a retriever's, and no judgements.
+        return [n for n in titled if not any((number_in(cell) or 0) % 1 for cell in table.columns[n])][:1]
+    if task == "tag":
+        return titled[:1]
+    flags = [n for n in left if table.header and are_flags(table.columns[n])]
+    if task == "multilabel" or (task == "auto" and wanted.gives is None):
+        return titled[:1] or (flags if len(flags) > 1 else [])
+    ids = table.titled("", "id", "idx", "index", *_OTHER_IMAGE_TITLES)
+    numbers = [
+        n for n in left if n not in ids and any(number_in(cell) is not None for cell in table.columns[n][:5])
+    ]
+    found = titled or [n for n in numbers if table.columns[n][:3] not in (["0", "1", "2"], ["1", "2", "3"])]
+    return found if task == "regress" and len(found) == 1 else []
+
+
+def are_flags(cells: list[str]) -> bool:
+    """Whether each says yes or no. An empty one says no."""
+    return all(cell.lower() in TRUTH or is_mark(cell) for cell in set(cells))
+
+
 def untitled_label_column(table: Table, taken: Taken, of_images: bool) -> int | None:
     """Find the label by its values. A table of images is there for its labels; one of texts may have none."""
     taken = [*taken, *(table.titled(*_OTHER_IMAGE_TITLES) if of_images else ())]
-    counts = {n: len(set(cells)) for n, cells in enumerate(table.columns) if n not in taken and any(cells)}
+    counts = {
+        n: len(set(cells))
+        for n, cells in enumerate(table.columns)
+        if n not in taken and any(cells) and not _holds_lists(cells)
+    }
     # Ids and dates are no labels.
     left = [n for n in counts if 1 < counts[n] <= 0.9 * len(table.lines)] or [*counts] * of_images
     if len(left) <= (of_images or not table.header):

@@ -6,6 +6,7 @@ import json
 import re
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -15,10 +16,11 @@ from infoprune.errors import InputError, import_extra, some
 
 from ..names import split_named
 from ..packed import check_size, check_zip_size, unpacking
+from .lists import Listed
 
 MAX_TABLE_BYTES = 256 * 2**20  # As unpacked.
 SEPARATORS = "\t;,|"  # Of those that fit equally well, the first is taken.
-NESTED = "[…]"  # Stands for a list, an object or raw bytes, which is neither a text nor a label.
+NESTED = "[…]"  # Stands for an object, a list of lists or raw bytes, which is neither a text nor a label.
 _CELL_BYTES = 8  # What even an empty cell takes in memory.
 _JSON_FORM = 'Give one object such as {"text": "..."} on each line, or all in one list.'
 _QUOTED = re.compile(r'"((?:[^"]|"")*)"')
@@ -102,27 +104,49 @@ def json_rows(path: Path, text: str) -> list[Row]:
     return [Row(0, header), *rows]
 
 
-def parquet_rows(path: Path) -> tuple[list[Row], dict[str, list[str]]]:
+def parquet_rows(path: Path, reads_list: Callable[[str], bool]) -> tuple[list[Row], dict[str, list[str]]]:
     """Read the rows, header first, and by column the names that Hugging Face stores for numbered labels."""
     parquet = import_extra("pyarrow.parquet", "hf")
-    with unpacking(path, "Parquet"), parquet.ParquetFile(path) as file:
-        schema, sizes = file.schema_arrow, file.metadata
+    with unpacking(path, "Parquet"):
+        sizes = parquet.read_metadata(path)
+        schema = sizes.schema.to_arrow_schema()
+        lists = [each.name for each in schema if _is_flat_list(each.type) and reads_list(each.name)]
+        leaves = [n for n, leaf in enumerate(sizes.schema) if leaf.path.split(".list.")[0] in lists]
+        parts = [sizes.row_group(group).column(n) for group in range(sizes.num_row_groups) for n in leaves]
+        check_size(path, MAX_TABLE_BYTES, _CELL_BYTES * sum(each.num_values for each in parts))
+    # One list may repeat a long string many times, so its strings stay packed until they are counted.
+    packed = [sizes.schema.column(n).path for n in leaves]
+    with unpacking(path, "Parquet"), parquet.ParquetFile(path, read_dictionary=packed) as file:
         stored = [sizes.row_group(group).total_byte_size for group in range(sizes.num_row_groups)]
         check_size(path, MAX_TABLE_BYTES, max(sum(stored), _CELL_BYTES * len(schema) * sizes.num_rows))
         # A repeated value is stored once, so only unpacking tells the size. No row outgrows its group.
         step = min(4096, MAX_TABLE_BYTES // max([1, *stored]))
         flat, batches, size = [each.name for each in schema if not each.type.num_fields], [], 0
-        for batch in file.iter_batches(step, columns=flat):
-            arrays = [
-                each.dictionary_decode() if hasattr(each, "indices") else each for each in batch.columns
-            ]
-            check_size(path, MAX_TABLE_BYTES, size := size + sum(each.nbytes for each in arrays))
+        for batch in file.iter_batches(step, columns=flat + lists):
+            check_size(path, MAX_TABLE_BYTES, size := size + sum(map(_unpacked_size, batch.columns)))
             batches.append(batch)
         records = enumerate((each for batch in batches for each in batch.to_pylist()), 1)
-        rows = [Row(line, [_text(each.get(name, [])) for name in schema.names]) for line, each in records]
-        info = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {})
-        names = {title: each["names"] for title, each in info.get("features", {}).items() if "names" in each}
+        rows = [Row(line, [_text(each.get(name, {})) for name in schema.names]) for line, each in records]
+        info = json.loads((sizes.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+        kinds = {
+            title: each.get("feature", each)
+            for title, each in info.get("features", {}).items()
+            if isinstance(each, dict)
+        }
+        names = {title: each["names"] for title, each in kinds.items() if "names" in each}
     return [Row(0, schema.names), *rows], names
+
+
+def _is_flat_list(kind: Any) -> bool:
+    return kind.num_fields == 1 and hasattr(kind, "value_type") and not kind.value_type.num_fields
+
+
+def _unpacked_size(array: Any) -> int:
+    array = array.flatten() if array.type.num_fields else array
+    if not hasattr(array, "indices"):
+        return array.nbytes
+    sizes = [len(str(each)) for each in array.dictionary.to_pylist()]
+    return sum(sizes[index] for index in array.indices.drop_null().to_pylist())
 
 
 def sheet_rows(path: Path) -> list[Row]:
@@ -153,4 +177,6 @@ def _text(value: Any) -> str:
         value = value.decode() if isinstance(value, bytes) else value
     except UnicodeError:
         return NESTED
+    if isinstance(value, list) and not any(isinstance(each, (list, dict, bytes)) for each in value):
+        return Listed.of(value)
     return "" if value is None else NESTED if isinstance(value, (list, dict)) else str(value).strip()

@@ -12,6 +12,7 @@ from ...console import warn
 from ...text import read_text
 from ..names import IMAGE_SUFFIX, TABLE_SUFFIXES
 from . import decoding
+from .conll import conll_rows, is_conll
 from .decoding import MAX_TABLE_BYTES, SEPARATORS, Row
 
 _MOST_TITLE_ROWS = 10
@@ -57,25 +58,30 @@ class Table:
         return InputError(f"{self.path}, line {self.lines[row]}: {problem}")
 
 
-def read_table(path: Path, titles: Collection[str], finds_image: FindsImage | None = None) -> Table:
+def read_table(
+    path: Path, titles: Collection[str], finds_image: FindsImage | None = None, lists: Collection[str] = ()
+) -> Table:
     """Read a table, without its empty rows, repeated headers and whatever stands above the header.
 
     `titles` are those that mark a row as the header. `finds_image` is given for a table of images, in
     which spaces may separate cells and `#` starts a comment. In a text, both are just characters.
+    Of a Parquet file's columns of lists, only those under `titles` or `lists` are read.
     """
     if (suffix := path.suffix.lower()) not in TABLE_SUFFIXES:
         raise InputError(f"{path} is no table. It must end in one of {', '.join(TABLE_SUFFIXES)}.")
     known = {_plain(each) for each in titles}
     if suffix == ".parquet":
-        rows, names = decoding.parquet_rows(path)
+        rows, names = decoding.parquet_rows(
+            path, lambda title: _plain(title) in {*known, *map(_plain, lists)}
+        )
         return _table(path, rows[0].cells, rows[1:], len(rows[0].cells), names)
     if suffix == ".xlsx":
         return _below_header(path, decoding.sheet_rows(path), known, finds_image)
     text = read_text(path, MAX_TABLE_BYTES)
     if not text.strip(f"{SEPARATORS} \n"):
         raise EmptyTableError(f"{path} is empty.")
-    if "json" in suffix:
-        rows = decoding.json_rows(path, text)
+    if "json" in suffix or (not finds_image and is_conll(path, text)):
+        rows = decoding.json_rows(path, text) if "json" in suffix else conll_rows(path, text)
         return _table(path, rows[0].cells, rows[1:], len(rows[0].cells))
     separator = decoding.best_separator(text)
     if not finds_image:

@@ -18,7 +18,8 @@ from infoprune.runs.records import InputTensor, Signature
 from infoprune.runs.tokenizers import padding_id
 
 from ...console import warn
-from ..splits import Data, Reader, Samples
+from ..splits import NO_TOKEN, Data, Reader, Samples, Split
+from ..tables.lists import Words, words_of
 
 USUAL_LENGTH = 32  # Where no data tells.
 _SHORTEST = 4  # A length of 1 would be fixed in an export, also that of an example's padded half.
@@ -138,17 +139,73 @@ def signature_of(tokenizer: Any, max_length: int | None, prompt: str = "") -> Si
     return Signature(tuple(tensors), by_name=True, max_length=longest, prompt=prompt)
 
 
+def words_in(text: str, tokenizer: Any) -> list[str]:
+    """Give the words that the text was given as, or else those that the tokenizer splits it into."""
+    if isinstance(text, Words):
+        return text.words
+    encoded = tokenizer(text.encode(errors="replace").decode(), verbose=False)
+    spans = (encoded.word_to_chars(word) for word in dict.fromkeys(encoded.word_ids()) if word is not None)
+    return [word for start, end in spans if (word := text[start:end].strip())]
+
+
+def first_tokens(text: str, words: list[str], tokenizer: Any, taken: Signature) -> np.ndarray:
+    """Give the place of each word's first token, or NO_TOKEN if it has none or is cut off."""
+    if not tokenizer.is_fast:
+        raise InputError(
+            "Tags need a fast tokenizer, which tells each token's word. Save the model with one."
+        )
+    assert taken.max_length
+    encoded = _encoded(tokenizer, [(text,)], taken.prompt, taken.max_length).encodings[0]
+    ends, at = [], 0
+    for word in words:
+        ends.append(len(taken.prompt) + (at := text.index(word, at) + len(word)))
+    # A space belongs to the word after it, as it does in a token.
+    owners = np.searchsorted(ends, [start for start, _ in encoded.offsets], "right")
+    starts = np.full(len(words) + 1, NO_TOKEN)
+    for token, (part, (_, end)) in reversed(
+        [*enumerate(zip(encoded.sequence_ids, encoded.offsets, strict=True))]
+    ):
+        if part is not None and end >= len(taken.prompt) + bool(taken.prompt):
+            starts[owners[token]] = token
+    return starts[:-1]
+
+
+def _texts_of(split: Split) -> list[tuple[str, ...]]:
+    assert isinstance(split.samples, Texts)
+    return split.samples.texts
+
+
+def _aligned(split: Split, tokenizer: Any, taken: Signature) -> Split:
+    assert split.targets is not None
+    texts = (_texts_of(split)[row][0] for row in split.rows)
+    starts = (first_tokens(text, words_of(text), tokenizer, taken) for text in texts)
+    tagged = (replace(each, starts=own) for each, own in zip(split.targets, starts, strict=True))
+    return replace(split, targets=np.fromiter(tagged, object))
+
+
+def _one_by_one(split: Split, prompts: tuple[str, ...]) -> Split:
+    """For an embedder, make each query and each of its passages a sample, with its prompt."""
+    assert split.targets is not None
+    pairs, firsts = _texts_of(split), np.unique(split.targets["query"], return_index=True)[1]
+    texts: list[tuple[str, ...]] = [(prompts[0] + pairs[row][0],) for row in split.rows[firsts]]
+    texts += [(prompts[1] + pairs[row][1],) for row in split.rows]
+    targets = np.concatenate([split.targets[firsts], split.targets])
+    targets["is_query"][: len(firsts)] = True
+    return replace(Split.whole(Texts(texts), np.zeros(len(texts))), targets=targets)
+
+
 def tokenised(data: Data, tokenizer: Any, taken: Signature) -> tuple[Data, Signature]:
     """Also the signature, with the mean length of the held-out texts, or else of the training texts."""
     splits, means, widths = {}, {}, set()
-    for name, split in data.splits.items():
-        assert isinstance(split.samples, Texts)
-        tokens = Tokens(split.samples.texts, tokenizer, taken)
+    for name, given in data.splits.items():
+        split = _one_by_one(given, taken.prompts) if taken.prompts else given
+        split = _aligned(split, tokenizer, taken) if data.task == "tag" else split
+        tokens = Tokens(_texts_of(split), tokenizer, taken)
         tokens.check(sorted(tokens.faults))
         tokens.warn_if_truncated(name)
         splits[name] = replace(split, samples=tokens)
         means[name] = len(tokens.values["input_ids"]) / len(tokens)
-        widths.add(len(split.samples.texts[0]))
+        widths.add(len(tokens.texts[0]))
     if len(widths) > 1:
         raise InputError("Some splits hold single texts and others pairs. Give them all in one form.")
     mean = next(means[name] for name in ("val", "train", "test") if name in means)

@@ -21,7 +21,7 @@ from infoprune.stages.data.reading import read_data
 FORMS = ["texts", "images", "npz", "dataset", "signals"]
 
 
-def read(form, labels, folder, **settings):
+def read(form, labels, folder, task="auto", **settings):
     pixels, objects = np.zeros((len(labels), 8, 8, 3), np.uint8), {}
     if form == "texts":
         write_csv(folder / "a.csv", [(f"text {n}", label) for n, label in enumerate(labels)])
@@ -35,7 +35,7 @@ def read(form, labels, folder, **settings):
     else:
         objects["data"] = [*zip(pixels if form == "dataset" else pixels[:, 0, 0], labels, strict=True)]
     config = DataConfig(data=str(folder / ("a.npz" if form == "npz" else "a.csv")), **settings)
-    return read_data(config, objects, texts=form == "texts")
+    return read_data(config, objects, task=task, texts=form == "texts")
 
 
 def names_of(data):
@@ -100,15 +100,15 @@ def test_classes_that_look_like_marks(tmp_path, form):
     ],
 )
 def test_lists_and_amounts_are_no_classes(tmp_path, form, labels):
-    with pytest.raises(InputError, match="--task match"):
-        read(form, labels, tmp_path)
+    with pytest.raises(InputError, match=r"--task multilabel.*--task regress"):
+        read(form, labels, tmp_path, "classify")
 
 
 @pytest.mark.parametrize("form", ["npz", "dataset", "signals"])
 @pytest.mark.parametrize("labels", [[0.5, 1, 2], range(100, 130)])
 def test_amounts_in_arrays_are_no_classes(tmp_path, form, labels):
-    with pytest.raises(InputError, match="--task match"):
-        read(form, labels, tmp_path)
+    with pytest.raises(InputError, match="--task regress"):
+        read(form, labels, tmp_path, "classify")
 
 
 def test_names_that_only_look_like_lists(tmp_path):

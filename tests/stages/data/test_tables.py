@@ -129,7 +129,7 @@ def test_unclear_columns_are_shown_and_can_be_named(root):
         ("000.png,\n001.png,a\n002.png,b\n003.png,a\n", "line 1: this sample has no label"),
         ("000.png,a\n001.png,b\n000.png,b\n", "line 3: 000.png has another label on line 1"),
         ("000.png,a\n001.png,b,c\n002.png,b\n", "line 2: 3 cells"),
-        ("000.png,0.5\n001.png,1.5\n002.png,0.5\n", "whole numbers"),
+        ("000.png,-2\n001.png,-3\n002.png,2\n", "whole numbers"),
         (
             "file,label,split\n000.png,a,train\n001.png,b,later\n002.png,b,train\n",
             "line 3: the split 'later'",
