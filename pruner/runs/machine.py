@@ -11,11 +11,17 @@ from ..errors import counted
 
 def this_machine() -> str:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return f"{_processor()}, {counted(cores, 'core')}"
+    return ", ".join([_processor(), counted(cores, "core"), *_gpus()])
 
 
 def file_name_for(machine: str) -> str:
     return re.sub(r"[^a-z0-9]+", "-", machine.lower()).strip("-") + ".json"
+
+
+def _gpus() -> list[str]:
+    """As the driver lists them, since `inspect` must not import torch."""
+    cards = Path("/proc/driver/nvidia/gpus").glob("*/information")
+    return sorted({name for each in cards for name in re.findall(r"^Model:\s*(.+)", each.read_text(), re.M)})
 
 
 @cache

@@ -1,6 +1,7 @@
 """`infoprune time`."""
 
 import json
+import os
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
@@ -40,6 +41,8 @@ def main(arguments: Namespace) -> None:
     config = make_config(stored | arguments.settings)
     if folder.is_being_written():
         raise InputError(f"The run in {folder.path} is at work, and would disturb the timing. Wait for it.")
+    if not os.access(folder.path, os.W_OK):
+        raise InputError(f"{folder.path} is read-only, and the timings are kept in it. Time a copy.")
     # The user's model may print.
     with redirect_stdout(sys.stderr), joined(config.workers.device, config.workers.timeout) as workers:
         clock, stages = _timed(folder, config, workers.device)

@@ -29,7 +29,7 @@ class Scale:
         return metric_figure(value, self.in_points)
 
     def change(self, change: float) -> str:
-        return format(change + 0.0, "+.2f" if self.in_points else "+.3g")
+        return format(change, "+z.2f" if self.in_points else "+z.3g")
 
     def span(self, ends: tuple[float, float]) -> str:
         return " to ".join(map(self.change, ends))

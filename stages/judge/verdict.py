@@ -34,7 +34,8 @@ def verdict_of(choice: Choice) -> Verdict:
     elif not has_gained:
         headline = f"Nothing was gained: the result is {gain if end.stage else 'the starting model'}."
     else:
-        headline = f"The target is {'met' if is_met else 'not met'}. Stage {end.stage} is {gain}."
+        met = "not met" if not is_met else "met, but at a clear loss" if accuracy == "fails" else "met"
+        headline = f"The target is {met}. Stage {end.stage} is {gain}."
     facts = _facts(choice, change) | {"Target": shortfall or _target(choice)} if end.stage else {}
     cautions, (command, ship) = cautions_for(choice), next_step(choice, accuracy, bool(collapse))
     rows = [*facts.items(), ("Why", reason), *(("Note", each) for each in cautions)]
@@ -81,10 +82,10 @@ def standing(
     """The word for a loss that was measured on so many samples, and the reason for it."""
     word, allowed = loss.against(limit), f"the limit of {scale.amount(limit)}"
     if word == "holds":
-        most = f"at most {scale.amount(loss.high)}" if loss.high > 0 else "none"
-        return word, f"With 95% confidence the loss is {most}, which is within {allowed}."
+        most = f"at most {scale.amount(loss.high)}" if loss.high > 0 else "nothing"
+        return word, f"With 95% confidence it loses {most}, which is within {allowed}."
     if word == "fails":
-        return word, f"With 95% confidence the loss is at least {scale.amount(loss.low)}, past {allowed}."
+        return word, f"With 95% confidence it loses at least {scale.amount(loss.low)}, past {allowed}."
     needed = count * ((loss.high - loss.mean) / max(abs(limit - loss.mean), 1e-30)) ** 2
     doubt = (
         f"{count:,} {split} {noun} are too few to tell whether the loss is within {allowed}; "

@@ -20,7 +20,8 @@ def curve_chart(choice: Choice, is_narrow: bool) -> str:
     stages, scale, limit = choice.curve.stages, choice.scale, choice.limit
     figure, (axes,) = panels_of(1, 1, 4.0, width=_NARROW if is_narrow else WIDTH)
     # Each stage was timed in turns with stage 0, so ratios are steadier than separate timings.
-    ms = np.array([choice.start.latency_ms / each.speedup for each in stages])
+    start_ms = choice.end.latency_ms * choice.end.speedup
+    ms = np.array([start_ms / each.speedup for each in stages])
     losses = [loss_of(choice.folder, stages, each.stage) for each in stages]
     mean, low, high = np.array([(each.mean, each.low, each.high) for each in losses]).T
     worst = min(high.max(), max(_DEEPEST * limit, 1.5 * high[choice.stage], 2 * np.median(high - mean)))
@@ -36,10 +37,8 @@ def curve_chart(choice: Choice, is_narrow: bool) -> str:
         linewidth=1.2,
         label=f"limit: {scale.amount(limit)}",
     )
-    plans = [choice.folder.plan(each.stage) for each in stages]
-    line = [
-        n for n in np.argsort(ms) if plans[n] not in plans[n + 1 :] or not n
-    ]  # Each plan as last trained.
+    last_trained = {(each.macs, each.params): each.stage for each in stages}
+    line = sorted({0, *last_trained.values()}, key=ms.__getitem__)
     estimates = -scale.sign * np.array(choice.curve.losses)
     axes.plot(ms[line], estimates[line], color=_CURVE, linewidth=1.5, label="curve on validation")
     axes.vlines(ms, -scale.sign * low, -scale.sign * high, color=KEPT, linewidth=1.3)
@@ -60,7 +59,7 @@ def curve_chart(choice: Choice, is_narrow: bool) -> str:
     )
     shown = list(ms)
     if speedup := int8_alone(choice)[1]:
-        shown.append(choice.start.latency_ms / speedup)
+        shown.append(start_ms / speedup)
         axes.axvline(
             shown[-1],
             color=_INT8,
@@ -78,7 +77,7 @@ def curve_chart(choice: Choice, is_narrow: bool) -> str:
     ticks = sorted({float(f"{each:.2g}") for each in places})
     axes.set_xticks(ticks, [f"{each:g}" for each in ticks])
     axes.xaxis.set_minor_locator(NullLocator())
-    axes.yaxis.set_major_locator(MaxNLocator(7))
+    axes.yaxis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
     _label_stages(axes, choice, ms, heights, is_narrow)
     figure.legend(
         loc="outside lower center", ncols=2 if is_narrow else 3, frameon=False, fontsize=9, columnspacing=1
