@@ -12,7 +12,7 @@ from typing import Any
 
 from infoprune.moves.attribution import plan_in_words
 from infoprune.runs.reader import RunFiles
-from infoprune.runs.records import Result, last_held
+from infoprune.runs.records import Result
 from infoprune.stages import run
 from infoprune.stages.workers.process import keep_freed_memory
 
@@ -74,7 +74,7 @@ def finish(out: Path, **settings: Any) -> Finished:
     if is_new:
         timed.write_text(str((time.monotonic() - began) / 60))
     results, minutes = files.results(), float(timed.read_text()) if timed.exists() else None
-    return Finished(files, results[0], last_held(results), minutes)
+    return Finished(files, results[0], results[files.result_stage()], minutes)
 
 
 def seconds(task: Callable[[], object]) -> float:

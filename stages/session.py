@@ -1,7 +1,6 @@
 """A run from start to end: joining the workers, holding the folder, and recording how it ended."""
 
 import shlex
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
@@ -15,15 +14,16 @@ from .config.fields import IN_MEMORY
 from .config.settings import Config
 from .console import say, warn
 from .method import Method
+from .pacing.forecast import EXPORT_SECONDS, RATES, Forecast, measured_rates
 from .pacing.outlook import Outlook, outlook
-from .pacing.schedule import decided, paced
+from .pacing.progress import Overall
 from .report.overview import overview
 from .setup.assembly import assemble
 from .setup.briefing import describe_input, warn_if_seen
 from .setup.reach import can_export, check_reach
-from .store.continuity import check_contents, warn_if_inexact, work_begun
+from .store.continuity import budget_from, check_contents, goes_further, warn_if_inexact, work_begun
 from .store.folder import RunFolder
-from .store.stage import Stage
+from .store.stage import ENDED_AT, Stage
 from .tasks.evaluation import evaluate
 from .workers.group import Workers, joined
 from .workers.process import repeatable
@@ -32,21 +32,30 @@ from .workers.signals import Interrupted, deferring_signals
 
 
 @explaining_memory()
-def execute(config: Config, objects: dict[str, Any]) -> Path:
-    began = time.monotonic()
+def execute(config: Config, objects: dict[str, Any], anew: bool = False) -> Path:
+    """With `anew`, a finished run gets its budget again though no setting has changed."""
+    overall = Overall()
     with _joined(config) as workers:
         config, folder, run, method = assemble(config, objects, workers)
-        if workers.on_first(folder.is_finished):
+        is_finished = workers.on_first(folder.is_finished)
+        further = workers.on_first(lambda: goes_further(folder, config)) or (anew and is_finished)
+        if is_finished and not further:
             workers.on_first(lambda: _mend(folder))
             return folder.path
-        first = Stage(0, folder, workers)
-        found = _tried_export(method, run, first)
-        if "selection" not in workers.on_first(lambda: work_begun(folder)):
-            workers.on_first(lambda: check_reach(method.target, config, method.clock))
-        with _holding(first, config, run, found | decided(method, config, first, began, measure=False)):
-            method, overall = paced(method, config, first, began)
+        run = replace(run, budget_from=workers.on_first(lambda: budget_from(folder, run, further)))
+        first = Stage(0, folder, workers, overall)
+        timings = _first_timings(method, run, first, with_rates=bool(config.run.minutes))
+        begun = workers.on_first(lambda: work_begun(folder))
+        if further or "selection" not in begun:
+            workers.on_first(lambda: check_reach(method.climb.target, config, method.clock))
+        if minutes := config.run.minutes:
+            forecast = Forecast.of(method, timings, workers.count)
+            if further or not begun & {"stage 0 training", "scoring"}:
+                workers.on_first(lambda: forecast.check(minutes, overall.elapsed, further))
+            method = forecast.within(minutes)
+        with _holding(first, config, run, timings, "Extending" if further else None):
             with closing(overall):
-                status = _work(method, run, config, replace(first, overall=overall))
+                status = _work(method, run, config, first)
             workers.on_first(lambda: _conclude(folder, status))
         return folder.path
 
@@ -54,26 +63,35 @@ def execute(config: Config, objects: dict[str, Any]) -> Path:
 @explaining_memory()
 def look_ahead(config: Config) -> Outlook:
     """Opens the run's folder and leaves its timings there, but begins none of its work."""
-    began = time.monotonic()
+    overall = Overall()
     with _joined(config) as workers:
         config, folder, run, method = assemble(config, {}, workers)
         if "scoring" in workers.on_first(lambda: work_begun(folder)):
             raise InputError(
                 f"The run in {folder.path} has begun. See it with inspect, or choose another --out."
             )
-        spent, first = time.monotonic() - began, Stage(0, folder, workers)
-        timings = _tried_export(method, run, first) | decided(method, config, first, began, measure=True)
+        spent, first = overall.elapsed, Stage(0, folder, workers)
+        timings = _first_timings(method, run, first, with_rates=True)
+        forecast, minutes = Forecast.of(method, timings, workers.count), config.run.minutes
+        if minutes:
+            workers.on_first(lambda: forecast.check(minutes, overall.elapsed, False))
         with _holding(first, config, run, timings, "Planning"):
             describe_input(run, config.source, method.measure.task)
-            found = outlook(method, first, config.target.speedup, config.run.minutes, spent)
+            found = outlook(forecast, first, config.target.speedup, minutes, spent)
             workers.on_first(lambda: folder.write_summary("paused"))
         return found
 
 
-def _tried_export(method: Method, run: Run, first: Stage) -> dict[str, float]:
-    if EXPORTS in first.manifest().timings:
-        return {}
-    return {EXPORTS: float(first.workers.on_first(lambda: can_export(method.clock, run)))}
+def _first_timings(method: Method, run: Run, first: Stage, with_rates: bool) -> dict[str, float]:
+    """Stage 0's timings, with what is found out before any work. Nothing is written yet."""
+    timings, on_first = dict(first.manifest().timings), first.workers.on_first
+    if EXPORTS not in timings:
+        began = first.overall.elapsed
+        timings[EXPORTS] = float(on_first(lambda: can_export(method.clock, run)))
+        timings[EXPORT_SECONDS] = on_first(lambda: first.overall.elapsed - began)
+    if with_rates and not timings.keys() >= set(RATES):
+        timings |= zip(RATES, on_first(lambda: measured_rates(method, first)), strict=True)
+    return timings
 
 
 @contextmanager
@@ -109,6 +127,7 @@ def _take(folder: RunFolder, config: Config, run: Run, stack: ExitStack, doing: 
     folder.write_run(run)
     for result in folder.results():
         folder.drop_progress(result.stage)
+    folder.store_pick()
     folder.write_summary("running")
 
 
@@ -116,6 +135,12 @@ def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
     task, trainer = method.measure.task, method.train.trainer
     describe_input(run, config.source, task)
     results = first.workers.on_first(first.folder.results)
+    last, overall = first.numbered(max(0, len(results) - 1)), first.overall
+    if len(results) > run.budget_from:
+        overall.set_elapsed(last.manifest().timings.get(ENDED_AT, overall.elapsed))
+    overall.seconds = 60 * (config.run.minutes or 0)
+    overall.epochs = method.recover.epochs + method.train.epochs * (not run.budget_from)
+    overall.epochs_done = sum(each.epochs for each in results[run.budget_from :])
     if not results and run.origin == "trained" and method.train.epochs:
         # Fine-tuning would hide a mistake in the input.
         metric = evaluate(method.original, task, trainer.val, first.workers, "Starting accuracy").metric
@@ -124,8 +149,7 @@ def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
     start = method.start(first)
     task.warn_of_start(start.val)
     warn_if_seen(start, run)
-    results = results or [start]
-    return method.prune(first.numbered(len(results) - 1), results, config.run.stop_after)
+    return method.prune(last, config.run.stop_after)
 
 
 @contextmanager

@@ -47,8 +47,7 @@ def _in_words(found: Outlook) -> str:
         )
     if found.int8_alone:
         lines.append(f"int8 alone gives {found.int8_alone:.2f}× when served: --remove 0 --quantize int8")
-    bound = "up to" if found.is_upper_bound else "about"
-    lines.append(f"With these settings, the run would take {bound} {in_words(60 * found.minutes)} here.")
+    lines.append(f"With these settings, the run would take about {in_words(60 * found.minutes)} here.")
     lines.append(
         f"Start it, also with another target or --minutes: infoprune resume {shlex.quote(found.folder)}"
     )

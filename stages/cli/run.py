@@ -22,19 +22,23 @@ def main(arguments: Namespace) -> int:
     is_fresh = "torch" not in sys.modules
     with collector_paused():
         if launched := getattr(arguments, "launched", None):
-            config = Config.of(json.loads(Path(launched).read_text()))
+            settings = json.loads(Path(launched).read_text())
+            config, anew = Config.of(settings), settings.get("anew", False)
         else:
-            config = configured(arguments.settings, arguments.config, getattr(arguments, "folder", None))
+            config = configured(
+                arguments.settings, arguments.config, folder := getattr(arguments, "folder", None)
+            )
+            anew = bool(folder) and "minutes" in arguments.settings
         import_module("torch")
         if is_fresh:  # Torch's objects last as long as the process, and sweeping them costs seconds.
             gc.freeze()
             atexit.register(gc.freeze)
     if config.workers.nproc > 1 and "RANK" not in os.environ:
-        return launch(config.with_secrets(), config.workers.nproc)
+        return launch(config.with_secrets() | {"anew": anew}, config.workers.nproc)
 
     from ..session import execute
 
-    path = execute(config, {})
+    path = execute(config, {}, anew)
     if is_first_worker():
         print(describe(overview(RunFolder(path))))
     return 0

@@ -31,8 +31,15 @@ _KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "
 def configured(flags: Mapping[str, Any], file: str | None = None, folder: str | None = None) -> Config:
     """The settings of the run in `folder`, overridden by those of a TOML `file`, and those by `flags`."""
     given = overridden(read_toml(Path(file)) if file else {}, flags)
-    settings = overridden(RunFiles(folder).run().config, given | {"out": folder}) if folder else given
-    return granted(make_config(settings), given)
+    if not folder:
+        return granted(make_config(given), given)
+    stored, goal = RunFiles(folder).run().config, {name: given.get(name) for name in ("speedup", "max_drop")}
+    if (
+        any(each not in (None, stored.get(name)) for name, each in goal.items())
+        and RunFiles(folder).has_ended()
+    ):
+        stored |= dict.fromkeys([*TARGETS, "max_drop", "stages"])  # A new goal replaces the whole of the old.
+    return granted(make_config(overridden(stored, given | {"out": folder})), given)
 
 
 def make_config(given: Mapping[str, Any]) -> Config:

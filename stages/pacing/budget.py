@@ -1,137 +1,120 @@
-"""`--minutes`: fitting a run into a time. Each decision is stored, so a resumed run makes the same."""
+"""What a run may spend on training, in epochs or in minutes, and each stage's part of it."""
 
 import math
-import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from infoprune.errors import InputError, counted
-from infoprune.runs.reader import seal_of
+from ..store.stage import ENDED_AT, MEASURING_SECONDS, STEP_SECONDS, History, Stage
+from ..training.deadline import FEWEST_STEPS, Deadline
 
-from ..config.forms import FIELDS, as_record
-from ..config.settings import Config
-from ..console import say
-from ..method import Method
-from ..store.stage import Stage
-from .forecast import Forecast, searched_with
-
-_FEWEST_STEPS = 20  # For a training to be worth its set-up.
-_EFFORTS = (1.0, 0.5, 0.25)
-# Of the time, alone and with the measuring. A longer search is made on fewer samples, or in fewer tries.
-_SEARCH_SHARE, _MEASURED_SEARCH_SHARE = 0.2, 0.3
-_START_SHARE = 0.3  # Of the time for training.
-_REPORT_SECONDS = 2.0
-_SHAPING = ("stage 0 training", "scoring", "selection")
-_ENDS_AT = "budget: ends at"
+_START_SHARE = 0.3  # Of the time, which stage 0 may train for.
+_OVERHEAD_SHARE = 0.28  # Of the time after stage 0, for all but training steps.
+_FINE_TUNING_SHARE = 0.03  # Of the time, for int8.
+_OVERDRAFT = 0.1  # Of the epochs, for a cut that is needed after all are spent.
+_SETTLED_EPOCHS = "budget: epochs"  # Among a stage's timings, if an earlier release began its training.
 
 
-class Allotment(NamedTuple):
-    start_epochs: float
-    epochs: float  # As forecast. Each stage settles its own.
-    stages: float
-    effort: float
+class Allowance(NamedTuple):
+    epochs: float  # With a deadline, an estimate.
+    deadline: Deadline | None = None
+    is_overdrawn: bool = False
 
 
-def keys_for(config: Config) -> list[str]:
-    """An allotment holds for one target and search."""
-    shaping = {
-        name: value for name, value in as_record(config).items() if FIELDS[name]["used_by"] in _SHAPING
-    }
-    return [f"budget {seal_of(shaping)[:8]}: {name}" for name in Allotment._fields]
+class Seconds(NamedTuple):
+    """What a stage takes before its training and after it, and for a step."""
 
-
-def allot(forecast: Forecast, config: Config, minutes: float, spent: float) -> Allotment:
-    usual, recovery, target = forecast.method.train.epochs, forecast.method.recover, forecast.method.target
-    seconds, fewest = 60 * minutes, _FEWEST_STEPS / recovery.trainer.steps_per_epoch
-    is_free = target.is_guarded and config.target.stages is None
-    choices = [
-        (stages, effort)
-        for stages in range(target.stages, 0 if is_free else target.stages - 1, -1)
-        for effort in _EFFORTS
-    ]
-
-    def fits(stages: int, effort: float) -> bool:
-        needed = forecast.search(effort) / _SEARCH_SHARE, forecast.per_cut(effort) / _MEASURED_SEARCH_SHARE
-        return stages * max(needed) <= seconds
-
-    stages, effort = next((each for each in choices if fits(*each)), choices[-1])
-    trainings = stages + bool(recovery.shifting)
-    fixed = spent + sum(forecast.phases(stages, effort, 0, 0).values()) + _REPORT_SECONDS
-    full_epoch = forecast.epoch(1, False)
-    least_start = min(fewest, usual) if config.training.train_epochs is None else usual
-    if (least := fixed + least_start * full_epoch + trainings * forecast.retraining(fewest)) > seconds:
-        enough = math.ceil(1.2 * least / 6) / 10  # With room for the next measurement to differ.
-        raise InputError(
-            f"--minutes {minutes:g} is too short for this run here. Give it at least {enough:g}."
-        )
-    allowed = (_START_SHARE if trainings else 1) * (seconds - fixed) / full_epoch
-    start = min(usual, max(least_start, round(allowed, 2)))
-    epochs = (seconds - fixed - start * full_epoch) / forecast.retraining(1)
-    return Allotment(start, round(epochs, 2), stages, effort)
-
-
-def budget_for(
-    forecast: Forecast, minutes: float, allotment: Allotment, began: float, first: Stage
-) -> "Budget":
-    """`began` is when this process took up the run."""
-    finished = first.workers.on_first(first.folder.results)
-    before = 0.0
-    if finished:  # Only a stage that retrains has noted when it would end.
-        forecast_end = sum(forecast.phases(0, 1, finished[0].epochs, 0).values())
-        before = first.numbered(len(finished) - 1).manifest().timings.get(_ENDS_AT, forecast_end)
-    return Budget(forecast, 60 * minutes, began - before, allotment)
-
-
-def within_budget(budget: "Budget", first: Stage) -> Method:
-    """The method with its schedules and search fitted."""
-    forecast, allotment = budget.forecast, budget.allotment
-    method, train, speed = forecast.method, forecast.method.train, forecast.method.measure.speed
-    target, price = replace(method.target, stages=int(allotment.stages)), method.select.price
-    rounds, size = searched_with(price.settings, allotment.effort)
-    scored = price.settings.model_copy(update={"rounds": rounds, "round_size": size})
-    price = replace(price, settings=price.settings.model_copy(update={"round_size": size}))
-    recover = replace(method.recover, target=target, epochs=allotment.epochs, epochs_in_time=budget.epochs)
-    if train.epochs:  # Once stage 0 has begun, another --minutes must not change it.
-        train = replace(train, epochs=first.timing("budget: epochs", lambda: allotment.start_epochs))
-    speed = replace(
-        speed, target=target, quantise=speed.quantise and replace(speed.quantise, recovery=recover)
-    )
-    return replace(
-        method,
-        target=target,
-        train=train,
-        score=replace(method.score, settings=scored),
-        select=replace(method.select, price=price, target=target),
-        recover=recover,
-        measure=replace(method.measure, speed=speed),
-    )
+    search: float
+    measuring: float
+    step: float
 
 
 @dataclass(frozen=True)
 class Budget:
-    forecast: Forecast
+    """Of epochs. No clock has a say, so that the same command gives the same result."""
+
+    epochs: float
+    held_back: float = 0  # The share that is kept for a last stage in powers of two.
+
+    def left(self, history: History, cuts: int = 0) -> float:
+        """The share of the budget that is left for training, after the overhead of so many more cuts."""
+        spent = sum(each.epochs for each in history.trained)
+        return 1 - self.held_back - spent / self.epochs if self.epochs else float(cuts > 0)
+
+    def cuts_within_reach(self, history: History) -> float:
+        """How many more cuts would leave most of the time to training."""
+        return math.inf
+
+    def for_start(self, stage: Stage, epochs: float) -> Allowance:
+        return Allowance(epochs)
+
+    def for_stage(self, stage: Stage, share: float, later: int) -> Allowance:
+        """This share of the training that is left, where `later` more stages will follow."""
+        if (left := self.left(stage.history())) > 1e-9:
+            return Allowance(round(share * left * self.epochs, 12))
+        return Allowance(_OVERDRAFT * self.epochs, is_overdrawn=self.epochs > 0)
+
+    def for_fine_tuning(self, stage: Stage, epochs: float, later: int) -> Allowance:
+        return Allowance(epochs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TimeBudget(Budget):
+    """Of seconds. It reads the clock only through what the stages store."""
+
     seconds: float
-    began: float  # On `time.monotonic`, as if the run had never stopped.
-    allotment: Allotment
+    forecast: Seconds  # Until a stage has shown better.
+    steps_per_epoch: int
 
-    def epochs(self, stage: Stage, later: int, step_seconds: Callable[[], tuple[float, float]]) -> float:
-        """This stage's part of the time left, where `later` more will train. The step is timed now."""
-        forecast, trainer = self.forecast, self.forecast.method.recover.trainer
+    def left(self, history: History, cuts: int = 0) -> float:
+        ends, each = _ends(history), self._seconds(history)
+        overhead = each.measuring + cuts * (each.search + each.measuring)
+        return (self.seconds - ends[-1] - overhead) / max(1e-9, self.seconds - ends[0]) - self.held_back
 
-        def settle() -> list[float]:
-            first, again = (
-                each * trainer.steps_per_epoch + forecast.validation(forecast.share)
-                for each in step_seconds()
-            )
-            ending = forecast.measurement(forecast.share, forecast.method.clock.int8)
-            spent = time.monotonic() - self.began
-            cuts = later * forecast.per_cut(self.allotment.effort)
-            left = self.seconds - spent - ending - cuts - _REPORT_SECONDS
-            own = max(0, left) / (1 + later)
-            epochs = own / first if own <= first else 1 + (own - first) / again
-            return [round(max(epochs, _FEWEST_STEPS / trainer.steps_per_epoch), 3), spent + own + ending]
+    def cuts_within_reach(self, history: History) -> float:
+        ends, each = _ends(history), self._seconds(history)
+        spent = ends[-1] - ends[0] - sum(each.timings.get(STEP_SECONDS, 0) for each in history.own)
+        allowed = _OVERHEAD_SHARE * (self.seconds - ends[0]) - spent
+        shortest = FEWEST_STEPS * each.step  # Half of the time is kept for the last training.
+        return min(
+            allowed / max(1e-9, each.search + each.measuring), (self.seconds - ends[-1]) / 2 / shortest
+        )
 
-        epochs, _ = stage.timings(["budget: epochs", _ENDS_AT], settle)
-        say(f"Stage {stage.number}: --minutes leaves {counted(round(epochs, 2), 'epoch')}")
-        return epochs
+    def for_start(self, stage: Stage, epochs: float) -> Allowance:
+        if settled := stage.manifest().timings.get(_SETTLED_EPOCHS):
+            return Allowance(settled)
+        now = stage.mark("training at")
+        return Allowance(epochs, Deadline(now + _START_SHARE * (self.seconds - now), may_stretch=False))
+
+    def for_stage(self, stage: Stage, share: float, later: int) -> Allowance:
+        if settled := stage.manifest().timings.get(_SETTLED_EPOCHS):
+            return Allowance(settled)
+        history, now = stage.history(), stage.mark("training at")
+        each, kept = self._seconds(history), self.held_back * (self.seconds - _ends(history)[0])
+        seconds = share * (
+            self.seconds - now - kept - each.measuring - later * (each.search + each.measuring)
+        )
+        steps = max(FEWEST_STEPS, seconds / each.step)
+        return Allowance(steps / self.steps_per_epoch, Deadline(now + seconds), seconds <= 0 and share == 1)
+
+    def for_fine_tuning(self, stage: Stage, epochs: float, later: int) -> Allowance:
+        now = stage.mark("fine-tuning at")
+        spare = 0 if later else self.seconds - now - self._seconds(stage.history()).measuring
+        return Allowance(epochs, Deadline(now + max(_FINE_TUNING_SHARE * self.seconds, spare), False))
+
+    def _seconds(self, history: History) -> Seconds:
+        """As in the latest stage that has done such work."""
+        found, ends = self.forecast, _ends(history)
+        for stage, began, ended in zip(history.own, ends, ends[1:], strict=False):
+            found = found._replace(measuring=stage.timings.get(MEASURING_SECONDS, found.measuring))
+            if stage.chosen is not None and ended > began:
+                trained = stage.timings.get(STEP_SECONDS, 0)
+                found = found._replace(search=ended - began - trained - found.measuring)
+            if stage.result and stage.result.epochs and (seconds := stage.timings.get(STEP_SECONDS)):
+                found = found._replace(step=seconds / (stage.result.epochs * self.steps_per_epoch))
+        return found
+
+
+def _ends(history: History) -> list[float]:
+    """When this budget's work after stage 0 began, and then when each of its stages ended."""
+    began = 0 if history.first else history.manifests[0].timings.get(ENDED_AT, 0)
+    return [began, *(each.timings.get(ENDED_AT, began) for each in history.own)]

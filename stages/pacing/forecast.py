@@ -1,162 +1,131 @@
-"""The seconds that each part of a run should take, from counts of its work and the machine's rates."""
+"""The seconds that a run's parts should take, before any has been done: for `plan`, and to open a budget."""
 
 import math
-from dataclasses import dataclass
-from functools import cached_property
+import time
+from dataclasses import dataclass, replace
 
+import numpy as np
+import torch
+
+from infoprune.errors import InputError
+from infoprune.forward.frozen import Frozen
+from infoprune.forward.inputs import in_layout
 from infoprune.moves import MOVES
-from infoprune.moves.move import Work
 from infoprune.structure.layers import find_layers
 
 from ..method import Method
-from ..steps.config import SearchConfig
 from ..steps.cut import observed_count
 from ..steps.price import trial_size
-from .progress import Shares
-from .rates import Rates
+from ..steps.target import USUAL_CUTS
+from ..store.stage import Stage
+from ..training.deadline import FEWEST_STEPS
+from .budget import Seconds, TimeBudget
 
-_USUAL_INT8_GAIN = 2.4
-_GUARDED_SHARE = 0.55  # Of the cost, in a try under --max-drop.
-_FIXED_IN_A_STEP = 0.2  # The share of a training step that no cut saves.
-_SCORING_PASSES = 1.5
-_TRIAL_PASSES = 0.7  # A trial starts at the block that it changes, where the model can be split.
-_SMALLEST_ROUND = 48
-_LANDINGS = 2.5
-_TIMING_SECONDS = 2.5
-_TABLE_PASSES = 500  # Of one sample.
-_CHECKED_PASSES = 1100  # Of one sample, to calibrate and check an int8 file.
-_TRIALS_PER_UNIT = 8  # To price again what follows a unit that goes.
+RATES, EXPORT_SECONDS = ["seconds: forward", "seconds: step"], "seconds: export"  # Among stage 0's timings.
+_EFFORTS = (1.0, 0.5, 0.25, 0.16)
+_SEARCH_SHARE = 0.12  # Of the time, for all searches. Longer ones get fewer samples.
+_TIMING_SECONDS = 2.0
+_REPORT_SECONDS = 2.0
+
+
+def measured_rates(method: Method, stage: Stage) -> tuple[float, float]:
+    """The seconds that the starting model takes on one worker for a sample, and for a step of retraining."""
+    feed, graph = method.score.feed, method.measure.task.graph
+    frozen, positions = Frozen(method.original, graph, feed.example()), np.arange(len(feed))
+    if (lengths := feed.lengths) is not None:
+        positions = np.argsort(abs(lengths - lengths.mean()), kind="stable")
+    positions, passes = positions[: frozen.chunk], []
+    inputs = in_layout(feed.batch(positions)[0], frozen.layout)
+    for _ in range(3):
+        began = time.perf_counter()
+        with torch.no_grad():
+            frozen.logits(inputs)
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        passes.append((time.perf_counter() - began) / len(positions))
+    return min(passes), method.recover.step_seconds(stage)
 
 
 @dataclass(frozen=True)
 class Forecast:
     method: Method
-    rates: Rates
+    forward: float
+    step: float
+    export: float
     workers: int
-    int8_gain: float = _USUAL_INT8_GAIN
 
-    @cached_property
-    def share(self) -> float:
-        """Of the starting model's cost, which a cut model keeps."""
-        target = self.method.target
-        if math.isinf(target.amount):
-            return _GUARDED_SHARE
-        if target.kind == "speedup":
-            return min(1, (self.int8_gain if self.method.clock.int8 else 1) / target.amount)
-        return (
-            1 - target.amount / max(len(self.method.score.units), 1)
-            if target.kind == "units"
-            else 1 / target.amount
-        )
+    @classmethod
+    def of(cls, method: Method, timings: dict[str, float], workers: int) -> "Forecast":
+        export = timings.get(EXPORT_SECONDS, 0) * bool(method.clock.backend.suffix)
+        return cls(method, timings[RATES[0]], timings[RATES[1]], export, workers)
 
-    def epoch(self, share: float, taught: bool) -> float:
-        """With its validation."""
-        trainer = self.method.recover.trainer
-        step = self.rates.step * (_FIXED_IN_A_STEP + (1 - _FIXED_IN_A_STEP) * share)
-        # In bf16 the teacher's pass is faster than the timed one, and still a third of a step.
-        teacher = min(self.passes(len(trainer.feed)), trainer.steps_per_epoch * self.rates.step / 3)
-        return trainer.steps_per_epoch * step + teacher * taught + self.validation(share)
+    @property
+    def cuts(self) -> int:
+        target = self.method.climb.target
+        return target.cuts_to_come(0 if target.kind == "units" else 1, 0) if target.stages != 0 else 0
 
-    def validation(self, share: float) -> float:
-        return share * self._held_out("val")
-
-    def phases(self, stages: int, effort: float, start_epochs: float, epochs: float) -> Shares:
-        """The seconds of each part of a run with so many cuts, and so many epochs of each training."""
-        method, trainer, first = self.method, self.method.recover.trainer, self.method.target.first_cut
-        fitted = min(len(trainer.feed), 50 * len(trainer.task.classes)) * (method.train.origin == "new head")
-        found: Shares = {(0, "training"): self.passes(fitted) + start_epochs * self.epoch(1, False)}
-        found[0, "measuring"] = self.measurement(1, False) + self.rates.quantise
-        if first > 1:
-            found[1, "measuring"] = self.quantising(1)
-        for stage in range(first, first + stages):
-            found[stage, "scoring"] = self.scoring(effort)
-            found[stage, "pricing"] = self.search(effort) - self.scoring(effort)
-            found[stage, "training"] = self.retraining(epochs) / stages
-            found[stage, "measuring"] = self.measurement(self.share, method.clock.int8)
-        if method.recover.shifting:
-            found[first + stages, "training"] = self.retraining(epochs / max(1, stages))
-            found[first + stages, "measuring"] = self.measurement(self.share, False)
-        return found
-
-    def planned(self, effort: float = 1) -> Shares:
-        method = self.method
-        return self.phases(method.target.stages, effort, method.train.epochs, method.recover.epochs)
-
-    def retraining(self, epochs: float) -> float:
-        taught, keeps = self.method.recover.trainer.settings.distill, self.method.recover.trainer.reads_texts
-        first = min(1, epochs) if keeps else epochs
-        return first * self.epoch(self.share, taught) + (epochs - first) * self.epoch(self.share, False)
-
-    def scoring(self, effort: float) -> float:
-        rounds, size = searched_with(self.method.score.settings, effort)
-        return self.passes(rounds * min(size, len(self.method.score.feed)) * _SCORING_PASSES)
+    @property
+    def measuring(self) -> float:
+        samples = sum(map(len, self.method.measure.feeds.values()))
+        return self._passes(samples) + (self.export + _TIMING_SECONDS) * (1 + self.method.clock.int8)
 
     def search(self, effort: float = 1) -> float:
         """Scoring, selection and the cut, for one stage."""
-        method, rates, settings = self.method, self.rates, self.method.select.price.settings
-        timing = rates.export + (1 + method.clock.int8) * 1.5 + rates.quantise * method.clock.int8
-        landing = ((1 + _LANDINGS) * timing + _TABLE_PASSES * rates.forward) * (
-            method.target.kind == "speedup"
+        method, graph = self.method.with_effort(effort), self.method.measure.task.graph
+        feed, scoring, pricing = method.score.feed, method.score.settings, method.select.price
+        samples = scoring.rounds * min(scoring.round_size, len(feed))
+        if pricing.settings.select != "greedy":
+            return self._passes(samples)
+        layers = list(find_layers(method.original, graph).values())
+        work = [MOVES[name].work(len(method.score.units), layers) for name in scoring.shrink]
+        trials = round(sum(each.trials for each in work))
+        samples += trials * trial_size(min(pricing.settings.round_size, len(feed)), trials)
+        observed, rows = observed_count(feed, pricing.cutter.images)
+        macs = sum(rows * side**2 + each.solving * side**3 for each in work for side in each.channels)
+        return self._passes(samples + 2 * observed + macs / max(graph.macs, 1e6))
+
+    @property
+    def planned(self) -> float:
+        """The whole run, with its epochs."""
+        train, recover = self.method.train, self.method.recover
+        per_epoch = recover.trainer.steps_per_epoch
+        return self._whole(train.epochs * per_epoch, recover.epochs * per_epoch, self.cuts)
+
+    def _whole(self, start_steps: float, steps: float, cuts: int, effort: float = 1) -> float:
+        """A run with so many steps in stage 0 and after it."""
+        method, target = self.method, self.method.climb.target
+        stages = 1 + target.starts_uncut + cuts + (not target.is_binding) + method.climb.ends_in_shifts
+        fitted = len(method.score.feed) * (method.train.origin == "new head")
+        training = (0.75 * start_steps + steps) * self.step  # Stage 0 has no teacher.
+        return (
+            self._passes(min(fitted, 5000)) + training + stages * self.measuring + cuts * self.search(effort)
         )
-        if settings.select != "greedy":
-            return self.scoring(effort) + landing
-        trials = sum(each.trials for each in self._work)
-        size = trial_size(min(searched_with(settings, effort)[1], len(method.score.feed)), round(trials))
-        if method.target.only_units:
-            trials += (
-                _TRIALS_PER_UNIT * len(method.target.units) * (1 - self.share) / max(1, method.target.stages)
+
+    def check(self, minutes: float, spent: float, has_start: bool) -> None:
+        """Refuse a budget with no room for one cut and the shortest of trainings."""
+        train, cuts = self.method.train, self.method.climb.target.stages
+        start = 0 if has_start else train.epochs * train.trainer.steps_per_epoch
+        start = min(start, FEWEST_STEPS) if train.trainer.settings.train_epochs is None else start
+        cuts = 1 if cuts is None else cuts
+        least = spent + self._whole(start, FEWEST_STEPS * cuts, cuts, _EFFORTS[-1]) + _REPORT_SECONDS
+        if least > 60 * minutes:
+            enough = math.ceil(1.2 * least / 6) / 10  # With room for the next measurement to differ.
+            raise InputError(
+                f"--minutes {minutes:g} is too short for this run here. Give it at least {enough:g}."
             )
-        pricing = self.passes(trials * size * (1 if method.recover.trainer.reads_texts else _TRIAL_PASSES))
-        return self.scoring(effort) + pricing + self._repairs() + landing
 
-    def measurement(self, share: float, int8: bool) -> float:
-        return self._evaluation(share) + (
-            self.quantising(share) if int8 else self.rates.export + _TIMING_SECONDS
+    def within(self, minutes: float) -> Method:
+        """The method with this budget, and a search that suits it."""
+        method, seconds = self.method, 60 * minutes
+        allowed = _SEARCH_SHARE * seconds / max(1, method.climb.target.stages or min(self.cuts, USUAL_CUTS))
+        effort = next((each for each in _EFFORTS if self.search(each) <= allowed), _EFFORTS[-1])
+        budget = TimeBudget(
+            **vars(method.climb.budget),
+            seconds=seconds - _REPORT_SECONDS,
+            forecast=Seconds(self.search(effort), self.measuring, self.step),
+            steps_per_epoch=method.recover.trainer.steps_per_epoch,
         )
+        return replace(method.with_effort(effort), climb=replace(method.climb, budget=budget))
 
-    def quantising(self, share: float) -> float:
-        """With both files timed, and the int8 one evaluated."""
-        making = self.rates.export + 3 * self.rates.quantise + share * _CHECKED_PASSES * self.rates.forward
-        return making + self._evaluation(share) / 2 + 2 * _TIMING_SECONDS
-
-    def per_cut(self, effort: float) -> float:
-        """All of a stage but its retraining."""
-        return self.search(effort) + self.measurement(self.share, self.method.clock.int8)
-
-    def passes(self, samples: float) -> float:
-        return samples * self.rates.forward / self.workers
-
-    def _evaluation(self, share: float) -> float:
-        return share * sum(map(self._held_out, self.method.measure.feeds))
-
-    def _held_out(self, split: str) -> float:
-        feed, usual = self.method.measure.feeds[split], self.method.recover.trainer.feed.lengths
-        if feed.lengths is None or usual is None:
-            return self.passes(len(feed))
-        return self.passes(feed.lengths.sum() / usual.mean())
-
-    @cached_property
-    def _work(self) -> list[Work]:
-        method = self.method
-        layers = list(find_layers(method.original, method.measure.task.graph).values())
-        return [MOVES[name].work(len(method.score.units), layers) for name in method.score.settings.shrink]
-
-    def _repairs(self) -> float:
-        """Gathering moments and solving with them: once for all places, and again for the chosen half."""
-        feed, graph = self.method.score.feed, self.method.measure.task.graph
-        samples, rows, seconds_per_mac = *observed_count(feed), self.rates.forward / max(graph.macs, 1e6)
-        if feed.lengths is not None:  # The graph is for the length that is timed.
-            seconds_per_mac *= graph.ops[0].shape[1] / feed.lengths.mean()
-        solved = [each for each in self._work if each.channels]
-        macs = sum(
-            rows * side**2 / self.workers + each.solving * side**3
-            for each in solved
-            for side in each.channels
-        )
-        return 1.5 * macs * seconds_per_mac + self.passes(samples * (bool(solved) + len(solved)))
-
-
-def searched_with(config: SearchConfig, effort: float) -> tuple[int, int]:
-    """The rounds and their size, for this share of the usual work."""
-    size = min(config.round_size, max(_SMALLEST_ROUND, round(config.round_size * effort)))
-    return max(1, round(config.rounds * effort**2)), size
+    def _passes(self, samples: float) -> float:
+        return samples * self.forward / self.workers

@@ -19,7 +19,7 @@ from ..console import say
 from ..method import Method
 from ..store.stage import Stage
 from ..training.head import fit_head
-from .schedule import forecast_for
+from .forecast import Forecast
 
 _STRIDES = (1.5, 2, 3, 5)  # Beyond the uncut model, in int8 if that is asked for.
 _ROUND_SIZE = 48
@@ -41,14 +41,15 @@ class Outlook:
     options: list[Reach]
     int8_alone: float | None  # None if no installed runtime has int8.
     minutes: float
-    is_upper_bound: bool  # The tries under --max-drop may end sooner.
+    is_upper_bound: bool  # Under --max-drop, whose climb may end sooner than the usual one that is counted.
     is_provisional: bool  # Stage 0 will train the model, and so change the prices.
 
 
 def outlook(
-    method: Method, first: Stage, speedup: float | None, minutes: float | None, spent: float
+    forecast: Forecast, first: Stage, speedup: float | None, minutes: float | None, spent: float
 ) -> Outlook:
     """Nothing is retrained, and the prices come from a small sample. `spent` is the time of the set-up."""
+    method = forecast.method
     model, has_start, cut = copied(method.original), first.manifest().result is not None, method.cut
     if has_start:
         first.load_weights(model)
@@ -69,13 +70,8 @@ def outlook(
             if not any(other.speedup > each.speedup and other.loss < each.loss for other in found)
         ],
         alone,
-        minutes
-        or (
-            spent
-            + sum(forecast_for(method, first.manifest().timings, first.workers.count).planned().values())
-        )
-        / 60,
-        method.target.is_guarded,
+        minutes or (spent + forecast.planned) / 60,
+        not method.climb.target.is_binding,
         not has_start and method.train.epochs > 0,
     )
 
@@ -85,8 +81,8 @@ def _within_reach(method: Method, stage: Stage, model: nn.Module, aims: list[flo
     settings = method.select.price.settings
     settings = settings.model_copy(update={"round_size": min(settings.round_size, _ROUND_SIZE), "rounds": 1})
     price = replace(method.select.price, settings=settings, cutter=replace(method.cut, images=_SAMPLES))
-    select = replace(method.select, price=price, target=replace(method.target, kind="speedup"))
-    menu, _, now = select.offer(stage, model, None, is_uncut=True)
+    select = replace(method.select, price=price, target=replace(method.select.target, kind="speedup"))
+    menu, _, now = select.offer(stage, model, None)
     forget = partial(stage.workers.on_first, partial(stage.folder.drop_progress, stage.number, "pricing"))
     forget()
     losses = price(stage, menu, lambda _: [])

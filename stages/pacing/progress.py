@@ -1,42 +1,48 @@
-"""One bar for the whole run, with the time left."""
+"""How far a run has come: its clock, and one bar with the time left."""
 
 import time
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from ..console import progress
-
-Phase = Literal["scoring", "pricing", "training", "measuring"]
-Shares = dict[tuple[int, Phase], float]  # By stage and phase, in order, on any scale.
 
 
 @dataclass
 class Overall:
-    """Without shares it shows nothing."""
+    """With neither `seconds` nor `epochs` it shows nothing."""
 
-    shares: Shares = field(default_factory=dict)
-    ends_at: float = 0  # On `time.monotonic`, under a budget. Until then it tells the time left.
+    began: float = field(default_factory=lambda: time.monotonic())  # As if the run had never stopped.
+    seconds: float = 0  # The budget, if it is a time.
+    epochs: float = 0  # Or else those of all stages,
+    epochs_done: float = 0  # and of the finished ones.
     bar: Any = None
-    first: tuple[float, float] | None = None  # When this process took up the work, and how far that was.
+    first: tuple[float, float] | None = None  # When this process began to train, and how far that was.
 
-    def at(self, stage: int, phase: Phase, fraction: float = 0, is_resumed: bool = False) -> None:
-        """A stage that was not foreseen leaves the bar as it is. Work from a checkpoint took no time."""
-        if (stage, phase) not in self.shares:
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
+
+    def set_elapsed(self, seconds: float) -> None:
+        self.began = time.monotonic() - seconds
+
+    def show(self, epochs: float | None) -> None:
+        """`epochs` are those of the stage at work, while it trains."""
+        if self.seconds:
+            done, left = self.elapsed / self.seconds, self.seconds - self.elapsed
+        elif self.epochs and epochs is not None:
+            done = (self.epochs_done + epochs) / self.epochs
+            self.first = self.first or (time.monotonic(), done)
+            gained = done - self.first[1]
+            left = (time.monotonic() - self.first[0]) * (1 - done) / gained if gained > 0.02 else 0
+        else:
             return
-        values, index = list(self.shares.values()), list(self.shares).index((stage, phase))
-        done = (sum(values[:index]) + fraction * values[index]) / sum(values)
-        if self.first is None or is_resumed:
-            self.first = time.monotonic(), done
         if self.bar is None:
             self.bar = progress(
                 "Overall", 1, "run", form="{desc}: {percentage:3.0f}%|{bar}| {elapsed}{postfix}"
             )
-        left = self.ends_at - time.monotonic()
-        if left <= 0 and (gained := done - self.first[1]) > 0.02:
-            left = (time.monotonic() - self.first[0]) * (1 - done) / gained
         if left > 0:
             self.bar.set_postfix_str(f"about {in_words(left)} left", refresh=False)
-        self.bar.update(max(0, done - self.bar.n))
+        self.bar.update(max(0, min(1, done) - self.bar.n))
 
     def close(self) -> None:
         if self.bar is not None:

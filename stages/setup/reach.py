@@ -58,7 +58,7 @@ def make_target(
     if config.serving.quantize == "shift":
         _check_shift_layers(len(shift_layers(clock.original, graph)), config.serving.shift_layers)
     if given.remove == 0:
-        return Target("units", 0, 0, [], starts_uncut=clock.int8)
+        return Target("units", 0, 0, [], max_drop=given.max_drop, starts_uncut=clock.int8)
     names = [*(unit.name for unit in units), *graph.calls, Size.place, Margins.place]
     for pattern in (each for each in keep if not any(is_protected(name, [each]) for name in names)):
         raise InputError(
@@ -78,17 +78,20 @@ def make_target(
             raise InputError(f"--policy removes {refused[0]}, which is protected or cannot be removed.")
         free = wanted
     is_guarded, amount = given.max_drop is not None, 0.0
-    stages = given.stages or (5 if is_guarded else 1)
+    # A counted target is one cut, which is where its readers look for the scores and the policy.
+    stages = given.stages or (None if is_guarded or given.speedup else 1)
     if policy or given.remove:
         kind, amount = "units", given.remove or len(free)
-        stages = min(stages, int(amount))
+        stages = stages and min(stages, int(amount))
     elif given.cut_params:
         kind, amount = "params", 1 / (1 - given.cut_params)
     elif given.speedup or (is_guarded and not given.cut_macs):
         kind, amount = "speedup", given.speedup or math.inf
     else:
         kind, amount = "macs", 1 / (1 - (given.cut_macs or _DEFAULT_CUT))
-    return Target(kind, amount, stages, free, only_units, is_guarded, is_guarded and clock.int8)
+    return Target(
+        kind, amount, stages, free, only_units, given.max_drop, clock.int8 and (is_guarded or not stages)
+    )
 
 
 def _check_shift_layers(present: int, wanted: int | None) -> None:
@@ -117,7 +120,7 @@ def can_export(clock: Clock, run: Run) -> bool:
 
 def check_reach(target: Target, config: Config, clock: Clock) -> None:
     """Refuses a target beyond the deepest cut."""
-    if not target.stages or (target.only_units and not config.target.is_given):
+    if target.stages == 0 or (target.only_units and not config.target.is_given):
         return  # The most that can go will do.
     model, example, search = clock.original, clock.example, config.search
     cuts, graph = [Cut.removing(target.units)], record_graph(model, example)

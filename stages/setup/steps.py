@@ -10,11 +10,13 @@ from infoprune.structure.branches import Structure
 from ..config.settings import Config
 from ..data.feed import Feed
 from ..method import Method
+from ..pacing.budget import Budget
+from ..steps.climb import Climb
 from ..steps.cut import Cutter
 from ..steps.measure import Measurement
 from ..steps.price import Pricing
 from ..steps.quantise import Quantisation
-from ..steps.recover import Recovery, Shifting
+from ..steps.recover import Recovery
 from ..steps.score import Scoring
 from ..steps.select import Selection
 from ..steps.speed import Speed
@@ -55,29 +57,27 @@ def method_for(
     # A given policy only has to be spread over the stages.
     search = config.search.model_copy(update={"select": "rank"}) if run.policy else config.search
 
-    epochs, shifting = config.training.epochs, None
+    epochs, shifts = config.training.epochs, config.serving.quantize == "shift"
     epochs = task.recipe.epochs_for(len(train)) if epochs is None else epochs
-    if config.serving.quantize == "shift":
-        epochs /= 2 if target.stages else 1
-        shifting = Shifting(epochs, config.serving.shift_layers)
+    budget = Budget(epochs, held_back=0.5 * shifts)
     baseline, probes = (
         Baseline(original, task, held_out["val"], workers),
         Probes(original, task, train, seed, workers),
     )
-    recover = Recovery(trainer, original, baseline, probes, target, epochs, shifting)
+    recover = Recovery(trainer, original, baseline, probes, epochs, config.serving.shift_layers)
     speed = Speed(
         clock, target, Quantisation(seed, task, train, clock.backend, recover) if clock.int8 else None
     )
     return Method(
         original,
         clock,
-        target,
         FirstTraining(trainer, run.origin, starting_epochs(trainer, run.origin)),
+        Climb(target, budget, shifts),
         Scoring(search, seed, cutter.feed, names),
         Selection(Pricing(search, cutter, "crop" in trainer.batches(0).augment), clock, target, names),
         cutter,
         recover,
-        Measurement(task, held_out, baseline, speed, config.target.max_drop, shifting is not None),
+        Measurement(task, held_out, baseline, speed, config.target.max_drop),
     )
 
 

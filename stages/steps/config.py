@@ -13,6 +13,7 @@ from infoprune.search.rules import RULES
 from ..config.fields import Component, Share, one_of, setting
 
 TARGETS = ("remove", "cut_macs", "cut_params", "speedup", "policy")
+_SMALLEST_ROUND = 48
 
 
 class TargetConfig(Component):
@@ -31,7 +32,9 @@ class TargetConfig(Component):
         "the result stays within this many points of the starting validation accuracy; "
         "with no target, seek the fastest model that holds",
     )
-    stages: PositiveInt | None = setting(None, "selection", "stages (default: 1, or 5 with --max-drop)")
+    stages: PositiveInt | None = setting(
+        None, "selection", "cuts, with equal training (default: a climb for --speedup and --max-drop, else 1)"
+    )
 
     @property
     def is_given(self) -> bool:
@@ -60,6 +63,11 @@ class SearchConfig(Component):
     round_size: Annotated[int, Field(ge=4)] = setting(
         200, "scoring", "samples in a round, and in the sample that prices the options"
     )
+
+    def with_effort(self, effort: float) -> "SearchConfig":
+        """Return the settings for this share of the usual work."""
+        size = min(self.round_size, max(_SMALLEST_ROUND, round(self.round_size * effort)))
+        return self.model_copy(update={"rounds": max(1, round(self.rounds * effort**2)), "round_size": size})
 
 
 class ServingConfig(Component):

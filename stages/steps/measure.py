@@ -14,9 +14,11 @@ from infoprune.structure.graph import record_graph
 from ..console import count, say
 from ..data.feed import Feed
 from ..data.images.preprocessing import taken_by
+from ..judge.evidence import EVIDENCE, evidence_of
 from ..store.stage import Stage
 from ..tasks.evaluation import Baseline, Evaluation, Forward, evaluate
 from ..tasks.task import Task
+from .climb import Step
 from .speed import Speed
 from .start import Training
 
@@ -28,20 +30,21 @@ class Measurement:
     baseline: Baseline
     speed: Speed
     max_drop: float | None
-    ends_in_shifts: bool  # Whether a stage for that follows the last cut.
 
     def __call__(
-        self, stage: Stage, model: nn.Module, plan: list[Cut], training: Training, earlier: list[Result]
+        self, stage: Stage, model: nn.Module, plan: list[Cut], training: Training, step: Step | None
     ) -> Result:
+        """With no `step`, it is stage 0."""
         stage.is_at("measuring")
+        began = stage.overall.elapsed
         _flush_denormals(model)
         clock, quantise = self.speed.clock, self.speed.quantise
         feeds = {name: feed.at(taken_by(model, feed.preprocessing)) for name, feed in self.feeds.items()}
         graph = record_graph(model, as_taken(model, feeds["val"].example()))
-        timed, int8 = self.speed(stage, model, feeds["val"], earlier), None
-        if quantise and (file := timed.int8):
+        timed, int8 = self.speed(stage, model, feeds["val"], step), None
+        if step and quantise and (file := timed.int8):
             measured = self._evaluated(stage, quantise.forward(file.content), feeds)
-            in_float = _by_key(self._evaluated(stage, model, feeds)) if plan else earlier[0].model_extra or {}
+            in_float = _by_key(self._evaluated(stage, model, feeds)) if plan else step.start.model_extra or {}
             facts = {name: getattr(file, name) for name in ("layers", "in_float", "divergence", "fine_tuned")}
             int8 = Int8(
                 **facts,
@@ -50,7 +53,7 @@ class Measurement:
             )
         else:
             measured = self._evaluated(stage, model, feeds)
-        if not earlier:
+        if not step:
             self.baseline.evaluation = measured["val"]
             if clock.backend.quantises:
                 stage.timing(INT8_ALONE, clock.int8_alone)
@@ -68,26 +71,27 @@ class Measurement:
             int8=int8,
             shift=_shift_record(model, training.shifted),
             file=f"model.{clock.backend.suffix}" if timed.content else None,
-            failure=self.baseline.judge()(measured["val"]) if earlier else None,
+            failure=self.baseline.judge()(measured["val"]) if step else None,
             **_by_key(measured),
         )
-        if earlier and self.max_drop is not None:
-            lost = result.drop_from(earlier[0])
-            result = result.model_copy(update={"held": lost <= self.max_drop + 1e-9 and not result.failure})
+        if step and self.max_drop is not None:
+            lost = self.baseline.evaluation.quality.mean() - measured["val"].quality.mean()
+            result = result.model_copy(
+                update={"held": bool(lost <= self.max_drop + 1e-9) and not result.failure}
+            )
         split, reported = list(measured.items())[-1]
         files: dict[str, Any] = {
             "plan.json": plan,
             "layers.json": graph.macs_by_module,
             "quality.npy": reported.quality,
+            EVIDENCE: evidence_of(measured, feeds),
         }
         files |= self.task.files(reported.answers, feeds[split].targets) | (
             {result.file: timed.content} if result.file else {}
         )
-        is_last = (
-            bool(result.shift) if self.ends_in_shifts else self.speed.target.ends_with([*earlier, result])
-        )
-        stage.finish(model, training.log, files, result, is_last)
-        say(f"Stage {stage.number}: validation {self.task.metric} {result.val:.2f}, {count(graph.macs)} MACs")
+        stage.finish(model, training.log, files, result, stage.overall.elapsed - began)
+        size = f"{count(graph.macs)} MACs" + f", {result.speedup:.2f}× as fast" * bool(step)
+        say(f"Stage {stage.number}: validation {self.task.metric} {result.val:.2f}, {size}")
         return result
 
     def _evaluated(

@@ -15,6 +15,7 @@ from infoprune.forward.inputs import in_layout
 from infoprune.forward.resizing import as_taken
 from infoprune.moves.move import Effect, Move
 from infoprune.moves.plans import replay
+from infoprune.runs.records import Result
 from infoprune.search import ESTIMATORS
 from infoprune.search.costs import Costs, timed_costs
 from infoprune.search.options import Menu, Option, moves_on, shapes_in
@@ -40,18 +41,24 @@ def trial_size(round_size: int, trials: int) -> int:
 
 
 def measured_costs(
-    stage: Stage, clock: Clock, model: nn.Module, move: Move, effects: dict[Option, Effect], is_uncut: bool
+    stage: Stage,
+    clock: Clock,
+    model: nn.Module,
+    move: Move,
+    effects: dict[Option, Effect],
+    base: Result | None,
 ) -> tuple[Costs, float]:
     """Time the model and every shape that its layers could take. Returns its speed-up so far as well."""
     shapes, graph = shapes_in(move.layers, effects), move.structure.graph
     keys = [f"{clock.conditions}: {each}" for each in ("ms", "speed-up", *shapes)]
-    # A plan, or an earlier try, may have timed the uncut model's layers.
-    earlier = [stage.numbered(number).manifest().timings for number in range(stage.number * is_uncut)]
-    known = next((each for each in earlier if each.keys() >= set(keys)), None)
+    planned = stage.numbered(0).manifest().timings  # A plan may have timed the uncut model's layers.
 
     def measure() -> list[float]:
-        if known:
-            return [known[key] for key in keys]
+        if not (base and stage.folder.plan(base.stage)) and planned.keys() >= set(keys):
+            return [planned[key] for key in keys]
+        # The base's own timing saves an export, if it is of the form in which cuts are timed.
+        if base and (base.stage or not clock.int8) and not (base.int8 and base.int8.in_float):
+            return [base.latency_ms, base.speedup, *clock.time_layers(shapes, graph.params, bool(base.int8))]
         timings = clock.timings(model)
         best = max(timings, key=lambda timing: timing.speedup)
         return [best.ms[-1], best.speedup, *clock.time_layers(shapes, graph.params, best is not timings[0])]
@@ -117,7 +124,7 @@ class Pricing:
                 done.update({keys[option]: torch.tensor(row) for option, row in zip(some, rows, strict=True)})
                 checkpoints.save(len(done), done)
                 bar.update(len(some))
-                stage.is_at("pricing", min(1, len(done) / count))
+                stage.is_at("pricing")
             return np.stack([done[keys[option]].numpy().reshape(2, -1) for option in options])
 
         stage.is_at("pricing")

@@ -28,6 +28,7 @@ from ..store.stage import Stage
 from ..tasks.evaluation import Forward, evaluate
 from ..tasks.task import Task
 from ..workers.seeds import Draw, generator
+from .climb import Step
 from .recover import Recovery
 
 _SAMPLES = 256  # To calibrate on, and as many to check on.
@@ -79,11 +80,11 @@ class Quantisation:
         return TOLERANCE * max(1, math.log(max(1, len(self.task.classes))) / 2)
 
     def __call__(
-        self, stage: Stage, model: nn.Module, val: Feed, limits: SpeedLimits
+        self, stage: Stage, model: nn.Module, val: Feed, limits: SpeedLimits, step: Step
     ) -> tuple[bytes, Int8File]:
         """Return the model's float file and its int8 file. `val` is at the size that those take."""
         say(f"Stage {stage.number}: quantising")
-        stage.is_at("measuring", step="calibrating")
+        stage.is_at("calibrating")
         exact, quantiser, ranges = self._calibrated(stage, model, val)
         inputs = val.batch(self._drawn(stage, val))[0]
         divergence = partial(self._divergence, inputs, self._rows(exact, inputs))
@@ -94,7 +95,7 @@ class Quantisation:
         if error > self.tolerance and self.recovery.epochs:
             tuned, faked = copied(model), quantiser.layer_ranges(ranges, worst)
             with FakeQuantize(tuned, record_graph(tuned, val.example()), faked):
-                self.recovery.train_fake_quantized(stage, tuned)
+                self.recovery.train_fake_quantized(stage, tuned, step)
             _, again, ranges = self._calibrated(stage, tuned, val)
             other = again.quantised(ranges, [name for name, path in again.layers.items() if path in in_float])
             content = max((content, other), key=partial(self._steady_metric, stage, val))

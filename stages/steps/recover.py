@@ -1,41 +1,34 @@
 """Retraining a cut model, with the starting one as its teacher."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import NamedTuple
+from functools import cached_property
 
 from torch import nn
 
 from infoprune.errors import counted
 from infoprune.forward.resizing import as_taken
 from infoprune.quantise.shift import shift_layers, trained_as_shifts
-from infoprune.runs.records import LogRow, Result, last_held
+from infoprune.runs.records import LogRow, Result
 from infoprune.structure.graph import record_graph
 
 from ..console import say
 from ..store.stage import Stage
 from ..tasks.evaluation import Baseline
+from ..training.deadline import Deadline
 from ..training.distill import Teacher
 from ..training.optimizers import Schedule, default_rate
 from ..training.probes import Probes
 from ..training.step_timing import step_seconds
 from ..training.trainer import Trainer
+from .climb import Step
 from .refit import Refit
-from .select import REACH
 from .start import Training
-from .target import Target
 
 _FAKE_QUANTIZED_SHARE, _FAKE_QUANTIZED_RATE = 0.2, 0.1  # Of retraining's epochs and rate.
-_EXTRA_RATE = 0.3  # An extra stage is too short to recover from the full rate.
+_OVERDRAWN_RATE = 0.3  # A stage past the budget is too short to recover from the full rate.
 _DEEP_CUT, _LEAST_RATE = 3.0, 0.1  # The factor in MACs that gets the full rate, and the share that any gets.
 _AMPLE_STEPS = 800
-
-
-class Shifting(NamedTuple):
-    epochs: float
-    last: int | None  # How many layers, counted from the output; None for all.
 
 
 @dataclass(frozen=True)
@@ -44,63 +37,66 @@ class Recovery:
     original: nn.Module
     baseline: Baseline
     probes: Probes
-    target: Target
-    epochs: float  # For all cuts together.
-    shifting: Shifting | None = None
-    # Under a budget: a stage's epochs, from the number of later trainings and a way to time a step.
-    epochs_in_time: Callable[[Stage, int, Callable[[], tuple[float, float]]], float] | None = None
+    epochs: float  # For all stages together, where no time is given.
+    shift_layers: int | None = None  # How many are rounded, counted from the output; None for all.
 
-    def __call__(self, stage: Stage, model: nn.Module, earlier: list[Result]) -> Training:
-        later = self.target.stages_after(stage.number, stage.manifest().timings.get(REACH, 0))
-        if self.epochs_in_time:
+    def __call__(self, stage: Stage, model: nn.Module, step: Step) -> Training:
+        if step.work == "measure":
+            return Training(0, [])
+        if step.work == "shift":
+            return self._train_shifts(stage, model, step)
+        if self.epochs:
             self._informed()  # Asking the starting model takes time, which the budget must know of.
-            trainings = max(0, later) + bool(self.shifting)
-            epochs, is_extra = (
-                self.epochs_in_time(stage, trainings, partial(self.step_seconds, stage, model)),
-                later < 0,
-            )
-        else:
-            epochs = self.target.epochs(self.epochs, later, earlier)
-            is_extra = 0 < self.epochs < sum(each.epochs for each in earlier[1:]) + 1e-9
-        if is_extra:
-            say(f"Stage {stage.number} is extra: the final weights were timed short of the speed-up")
-        rate = min(_EXTRA_RATE if is_extra else 1.0, self._rate_for(model, last_held(earlier), epochs))
-        return Training(epochs, self.retrain(stage, model, epochs, rate))
+        epochs, deadline, is_overdrawn = step.budget.for_stage(stage, step.share, step.later)
+        if step.work == "train":
+            say(f"Stage {stage.number}: training stage {step.base.stage} for longer")
+        if is_overdrawn:
+            say(f"Stage {stage.number} is past the budget, since the target is not met yet")
+        # The last training is long enough to mend what the brief ones before it left.
+        rate = self._rate_for(model, step.base if step.work == "cut" and step.later else step.start, epochs)
+        log = self.retrain(stage, model, epochs, min(rate, _OVERDRAWN_RATE if is_overdrawn else 1), deadline)
+        return Training(len(log) / self.trainer.steps_per_epoch if deadline else epochs, log)
 
-    def retrain(self, stage: Stage, model: nn.Module, epochs: float, rate: float = 1.0) -> list[LogRow]:
+    def retrain(
+        self,
+        stage: Stage,
+        model: nn.Module,
+        epochs: float,
+        rate: float = 1.0,
+        deadline: Deadline | None = None,
+    ) -> list[LogRow]:
         """Train at this share of the usual rate, or with no epochs refit in closed form."""
         if not epochs:
             Refit(self.trainer, self.original)(stage, model)
             return []
         trainer = self._informed()
-        log = trainer.train(stage, model, self._schedule(epochs, rate), self._teacher())
+        log = trainer.train(stage, model, self._schedule(epochs, rate, deadline), self._teacher())
         Refit(trainer, self.original).refresh_statistics(stage, model, len(log))
         return log
 
-    def train_shifts(self, stage: Stage, model: nn.Module) -> Training:
-        assert self.shifting
-        epochs, last = self.shifting
-        if self.epochs_in_time:
-            epochs = self.epochs_in_time(stage, 0, partial(self.step_seconds, stage, model))
-        layers = shift_layers(model, record_graph(model, self.trainer.feed.example()))[-(last or 0) :]
-        say(f"Stage {stage.number}: rounding {counted(len(layers), 'layer')} to powers of two")
-        with trained_as_shifts(model, layers):
-            log = self._unsharded().retrain(stage, model, epochs) if epochs else []
-            if not epochs:
-                Refit(self.trainer, self.original).estimate_statistics(stage, model)
-        return Training(epochs, log, tuple(layers))
-
-    def train_fake_quantized(self, stage: Stage, model: nn.Module) -> None:
+    def train_fake_quantized(self, stage: Stage, model: nn.Module, step: Step) -> None:
         """Validation would judge the model without its fake quantisation, so the last weights count."""
-        schedule = self._schedule(_FAKE_QUANTIZED_SHARE * self.epochs, _FAKE_QUANTIZED_RATE)
-        say(f"Stage {stage.number}: training with fake quantisation for {counted(schedule.epochs, 'epoch')}")
+        wanted = _FAKE_QUANTIZED_SHARE * step.share * self.epochs
+        epochs, deadline, _ = step.budget.for_fine_tuning(stage, wanted, step.later)
+        say(f"Stage {stage.number}: training with fake quantisation")
         trainer = replace(self._unsharded()._informed(), keeps_best=False)
+        schedule = self._schedule(epochs, _FAKE_QUANTIZED_RATE, deadline)
         trainer.train(stage, model, schedule, self._teacher(), kind="faking")
 
-    def step_seconds(self, stage: Stage, model: nn.Module, taught: bool = True) -> tuple[float, float]:
-        return step_seconds(
-            self.trainer, stage, model, self._schedule(1, 1), self._teacher() if taught else None
-        )
+    def step_seconds(self, stage: Stage) -> float:
+        """Of the starting model. Its weights may yet change, so this teacher is not kept."""
+        return step_seconds(self.trainer, stage, self.original, self._schedule(1, 1), self._new_teacher())[1]
+
+    def _train_shifts(self, stage: Stage, model: nn.Module, step: Step) -> Training:
+        epochs, deadline, _ = step.budget.for_stage(stage, 1, 0)
+        graph = record_graph(model, self.trainer.feed.example())
+        layers = shift_layers(model, graph)[-(self.shift_layers or 0) :]
+        say(f"Stage {stage.number}: rounding {counted(len(layers), 'layer')} to powers of two")
+        with trained_as_shifts(model, layers):
+            log = self._unsharded().retrain(stage, model, epochs, 1, deadline) if epochs else []
+            if not epochs:
+                Refit(self.trainer, self.original).estimate_statistics(stage, model)
+        return Training(len(log) / self.trainer.steps_per_epoch if deadline else epochs, log, tuple(layers))
 
     def _informed(self) -> Trainer:
         """The trainer, with what the starting model shows. Sharded training would have moved that away."""
@@ -118,12 +114,12 @@ class Recovery:
         boost = math.sqrt(max(1, _AMPLE_STEPS / max(1, epochs * self.trainer.steps_per_epoch)))
         return min(1.0, max(_LEAST_RATE, depth**2) * boost)
 
-    def _schedule(self, epochs: float, share: float) -> Schedule:
+    def _schedule(self, epochs: float, share: float, deadline: Deadline | None = None) -> Schedule:
         given, recipe = self.trainer.settings, self.trainer.task.recipe
         optimizer = given.optimizer or recipe.optimizer
         rate = share * (given.lr or default_rate(optimizer, self.original, recipe.rate_share))
         shape = given.schedule, given.warmup, given.milestones
-        return Schedule(epochs, optimizer, rate, given.weight_decay, *shape, given.adascale)
+        return Schedule(epochs, optimizer, rate, given.weight_decay, *shape, given.adascale, deadline)
 
     def _unsharded(self) -> "Recovery":
         """Rounding hooks into the model's own weights, which a sharded copy does not have."""

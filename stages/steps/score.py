@@ -69,5 +69,5 @@ class Scoring:
                 rows = np.concatenate([rows, workers.share(numbers, score_round, len(scorer.names))])
                 checkpoints.save(len(rows), {"rows": torch.from_numpy(rows)})
                 bar.update(len(numbers))
-                stage.is_at("scoring", len(rows) / rounds)
+                stage.is_at("scoring")
         return rows

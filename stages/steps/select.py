@@ -15,7 +15,7 @@ from infoprune.backends.clock import Clock
 from infoprune.forward.resizing import as_taken
 from infoprune.moves.plans import replay
 from infoprune.runs.reader import checksum
-from infoprune.runs.records import Cut, Price, Result, last_held, removed_by
+from infoprune.runs.records import Cut, Price, Result, removed_by
 from infoprune.search.costs import counted_costs
 from infoprune.search.knapsack import choose_cut
 from infoprune.search.landing import Window, land, with_budget
@@ -27,10 +27,10 @@ from infoprune.structure.graph import record_graph
 from ..console import say
 from ..store.stage import Stage
 from ..workers.seeds import Draw, generator
+from .climb import REACH, Step
 from .price import Pricing, measured_costs
 from .target import Target
 
-REACH = "reach"  # Among a stage's timings: how far its cut goes, in the target's terms.
 _TIMED = Window(1.025, 1.052, 1.08)  # Past a speed-up, so that timing noise does not undo it.
 _COUNTED = Window(1 - 1e-9, 1 - 1e-9, 1.01)
 
@@ -50,36 +50,33 @@ class Selection:
     target: Target
     units: list[str]  # Of the starting model.
 
-    def __call__(
-        self, stage: Stage, model: nn.Module, scores: np.ndarray, earlier: list[Result]
-    ) -> list[Cut]:
+    def __call__(self, stage: Stage, model: nn.Module, scores: np.ndarray, step: Step) -> list[Cut]:
         """Return the cuts that this stage makes, and save them with all that decided them."""
-        before = stage.numbered(last_held(earlier).stage).plan()
+        before = stage.numbered(step.base.stage).plan()
         if stage.manifest().chosen is not None:
             return stage.plan()[len(before) :]
-        aim, start = self.target.aim(earlier), earlier[0]
-        assert aim
-        gain = partial(self.gain, stage, model, start, len(removed_by(before)))
+        gain = partial(self.gain, stage, model, step.start, len(removed_by(before)))
         if self.price.settings.select in RULES:
             left = [name for name in self.target.units if name not in removed_by(before)]
-            cuts, files = self._by_rule(stage, scores, left, gain, self._window(aim).least), dict[str, Any]()
+            cuts = self._by_rule(stage, scores, left, gain, self._window(step.aim).least)
+            files = dict[str, Any]()
         else:
-            cuts, files = self._by_losses(stage, model, earlier, gain, aim, is_uncut=not before)
-        plan, reach = [*before, *cuts], gain(cuts)
+            cuts, files = self._by_losses(stage, model, step, gain)
+        plan, reach = [*before, *cuts], gain(cuts) if step.must_land else 0
         policy = np.array([name not in removed_by(plan) for name in self.units], dtype=np.uint8)
         timings = stage.manifest().timings | {REACH: reach}
         stage.add(files | {"plan.json": plan, "policy.npy": policy}, chosen=removed_by(cuts), timings=timings)
         return cuts
 
-    def offer(self, stage: Stage, model: nn.Module, start: Result | None, is_uncut: bool) -> Offer:
-        """List the options with their costs. A counted cost needs `start`."""
+    def offer(self, stage: Stage, model: nn.Module, step: Step | None) -> Offer:
+        """List the options with their costs. A counted cost needs a `step`."""
         moves, kind = self.price.moves_on(model), self.target.kind
         effects, move = open_effects(moves, self.price.settings.keep or ()), next(iter(moves.values()))
         if kind == "speedup":
-            costs, now = measured_costs(stage, self.clock, model, move, effects, is_uncut)
+            costs, now = measured_costs(stage, self.clock, model, move, effects, step and step.base)
         else:
             costs = counted_costs(move.structure.graph, "macs" if kind == "units" else kind)
-            now = 0 if kind == "units" else getattr(start, kind) / max(1, costs.whole)
+            now = 0 if kind == "units" or not step else getattr(step.start, kind) / max(1, costs.whole)
         return Offer(Menu(moves, effects, costs, every=kind == "units"), costs.whole, now)
 
     def gain(
@@ -121,19 +118,18 @@ class Selection:
         return cuts(1 + bisect_left(range(1, len(left)), True, key=lambda count: gain(cuts(count)) >= least))
 
     def _by_losses(
-        self, stage: Stage, model: nn.Module, earlier: list[Result], gain: Gain, aim: float, is_uncut: bool
+        self, stage: Stage, model: nn.Module, step: Step, gain: Gain
     ) -> tuple[list[Cut], dict[str, Any]]:
         say(f"Stage {stage.number}: pricing the moves")
-        (menu, whole, now), base = self.offer(stage, model, earlier[0], is_uncut), last_held(earlier)
+        (menu, whole, now), base, aim = self.offer(stage, model, step), step.base, step.aim
         if self.target.kind == "speedup" and base.int8 and base.int8.in_float:
-            aim *= max(
-                1, now / base.speedup
-            )  # Cuts are timed all in int8, but sensitive layers stay in float.
+            # Cuts are timed all in int8, but sensitive layers stay in float.
+            aim *= max(1, now / base.speedup)
         window = self._window(aim)
         count = {"count": np.array(round(aim) - len(base.removed))} if self.target.kind == "units" else None
         costs = menu.arrays | count if count else with_budget(menu, now / window.aim)
         losses = self.price(stage, menu, partial(choose_cut, costs=costs))
-        if not count:
+        if step.must_land and not count:
             costs = with_budget(menu, land(menu, losses, lambda rows: gain(menu.cuts(rows)), now, window))
         chosen = choose_cut(losses, costs)
         files = {

@@ -14,11 +14,12 @@ from infoprune.runs.records import Result
 from ..console import say
 from ..data.feed import Feed
 from ..store.stage import Stage
+from .climb import Step
 from .quantise import Int8File, Quantisation, SpeedLimits
 from .target import Target
 
-TIMING_SECONDS = 0.5  # Four times that if a target rests on it.
-_NEAR_MISS = 1.1  # It is timed anew, for longer, since it would cost another cut.
+TIMING_SECONDS = 0.5  # Twice that where speed is what the run seeks.
+_NEAR = 1.1  # So near a miss is timed anew, for longer, since it would cost another cut.
 _LEAST_INT8_GAIN = 1.02
 
 
@@ -35,24 +36,37 @@ class Speed:
     target: Target
     quantise: Quantisation | None
 
-    def __call__(self, stage: Stage, model: nn.Module, val: Feed, earlier: list[Result]) -> Timed:
-        """The file stays in float where int8 is no faster."""
+    def __call__(self, stage: Stage, model: nn.Module, val: Feed, step: Step | None) -> Timed:
+        """With no `step`, it is stage 0."""
         clock, on_first = self.clock, stage.workers.on_first
-        if not earlier:
+        if not step:
             return Timed(on_first(lambda: clock.time_served([clock.start], TIMING_SECONDS)))
-        if not self.quantise:
-            return Timed(on_first(lambda: self._timing(clock.serve(model))))
+        if self.quantise:
+            return self._in_int8(self.quantise, stage, model, val, step)
+        if step.work == "train":
+            return Timed(_timing_of(step.base))
+        return Timed(on_first(lambda: self._timing(clock.serve(model))))
+
+    def _in_int8(
+        self, quantise: Quantisation, stage: Stage, model: nn.Module, val: Feed, step: Step
+    ) -> Timed:
+        """The file stays in float where int8 is no faster."""
+        clock, target, base = self.clock, self.target, step.base
         inputs = clock.batch_like(val.example())
 
         def speedup_of(content: bytes) -> float:
             key = f"{clock.conditions} as {checksum(content)[:16]}"
             return stage.timing(key, lambda: self._timing(Served(content, inputs)).speedup)
 
-        aim = self.target.amount if self.target.kind == "speedup" and math.isfinite(self.target.amount) else 0
-        content, file = self.quantise(
-            stage, model, val, SpeedLimits(speedup_of, aim, self.target.least_speedup(earlier))
-        )
-        before, after = on_first(
+        wanted = target.amount if target.kind == "speedup" and math.isfinite(target.amount) else 0
+        # A stage on the way keeps half of the gain that it aims for, or it would be for nothing.
+        is_on_the_way = target.kind == "speedup" and (step.later or not target.is_binding)
+        least = math.sqrt(base.speedup * step.aim) if is_on_the_way else 0
+        least = base.speedup / _NEAR if step.work == "train" else least
+        content, file = quantise(stage, model, val, SpeedLimits(speedup_of, wanted, least), step)
+        if step.work == "train" and base.int8 and base.int8.in_float.keys() == file.in_float.keys():
+            return Timed(_timing_of(base), file.content, file, base.int8.float_speedup)
+        before, after = stage.workers.on_first(
             lambda: [self._timing(Served(each, inputs)) for each in (content, file.content)]
         )
         if not file.layers or after.speedup < _LEAST_INT8_GAIN * before.speedup:
@@ -63,7 +77,13 @@ class Speed:
     def _timing(self, served: Served) -> Timing:
         if self.target.kind != "speedup":
             return self.clock.against_start(served, TIMING_SECONDS)
-        timing = self.clock.against_start(served, 4 * TIMING_SECONDS)
-        if timing.speedup < self.target.amount < _NEAR_MISS * timing.speedup:
-            return self.clock.against_start(served, 20 * TIMING_SECONDS)
+        timing = self.clock.against_start(served, 2 * TIMING_SECONDS)
+        if timing.speedup < self.target.amount < _NEAR * timing.speedup:
+            return self.clock.against_start(served, 10 * TIMING_SECONDS)
         return timing
+
+
+def _timing_of(stage: Result) -> Timing:
+    """The same shapes take the same time. Timing them again would only add the clock's noise."""
+    interval = stage.speedup_interval or (stage.speedup, stage.speedup)
+    return Timing([stage.latency_ms * stage.speedup, stage.latency_ms], interval, stage.timing_noisy)

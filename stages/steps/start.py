@@ -9,6 +9,7 @@ from infoprune.errors import counted
 from infoprune.runs.records import LogRow, Origin
 
 from ..console import say
+from ..pacing.budget import Allowance, Budget
 from ..store.stage import Stage
 from ..training.head import fit_head
 from ..training.optimizers import Schedule, default_rate
@@ -39,23 +40,24 @@ class FirstTraining:
     origin: Origin
     epochs: float
 
-    def __call__(self, stage: Stage, model: nn.Module) -> Training:
+    def __call__(self, stage: Stage, model: nn.Module, budget: Budget) -> Training:
         trainer, recipe = self.trainer, self.trainer.task.recipe
         if self.origin == "new head" and not stage.checkpoints("training").latest():
-            say(f"Stage 0: the model gets a new head for these {len(trainer.task.classes)} classes")
+            say("Stage 0: the model gets a new head")
             graph, is_final = trainer.structure.graph, not self.epochs
             fit_head(model, graph, trainer.feed, trainer.seed, stage.workers, is_final=is_final)
         if not self.epochs:
             return Training(0, [])
         work = "training from scratch" if self.origin == "scratch" else "fine-tuning"
-        say(f"Stage 0: {work} for {counted(self.epochs, 'epoch')} (--train-epochs)")
+        mirrors, is_given = self._mirrors(stage, model), trainer.settings.train_epochs is not None
+        epochs, deadline, _ = Allowance(self.epochs) if is_given else budget.for_start(stage, self.epochs)
+        say(f"Stage 0: {work} for {'up to ' * bool(deadline)}{counted(epochs, 'epoch')} (--train-epochs)")
         rate = default_rate(recipe.optimizer, model, recipe.rate_share) * (
             1 if recipe.rate_share else _RATE[self.origin]
         )
-        schedule = Schedule(self.epochs, recipe.optimizer, trainer.settings.train_lr or rate)
-        return Training(
-            self.epochs, replace(trainer, mirrors=self._mirrors(stage, model)).train(stage, model, schedule)
-        )
+        schedule = Schedule(epochs, recipe.optimizer, trainer.settings.train_lr or rate, deadline=deadline)
+        log = replace(trainer, mirrors=mirrors).train(stage, model, schedule)
+        return Training(len(log) / trainer.steps_per_epoch if deadline else epochs, log)
 
     def _mirrors(self, stage: Stage, model: nn.Module) -> bool:
         """Stored, since a resumed run no longer has the weights that were asked. Random ones know nothing."""

@@ -10,12 +10,15 @@ from infoprune.runs.records import Run
 from ..config.forms import DEFAULTS, FIELDS, as_record, flag, shown
 from ..config.settings import Config
 from ..console import warn
+from ..steps.config import TARGETS
 from ..training.recipes import recipe_for
 from .folder import RunFolder
 
 # These name a place. What counts is the content found there, which has a fingerprint.
 _PLACES = {"data", "val", "test", "weights", "policy", "classes", "image_size", "mean", "std", "task"}
 _KEPT = {"epochs", "keep_copies"}
+# With another of the first, a finished run goes further. The second may then change too.
+_FURTHER, _WITH_FURTHER = ("speedup", "max_drop", "minutes"), (*TARGETS, "stages", "epochs", "shrink")
 _CONTENTS = {"train": "training data", "val": "validation data", "test": "test data", "weights": "weights"}
 
 
@@ -47,6 +50,23 @@ def as_begun(config: Config, stored: Run) -> Config:
     )
 
 
+def goes_further(folder: RunFolder, config: Config) -> bool:
+    """Whether the folder holds a run that has ended, of which these settings ask more."""
+    if not folder.exists() or not folder.has_ended():
+        return False
+    stored, now = folder.run().config, config.flat()
+    return any(now[name] not in (None, stored.get(name)) for name in _FURTHER)
+
+
+def budget_from(folder: RunFolder, record: Run, further: bool) -> int:
+    """The first stage under the present target and budget."""
+    if not folder.exists():
+        return 0
+    if further:
+        _check_metric(folder, record)
+    return len(folder.results()) if further else min(folder.run().budget_from, len(folder.results()))
+
+
 def stored_run(folder: RunFolder, config: Config) -> Run | None:
     """The folder's run, if it has one. This check needs neither model nor data, and so comes first."""
     folder.check_usable()
@@ -56,6 +76,7 @@ def stored_run(folder: RunFolder, config: Config) -> Run | None:
         if link := next(filter(os.path.islink, folder.path.glob(pattern)), None):
             raise InputError(f"{link} is a link, and a run writes only in its own folder. Replace the link.")
     run, begun = folder.run(), work_begun(folder)
+    free = {*_PLACES, *_FURTHER, *_WITH_FURTHER} if goes_further(folder, config) else _PLACES
     stored, now = as_record(DEFAULTS) | run.config, as_record(as_begun(config, run))
     for settings in (stored, now):
         settings["optimizer"] = settings["optimizer"] or recipe_for(run.preprocessing).optimizer
@@ -65,7 +86,7 @@ def stored_run(folder: RunFolder, config: Config) -> Run | None:
             f"{flag(name)} was {shown(stored[name])}, now {shown(now[name])}"
             for name, field in FIELDS.items()
             if field["used_by"] in begun
-            and name not in _PLACES
+            and name not in free
             and _comparable(name, stored[name]) != _comparable(name, now[name])
         ],
     )
@@ -87,21 +108,18 @@ def check_contents(folder: RunFolder, config: Config, record: Run) -> None:
         if name not in ("tensors", "white")  # Those follow the data.
         and value != getattr(record.preprocessing, name, None)
     ]
-    is_judged_otherwise = (stored.metric, stored.matches) != (record.metric, record.matches)
     if stored.task != record.task and (
         stored.config.get("task", "auto") != record.config["task"] or not stored.matches
     ):
         differences.append("--task changed")
-    elif is_judged_otherwise and len(folder.results()) > 1 and not folder.is_finished():
-        raise InputError(
-            f"The stages in {folder.path} were judged by a metric that does not suit the model, so they "
-            f"cannot be compared with new ones. Go on from its result: infoprune run --model {folder.path}"
-        )
+    elif len(folder.results()) > 1 and not folder.is_finished():
+        _check_metric(folder, record)
     if stored.classes != record.classes and not record.matches:
         differences.append("the classes or their order changed")
     if stored.units != record.units:
         differences.append("the model's units changed")
-    if stored.policy != record.policy and "selection" in work_begun(folder):
+    is_given_up = not record.policy and goes_further(folder, config)
+    if stored.policy != record.policy and "selection" in work_begun(folder) and not is_given_up:
         differences.append("--policy changed")
     _refuse(folder, differences, version_hint(stored))
     folder.verify()
@@ -115,6 +133,14 @@ def warn_if_inexact(stored: Run, record: Run) -> None:
         if before.get(name, now[name]) != now[name]
     ]:
         warn(f"The run goes on, but no longer bit-identical to an unbroken one: {'; '.join(changes)}.")
+
+
+def _check_metric(folder: RunFolder, record: Run) -> None:
+    if ((stored := folder.run()).metric, stored.matches) != (record.metric, record.matches):
+        raise InputError(
+            f"The stages in {folder.path} were judged by a metric that does not suit the model, so they "
+            f"cannot be compared with new ones. Go on from its result: infoprune run --model {folder.path}"
+        )
 
 
 def _comparable(name: str, value: Any) -> Any:

@@ -16,6 +16,7 @@ from infoprune.runs.records import Manifest, Run, Status, Summary, Timings
 
 from ..config.urls import without_secrets
 from ..console import warn
+from ..judge.pick import pick_to_store
 from ..judge.summary import summary_of
 from .atomic import PARTIAL, write_atomically
 from .encoding import json_bytes
@@ -104,12 +105,19 @@ class RunFolder(RunFiles):
         message = message and without_secrets(message)
         self.write_sealed(self.path / "summary.json", summary_of(self, status, message))
 
+    def store_pick(self) -> None:
+        if (picked := pick_to_store(self)) is not None:
+            self.add(len(self.results()) - 1, {}, picked=picked)
+
     def is_finished(self) -> bool:
         try:
             summary = self.summary()
         except DamagedError:
             return False
-        return summary.status == "finished" and len(summary.stages) == len(self.results())
+        return (
+            summary.status == "finished"
+            and len(summary.stages) == len(self.results()) > self.run().budget_from
+        )
 
     def has_report(self) -> bool:
         report = self.path / "report.html"

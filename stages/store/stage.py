@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors.torch
@@ -12,11 +12,38 @@ from torch import nn
 from infoprune.runs.records import Cut, LogRow, Manifest, Result
 from infoprune.sources.weights import plain_state
 
-from ..pacing.progress import Overall, Phase
+from ..pacing.progress import Overall
 from ..workers.group import Workers
 from .checkpoints import Checkpoints
 from .encoding import encoded, log_bytes
 from .folder import RunFolder
+
+# Among a stage's timings. The run's clock leaves out the work that a kill has lost.
+ENDED_AT, STEP_SECONDS, MEASURING_SECONDS = "ended at", "seconds of training", "seconds of measuring"
+
+
+class History(NamedTuple):
+    """The finished stages."""
+
+    manifests: list[Manifest]
+    first: int  # See `Run.budget_from`.
+
+    @property
+    def results(self) -> list[Result]:
+        return [each.result for each in self.manifests if each.result]
+
+    @property
+    def own(self) -> list[Manifest]:
+        """Those after stage 0 that the present budget has paid for."""
+        return self.manifests[max(1, self.first) :]
+
+    @property
+    def cuts(self) -> list[Result]:
+        return [each.result for each in self.own if each.result and each.chosen is not None]
+
+    @property
+    def trained(self) -> list[Result]:
+        return [each.result for each in self.own if each.result and each.result.epochs]
 
 
 @dataclass(frozen=True)
@@ -32,10 +59,17 @@ class Stage:
     def numbered(self, number: int) -> "Stage":
         return replace(self, number=number)
 
-    def is_at(self, phase: Phase, fraction: float = 0, is_resumed: bool = False, step: str = "") -> None:
-        """Move the progress bar, and tell any audit hook which step is at work."""
-        sys.audit("infoprune.step", self.number, step or phase)
-        self.overall.at(self.number, phase, fraction, is_resumed)
+    def is_at(self, step: str, epochs: float | None = None) -> None:
+        """Tell any audit hook which step is at work, and move the bar by the epochs trained so far."""
+        sys.audit("infoprune.step", self.number, step)
+        self.overall.show(epochs)
+
+    def history(self) -> History:
+        """The stages before this one."""
+        folder = self.folder
+        return self.workers.on_first(
+            lambda: History(list(map(folder.manifest, range(self.number))), folder.run().budget_from)
+        )
 
     def manifest(self) -> Manifest:
         return self.workers.on_first(lambda: self.folder.manifest(self.number))
@@ -64,20 +98,41 @@ class Stage:
             self.add({}, timings=timings)
         return [timings[key] for key in keys]
 
+    def mark(self, key: str) -> float:
+        """The run's clock when it first came here. A resumed run sets its clock to that."""
+        self.overall.set_elapsed(seconds := self.timing(key, lambda: self.overall.elapsed))
+        return seconds
+
     def load_weights(self, model: nn.Module) -> None:
         content = self.workers.on_first(lambda: self.folder.read(self.number, "model.safetensors"))
         model.load_state_dict(safetensors.torch.load(content))
 
     def finish(
-        self, model: nn.Module, log: list[LogRow], files: dict[str, Any], result: Result, is_last: bool
+        self, model: nn.Module, log: list[LogRow], files: dict[str, Any], result: Result, measuring: float
     ) -> None:
+        """`measuring` is the time that the result took."""
+
         def write() -> None:
             own = {
                 "model.safetensors": safetensors.torch.save(plain_state(model)),
                 "train_log.csv": log_bytes(log, result),
             }
-            self.folder.add(self.number, encoded(own | files), result=result, is_last=is_last)
+            times = {ENDED_AT: self.overall.elapsed, MEASURING_SECONDS: measuring}
+            timings = self.folder.manifest(self.number).timings | times
+            self.folder.add(self.number, encoded(own | files), result=result, timings=timings)
             self.folder.drop_progress(self.number)
+            self.folder.store_pick()
             self.folder.write_summary("running")
+
+        self.workers.on_first(write)
+        self.overall.epochs_done += result.epochs
+
+    def end_run(self) -> None:
+        """Record that this stage is the last. If a further budget has added no stage, it is given up."""
+
+        def write() -> None:
+            self.folder.add(self.number, {}, is_last=True)
+            if (run := self.folder.run()).budget_from > self.number:
+                self.folder.write_run(replace(run, budget_from=self.number))
 
         self.workers.on_first(write)

@@ -22,10 +22,13 @@ from ..tasks.evaluation import Evaluation
 from ..workers.seeds import Draw, seed_globals
 from ..workers.signals import Interrupted
 from .config import TrainingConfig
+from .deadline import Deadline, Leg
 from .optimizers import Schedule
 from .step import Stepper
 
 _STEPS_PER_LOSS_READ = 20  # Reading a loss makes a GPU wait.
+_SETTLES_AFTER = 0.8  # Of the schedule.
+_FINE_GRID = 10**9  # In place of the number of steps, where the clock decides that.
 
 
 class Stream(NamedTuple):
@@ -39,8 +42,12 @@ class _History:
     accuracies: dict[int, float] = field(default_factory=dict)  # By the number of steps taken.
     best: State | None = None
     unfit: list[int] = field(default_factory=list)  # Those of `accuracies` that may not be kept.
-    # Under AdaScale, for each step: its gain, its share of the peak rate, and how far the schedule then is.
-    scaled: list[tuple[float, float, float]] = field(default_factory=list)
+    # Where the steps are not known beforehand, for each: AdaScale's gain, its share of the peak rate, and
+    # how far the schedule then is.
+    scaled: list[tuple[float | None, float, float]] = field(default_factory=list)
+    leg: list[Any] | None = None  # With a deadline: the present `Leg`.
+    seconds: float = 0  # Spent in steps.
+    saved_at: float = 0  # On the run's clock.
 
     @property
     def best_metric(self) -> float:
@@ -69,44 +76,74 @@ class Loop:
         steps: int,
         per_epoch: int,
         stream: Stream,
+        settled: Stream | None,
         saved: dict[str, Any] | None,
     ) -> list[LogRow]:
-        """Under AdaScale, `steps` is the fewest that it can take."""
-        stage, settings, gain = self.stage, self.settings, self.stepper.gain
+        """Under AdaScale `steps` is the fewest that it can take, and with a deadline a guess.
+
+        The last part of the schedule takes its batches from `settled`, if there is one.
+        """
+        stage, settings, gain, deadline = self.stage, self.settings, self.stepper.gain, schedule.deadline
         if saved:
             self.history = _History(**saved["history"])
             self.stepper.restore(saved)
-            say(f"Stage {stage.number}: resuming at step {len(self.history.losses)} of {steps}")
+            stage.overall.set_elapsed(self.history.saved_at or stage.overall.elapsed)
+            total = "" if deadline else f" of {steps}"
+            say(f"Stage {stage.number}: resuming at step {len(self.history.losses)}{total}")
         history, unread = self.history, list[Tensor]()
-        step, length = len(history.losses), steps * (gain.passes if gain else 1)
+        step, length = len(history.losses), _FINE_GRID if deadline else steps * (gain.passes if gain else 1)
         done = history.scaled[-1][2] if history.scaled else step / length  # The share of the schedule.
-        stage.is_at("training", min(1, done), is_resumed=bool(saved))
-        batches = stream.of(range(step, step + length if gain else steps))
+        stage.is_at("training", done * schedule.epochs)
+        end = step + length if gain or deadline else steps
+        batches = stream.of(range(step, end))
         with progress(f"Stage {stage.number}: training", None if gain else steps, "step", step) as bar:
             while done < 1:
                 if step and step % per_epoch == 0 and step not in history.accuracies:
                     self._validate_or_save(model)
+                began = stage.overall.elapsed
+                if settled and done >= _SETTLES_AFTER:
+                    batches, settled = settled.of(range(step, end)), None
+                if deadline:
+                    bar.total = (leg := self._leg(deadline, step, steps)).last
                 seed_globals(self.seed, Draw.STEP, stage.number, step, stage.workers.rank)
                 factor = schedule.rate_factor(int(done * length + 1e-6), length)
                 unread.append(self.stepper(batches, stream.shares, factor))
                 step += 1
-                done = done + gain.value / length + 1e-12 if gain else step / length
-                history.scaled += [(gain.value, factor * gain.value, done)] if gain else []
+                if gain:
+                    done += gain.value / length + 1e-12
+                    history.scaled.append((gain.value, factor * gain.value, done))
+                elif deadline:
+                    done = 1 - (1 - done) * (leg.last - step) / (leg.last - step + 1)
+                    history.scaled.append((None, factor, done))
+                else:
+                    done = step / length
                 bar.update()
-                stage.is_at("training", min(1, done))
+                stage.is_at("training", done * schedule.epochs)
                 stop, due = stage.workers.agree(
                     time.monotonic() - self.saved_at >= settings.checkpoint_seconds
                 )
                 due |= bool(stop) or done >= 1 or step % (settings.checkpoint_steps or length) == 0
-                if due or len(unread) == _STEPS_PER_LOSS_READ or step % per_epoch == 0:
+                ends_leg = deadline and step == leg.end  # A GPU must catch up before the clock is read.
+                if due or ends_leg or len(unread) == _STEPS_PER_LOSS_READ or step % per_epoch == 0:
                     self._read_losses(unread)
                     bar.set_postfix(loss=f"{history.losses[-1]:.3f}", refresh=False)
+                history.seconds += stage.overall.elapsed - began
                 if due:
                     self._save()
                 if stop:
                     raise Interrupted(stop)
         self._end(model)
+        stage.timing(f"seconds of {self.checkpoints.kind}", lambda: history.seconds)
         return self._log(schedule, steps, per_epoch)
+
+    def _leg(self, deadline: Deadline, step: int, planned: int) -> Leg:
+        """The first worker's clock decides, and the checkpoints keep what it decided."""
+        leg = Leg(*self.history.leg) if self.history.leg else None
+        if not leg or step == leg.end:
+            now = self.stage.workers.on_first(lambda: self.stage.overall.elapsed)
+            leg = deadline.next_leg(leg, step, now, planned)
+            self.history.leg = list(leg)
+        return leg
 
     def _end(self, model: nn.Module) -> None:
         self.stepper.parallel.gather()
@@ -136,6 +173,7 @@ class Loop:
             # A buffer may hold infinities on purpose, as an attention mask does.
             if not tensor.isfinite().all() if name in trained else tensor.isnan().any():
                 raise self._diverged(taken, "weights became")
+        self.history.saved_at = self.stage.overall.elapsed
         self.checkpoints.save(taken, state | {"history": vars(self.history)})
         self.saved_at = time.monotonic()
 

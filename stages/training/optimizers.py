@@ -11,6 +11,7 @@ from torch import nn, optim
 from infoprune.forward.modes import batch_norms
 
 from ..workers.parallel import is_shard
+from .deadline import Deadline
 from .muon import Muon
 
 
@@ -45,6 +46,7 @@ class Schedule:
     warmup: float = 0.05
     milestones: tuple[float, ...] = ()
     adascale: bool = False  # The epochs and the rate are then those for a batch of one pass.
+    deadline: Deadline | None = None  # The epochs are then a first guess.
 
     def rate_factor(self, step: int, steps: int) -> float:
         """The share of the peak rate at `step`, counted from 0."""

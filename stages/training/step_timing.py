@@ -17,7 +17,7 @@ from .optimizers import Schedule
 from .trainer import Trainer
 
 _MOST_STEPS = 12
-_SECONDS = 5.0
+_SECONDS = 2.0
 
 
 def step_seconds(

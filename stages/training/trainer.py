@@ -27,8 +27,6 @@ from .loop import Loop, Stream
 from .optimizers import Schedule
 from .step import Stepper, cpu_has_bf16
 
-_SETTLES_AFTER = 0.8  # Of the steps.
-
 
 @dataclass(frozen=True)
 class Trainer:
@@ -72,8 +70,8 @@ class Trainer:
         """Train `model` in place. Its checkpoints are of this `kind`."""
         workers, batches, checkpoints = stage.workers, self.batches(stage.number), stage.checkpoints(kind)
         steps = max(1, round(schedule.epochs * batches.per_epoch))
-        if "zoom" in batches.augment:
-            batches = replace(batches, blends=bool(teacher), settles_at=round(_SETTLES_AFTER * steps))
+        zooms = "zoom" in batches.augment
+        batches = replace(batches, blends=zooms and bool(teacher))
         saved = checkpoints.latest()
 
         def validate() -> Evaluation:
@@ -85,6 +83,7 @@ class Trainer:
 
         with self.stepping(model, schedule, teacher, workers) as (stepper, layout):
             stream = self.stream(batches, workers, layout)
+            settled = self.stream(replace(batches, settles_at=0), workers, layout) if zooms else None
             loop = Loop(
                 self.settings,
                 self.seed,
@@ -95,7 +94,7 @@ class Trainer:
                 may_keep,
                 self.task.recipe.lead_of_best,
             )
-            log = loop.run(model, schedule, steps, batches.per_epoch, stream, saved)
+            log = loop.run(model, schedule, steps, batches.per_epoch, stream, settled, saved)
         to_default_layout(model.eval())
         return log
 

@@ -37,7 +37,7 @@ def test_a_share_of_macs_is_met_by_the_set_that_loses_least(trained, tmp_path):
 
 
 def test_a_timed_mix_follows_from_the_files_and_from_nothing_else(trained, tmp_path, counted_clock):
-    out = run(out=tmp_path / "run", shrink="all", speedup=2.5, stop_after="select", **trained)
+    out = run(out=tmp_path / "run", shrink="all", speedup=2.5, stages=1, stop_after="select", **trained)
     losses, costs, prices, plan = saved(out / "stage_01")
     chosen = infoprune.choose_cut(losses, costs)
     assert sorted(chosen) == [row for row, each in enumerate(prices) if each["chosen"]] and len(plan) > 1

@@ -108,7 +108,11 @@ def test_test_labels_decide_nothing(trained, tmp_path):
     first = run(out=tmp_path / "first", **settings)
     second = run(out=tmp_path / "second", **settings | {"data": tmp_path / "other.npz"})
     assert differences(first, second) == [
-        *(f"stage_0{stage}/{name}.npy" for stage in range(3) for name in ("predictions", "quality")),
+        *(
+            f"stage_0{n}/{name}"
+            for n in range(3)
+            for name in ("evidence.npz", "predictions.npy", "quality.npy")
+        ),
         "stages",
     ]
 
@@ -126,18 +130,6 @@ def test_accuracy_near_chance_warns(trained, tmp_path, cli):
     assert "near chance" in message and "class order" in message and "normalisation" in message
 
 
-def test_max_drop_keeps_the_last_stage_that_held(trained, tmp_path, counted_clock):
-    out = run(out=tmp_path / "run", max_drop=15, **trained | {"epochs": 0})
-    stages = summary(out)["stages"]
-    held = [stage for stage in stages if stage["held"]]
-    assert 1 < len(held) < len(stages) and all(
-        stage["val_top1"] >= stages[0]["val_top1"] - 15 for stage in held
-    )
-    assert len({tuple(sorted(stage["removed"])) for stage in stages[:-1]}) == len(stages) - 1
-    assert summary(out)["result_stage"] == held[-1]["stage"]
-    assert sum(parameter.numel() for parameter in infoprune.load(out).parameters()) == held[-1]["params"]
-
-
 def test_a_speedup_rests_on_stored_timings_and_the_final_check(trained, tmp_path, monkeypatch):
     overheads = {"cut": 1, "final": 4}  # The final weights time worse than the cut did.
 
@@ -146,7 +138,7 @@ def test_a_speedup_rests_on_stored_timings_and_the_final_check(trained, tmp_path
         return Timing([overhead + len(infoprune.find_units(*each)) for each in served], (1, 1))
 
     monkeypatch.setattr(Clock, "time_served", time)
-    settings = trained | {"out": tmp_path / "run", "speedup": 1.5, "select": "rank"}
+    settings = trained | {"out": tmp_path / "run", "speedup": 1.5, "select": "rank", "stages": 1}
     out = run(stop_after="select", **settings)
     manifest = json.loads((out / "stage_01/stage.json").read_text())
     assert manifest["timings"]["reach"] == pytest.approx(10 / 6) and 10 / 7 in manifest["timings"].values()

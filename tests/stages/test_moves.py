@@ -13,10 +13,8 @@ from torch import nn
 from toys import macs_of
 
 import infoprune
-from infoprune.runs.records import Result
 from infoprune.stages import run
 from infoprune.stages.steps import recover
-from infoprune.stages.steps.target import Target
 
 
 def read(path):
@@ -100,7 +98,7 @@ def test_another_run_goes_on_from_it(mixed, photos, tmp_path, refused):
 
 @pytest.mark.parametrize("moves", ["width", "rank", "size", "all"])
 def test_each_move_lands_just_past_a_speedup(trained, tmp_path, counted_clock, moves):
-    out = run(out=tmp_path / "run", shrink=moves, speedup=1.5, **trained | {"epochs": 0})
+    out = run(out=tmp_path / "run", shrink=moves, speedup=1.5, stages=1, **trained | {"epochs": 0})
     (_, last), plan = summary(out)["stages"], read(out / "stage_01/plan.json")
     assert moves == "all" or [cut["move"] for cut in plan] == [moves]
     assert 1.5 <= last["speedup"] <= (1.65 if moves != "size" else math.inf)
@@ -141,35 +139,6 @@ def test_a_model_without_units_is_cut_by_the_other_moves(digits, tmp_path, cli, 
     assert last["macs"] <= start["macs"] / 2 and cli("inspect", tmp_path / "run", "--csv").code == 0
     listed = cli("units", "--model", f"{__file__}:plain", "--image-size", 8).out
     assert "24 16 8 of 32" in listed and "all: the head reads these channels" in listed
-
-
-@pytest.mark.parametrize("limit", [1.2, 2.0, 2.9, 5.5])
-def test_tries_close_in_on_the_fastest_model_that_holds(limit):
-    def result(stage, speedup):
-        sizes = {"removed": [], "macs": round(1e6 / speedup), "params": 1, "latency_ms": 1, "epochs": 1}
-        return Result(stage=stage, speedup=speedup, held=speedup <= limit, val_top1=90 - stage / 100, **sizes)
-
-    target, results = Target("speedup", math.inf, 7, [], only_units=False, is_guarded=True), [result(0, 1)]
-    while not target.ends_with(results):
-        results.append(result(len(results), target.aim(results)))
-    assert len(results) <= 8 and limit / 1.12 < max(each.speedup for each in results if each.held) <= limit
-
-
-def test_a_try_that_fails_is_left_behind(trained, tmp_path, counted_clock):
-    out = run(out=tmp_path / "run", shrink=["size", "width"], max_drop=8, **trained | {"epochs": 0})
-    stages, plans = summary(out)["stages"], [read(each) for each in sorted(out.glob("*/plan.json"))]
-    assert not all(each["held"] for each in stages[:-1])
-    for stage in stages[1:]:
-        drops = [stages[0][key] - stage[key] for key in ("val_top1", "val_steady")]
-        base = [each for each in stages[: stage["stage"]] if each["held"]][-1]["stage"]
-        assert (
-            stage["held"] == (max(drops) <= 8 and not stage["failure"])
-            and plans[stage["stage"]][: len(plans[base])] == plans[base]
-        )
-        assert stage["speedup"] > stages[base]["speedup"]
-    assert stages[summary(out)["result_stage"]]["speedup"] == max(
-        each["speedup"] for each in stages if each["held"]
-    )
 
 
 @pytest.mark.parametrize(

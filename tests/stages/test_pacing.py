@@ -5,75 +5,122 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from harness import differences, flags, summary
+from harness import VICTIM, differences, flags, summary
 
 from infoprune.backends.clock import Clock
 from infoprune.errors import RunError
 from infoprune.runs.reader import RunFiles
-from infoprune.stages import run
-from infoprune.stages.pacing import budget, outlook, progress, schedule
-from infoprune.stages.pacing.rates import Rates
-from infoprune.stages.steps.recover import Recovery
+from infoprune.stages import run, session
+from infoprune.stages.pacing import forecast, outlook, progress
 from infoprune.stages.training.step import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:The validation images", "ignore:.*ccuracy")
 
 
 @pytest.fixture
+def trained(trained):
+    """Few of these tests look at quality, so a small model with random weights will do."""
+    return trained | {"model": VICTIM, "weights": None, "train_epochs": 0}
+
+
+@pytest.fixture
 def clock(monkeypatch):
-    """A machine on which a training step takes two seconds, and all else next to nothing."""
-    now, step = SimpleNamespace(seconds=0.0, stops_at=None), Stepper.__call__
+    """A machine on which a training step takes two seconds, or as `pace` says, and all else no time."""
+    now = SimpleNamespace(seconds=0.0, stops_at=None, pace=lambda _: 2)
+    step = Stepper.__call__
 
     def stepping(*arguments):
-        now.seconds += 2
+        now.seconds += now.pace(now.seconds)
         if now.seconds == now.stops_at:
             raise KeyboardInterrupt
         return step(*arguments)
 
-    simulated = SimpleNamespace(monotonic=lambda: now.seconds)
-    for module in (budget, schedule, "infoprune.stages.session"):
-        monkeypatch.setattr(f"{getattr(module, '__name__', module)}.time", simulated)
+    monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now.seconds))
     monkeypatch.setattr(Stepper, "__call__", stepping)
-    monkeypatch.setattr(Recovery, "step_seconds", lambda *_: (2, 2))
-    monkeypatch.setattr(schedule, "measured_rates", lambda *_: Rates(1e-6, 2, 0, 0))
+    monkeypatch.setattr(session, "measured_rates", lambda *_: (1e-6, 2))
     return now
 
 
 @pytest.mark.parametrize(
-    "changes",
-    [{"remove": 2}, {"remove": 2, "stages": 2, "weights": None}, {"remove": 1, "quantize": "shift"}],
+    ("changes", "pace"),
+    [
+        ({"remove": 2}, lambda now: 2 if now < 100 else 7),
+        ({"remove": 2, "stages": 2, "train_epochs": None}, lambda _: 2),
+        ({"remove": 1, "quantize": "shift"}, lambda now: 6 if now < 60 else 2),
+    ],
+    ids=["slowing", "steady", "quickening"],
 )
-def test_a_budget_is_used_and_kept(trained, tmp_path, clock, changes):
-    folder = run(out=tmp_path / "run", **trained | {"epochs": None, "minutes": 4} | changes)
-    assert 0.9 * 240 < clock.seconds <= 240
-    assert all(stage["epochs"] for stage in summary(folder)["stages"][0 if "weights" in changes else 1 :])
+def test_a_budget_is_used_and_kept_whatever_the_machines_speed(trained, tmp_path, clock, changes, pace):
+    clock.pace = pace
+    folder = RunFiles(run(out=tmp_path / "run", **trained | {"epochs": None, "minutes": 4} | changes))
+    assert 0.95 * 240 < clock.seconds <= 240
+    for stage in folder.results()[0 if "train_epochs" in changes else 1 :]:
+        log = folder.log(stage.stage)
+        assert stage.epochs == pytest.approx(log[-1].epoch, 1e-3) and log[-1].lr < 0.1 * max(
+            row.lr for row in log
+        )
 
 
-@pytest.mark.parametrize(("seconds", "rounds"), [(45, 16), (60, 4), (120, 1)])
-def test_a_search_that_would_take_over_a_fifth_of_the_budget_gets_fewer_samples(
+@pytest.mark.parametrize(("seconds", "rounds"), [(25, 16), (50, 4), (100, 1)])
+def test_a_search_that_would_take_much_of_the_budget_gets_fewer_samples(
     trained, tmp_path, clock, monkeypatch, seconds, rounds
 ):
-    monkeypatch.setattr(budget.Forecast, "search", lambda _, effort=1: seconds * effort)
+    monkeypatch.setattr(forecast.Forecast, "search", lambda _, effort=1: seconds * effort)
     settings = trained | {"epochs": None, "minutes": 4, "remove": 1, "rounds": 16, "stop_after": "score"}
     assert len(RunFiles(run(out=tmp_path / "run", **settings)).array(1, "scores.npy")) == rounds
 
 
-def test_a_resumed_run_keeps_its_decisions_and_counts_its_finished_stages(trained, tmp_path, clock):
-    settings = trained | {"epochs": None, "minutes": 4, "remove": 2, "stages": 2, "checkpoint_steps": 5}
-    unbroken = run(out=tmp_path / "unbroken", **settings)
-    clock.seconds, clock.stops_at = 0, 180
-    with pytest.raises(KeyboardInterrupt):
-        run(out=tmp_path / "run", **settings)
+def test_a_climb_on_the_clock_resumes_exactly_and_a_further_budget_is_kept_too(
+    trained, tmp_path, clock, counted_clock, cli
+):
+    settings = trained | {"epochs": None, "minutes": 4, "speedup": 1.55, "checkpoint_steps": 5}
+    unbroken, out = run(out=tmp_path / "unbroken", **settings), tmp_path / "run"
+    assert len(summary(unbroken)["stages"]) == 3 and 0.95 * 240 < clock.seconds <= 240
+    for stop in (24, 94):  # In each stage's training, between two checkpoints.
+        clock.seconds, clock.stops_at = 0, stop
+        with pytest.raises(KeyboardInterrupt):
+            run(out=out, **settings)
+    assert summary(out)["result_stage"] == 1
     clock.seconds = 1e6
-    assert differences(run(out=tmp_path / "run", **settings), unbroken) == []
+    assert differences(run(out=out, **settings), unbroken) == []
+
+    clock.seconds, clock.stops_at = 0, None
+    assert "already finished" in cli("resume", out).err and not clock.seconds
+    assert cli("resume", out, "--minutes", 4).code == 0 and 0.95 * 240 < clock.seconds <= 240
+    *_, before, after = summary(out)["stages"]
+    assert (after["stage"], after["macs"], after["speedup"]) == (3, before["macs"], before["speedup"])
+
+
+def test_slow_measuring_makes_the_strides_longer_and_leaves_most_time_to_training(
+    trained, tmp_path, clock, counted_clock, monkeypatch
+):
+    time_served = Clock.time_served
+
+    def slowly(*arguments):
+        clock.seconds += 25
+        return time_served(*arguments)
+
+    monkeypatch.setattr(Clock, "time_served", slowly)
+    clock.pace = lambda _: 5
+    folder = RunFiles(run(out=tmp_path / "run", **trained | {"epochs": None, "minutes": 10, "speedup": 2.7}))
+    start, *later = folder.results()
+    after_start = clock.seconds - folder.manifest(start.stage).timings["ended at"]
+    assert 5 * sum(len(folder.log(each.stage)) for each in later) > 0.7 * after_start
+    assert 1 < len(later) < 4 and later[-1].speedup >= 2.7 and 0.9 * 600 < clock.seconds < 1.1 * 600
 
 
 def test_a_budget_follows_a_new_target_and_remembers_stage_0(trained, tmp_path, clock, cli):
-    settings = trained | {"epochs": None, "minutes": 6, "weights": None, "remove": 1, "stop_after": "score"}
+    settings = trained | {
+        "epochs": None,
+        "minutes": 4,
+        "train_epochs": None,
+        "remove": 1,
+        "stop_after": "score",
+    }
     folder = run(out=tmp_path / "run", **settings)
     assert cli("resume", folder, "--remove", 3, "--stages", 3).code == 0
     epochs = [stage["epochs"] for stage in summary(folder)["stages"][1:]]
-    assert 0.9 * 360 < clock.seconds <= 360 and len(epochs) == 3 and max(epochs) < 1.2 * min(epochs)
+    assert 0.9 * 240 < clock.seconds <= 240 and len(epochs) == 3 and max(epochs) < 1.2 * min(epochs)
 
 
 def test_too_small_a_budget_is_refused_with_one_that_does(trained, tmp_path, clock, refused, cli):
@@ -87,7 +134,13 @@ def test_too_small_a_budget_is_refused_with_one_that_does(trained, tmp_path, clo
 def test_a_plan_trains_nothing_and_its_run_is_the_same_and_reuses_its_timings(
     trained, tmp_path, cli, refused, counted_clock, monkeypatch
 ):
-    settings = trained | {"shrink": "all", "speedup": 2, "out": tmp_path / "run"}
+    settings = trained | {
+        "model": "resnet20",
+        "shrink": "all",
+        "speedup": 2,
+        "stages": 1,
+        "out": tmp_path / "run",
+    }
     monkeypatch.setattr("infoprune.backends.clock.Clock.int8_alone", lambda _: 1.7)
     found = json.loads(cli("plan", *flags(**settings), "--json").out)
     speedups = [each["speedup"] for each in found["options"]]
@@ -116,24 +169,24 @@ def test_a_plan_leaves_out_a_cut_that_is_slower_and_dearer_than_another(
 
 
 def test_the_overall_bar_only_advances_and_tells_the_time_left(trained, tmp_path, monkeypatch):
-    seen, at = [], progress.Overall.at
+    seen, show = [], progress.Overall.show
 
-    def watching(self, *place):
-        at(self, *place)
-        seen.append((self.bar.n, self.bar.postfix))
+    def watching(self, epochs):
+        show(self, epochs)
+        seen.extend([(self.bar.n, self.bar.postfix)] if self.bar is not None else [])
 
-    monkeypatch.setattr(progress.Overall, "at", watching)
+    monkeypatch.setattr(progress.Overall, "show", watching)
     run(out=tmp_path / "run", **trained | {"remove": 2, "stages": 2, "epochs": 2})
     shares = [share for share, _ in seen]
-    assert shares == sorted(shares) and shares[0] == 0 and len(set(shares)) > 20 and 0.6 < shares[-1] < 1
+    assert shares == sorted(shares) and shares[0] == 0 and len(set(shares)) > 20 and shares[-1] == 1
     assert re.fullmatch(r"about \d+ s left", seen[-1][1])
 
 
 def test_work_from_a_checkpoint_does_not_shorten_the_time_left(monkeypatch):
-    overall = progress.Overall({(0, "training"): 1})
-    for now, fraction, is_resumed in (0, 0, False), (1, 0.8, True), (11, 0.85, False):
+    overall = progress.Overall(epochs=1)
+    for now, epochs in (0, None), (1, 0.8), (11, 0.85):
         monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda now=now: now))
-        overall.at(0, "training", fraction, is_resumed)
+        overall.show(epochs)
     assert overall.bar.postfix == "about 30 s left"
     overall.close()
 

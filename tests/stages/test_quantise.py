@@ -69,6 +69,7 @@ def deployed(tmp_path_factory):
     write_stripes(root / "data/train", 96, (16, 16))
     write_stripes(root / "data/test", 60, (16, 16), seed=1)
     settings = QUICK | {"train_epochs": 8, "epochs": 3, "speedup": 5, "shrink": "width", "preset": "deploy"}
+    settings |= {"stages": 1}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Clock, "time_served", timed_by_weights(3))
         patch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.params / 3e4 for each in layers])
@@ -224,7 +225,13 @@ def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, be
         Clock, "time_layers", lambda _, layers, *rest: [each.params / 1.5e4 for each in layers]
     )
     monkeypatch.setattr(quantise, "_BEARABLE", bearable)
-    settings = {"remove": None, "speedup": 1.5, "shrink": "width", "keep": ["layers.4", "layers.6"]}
+    settings = {
+        "remove": None,
+        "speedup": 1.5,
+        "stages": 1,
+        "shrink": "width",
+        "keep": ["layers.4", "layers.6"],
+    }
     out = toys.prune(frail, tmp_path / "run", quantize="int8", train_epochs=0, epochs=0, **settings)
     results = summary(out)["stages"]
     assert (len(results[-1]["int8"]["in_float"]), len(results)) == (spared, stages)

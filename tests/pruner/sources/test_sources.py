@@ -137,7 +137,7 @@ def test_a_hub_model_gets_a_new_head_and_its_own_preprocessing(tmp_path, digits,
         hub
     )
     result = cli("run", *flags(model=f"hf:{hub}", data=digits, out=out, remove=2, **QUICK), "--mean", "0.1")
-    assert "new head for these 10" in result.err
+    assert "gets a new head" in result.err
     preprocessing = json.loads((out / "run.json").read_text())["preprocessing"]
     assert [preprocessing[key] for key in ("size", "mean", "std")] == [[32, 32], [0.1] * 3, [0.25] * 3]
     assert summary(out)["stages"][0]["test_top1"] > 30
