@@ -74,6 +74,18 @@ def explaining_memory() -> Iterator[None]:
         raise
 
 
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    """Say what was running when the user's own code raised. Its traceback stays, as the cause."""
+    try:
+        yield
+    except (InputError, RunError):
+        raise
+    except Exception as error:
+        raise_if_out_of_memory(error)
+        raise InputError(f"{what} failed ({first_line(error)}). Its traceback is above.") from error
+
+
 def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return import_module(module)

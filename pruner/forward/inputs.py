@@ -1,6 +1,6 @@
 """A model's inputs: a tensor, or a tuple or dict of tensors, each with one row per sample."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from ..runs.records import Preprocessing, Signature
 from .padding import MASK, Padded, mask_of, trimmed
 
 Inputs = Any
+_FREE_AXES = "_infoprune_free_axes"
 
 
 def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -21,11 +22,11 @@ def arguments(inputs: Inputs) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def example_of(taken: Preprocessing | Signature, device: torch.device | None = None) -> Inputs:
-    """One blank sample."""
+    """One blank sample. A lone number is 1, since it may be a length."""
     if isinstance(taken, Preprocessing):
         return torch.zeros(1, *taken.shape, device=device)
     tensors = {
-        each.name: torch.full((1, *each.shape), each.name == MASK, device=device).to(
+        each.name: torch.full((1, *each.shape), each.name == MASK or not each.shape, device=device).to(
             getattr(torch, each.dtype)
         )
         for each in taken.tensors
@@ -35,7 +36,7 @@ def example_of(taken: Preprocessing | Signature, device: torch.device | None = N
 
 def formed(tensors: dict[str, Tensor], taken: Signature) -> Inputs:
     if taken.by_name:
-        return Padded(tensors) if taken.max_length else tensors
+        return Padded(tensors) if taken.max_length or taken.padded else tensors
     return tuple(tensors.values()) if len(tensors) > 1 else next(iter(tensors.values()))
 
 
@@ -46,6 +47,25 @@ def named(inputs: Inputs) -> dict[str, Tensor]:
     if isinstance(inputs, tuple):
         return {f"input_{number}": each for number, each in enumerate(inputs, 1)}
     return {"images" if inputs.ndim == 4 else "input": inputs}
+
+
+def set_free_axes(model: nn.Module, taken: Preprocessing | Signature) -> None:
+    """Say for a model and its copies along which axes an export must take any size."""
+    if isinstance(taken, Signature) and any(each.free for each in taken.tensors):
+        vars(model)[_FREE_AXES] = [each.free for each in taken.tensors]
+
+
+def free_axes(model: nn.Module) -> list[tuple[int, ...]]:
+    """For each input, beside the batch's axis. Empty if only that varies."""
+    return vars(model).get(_FREE_AXES, [])
+
+
+def fitted_to(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """A batch cut off or filled up to this shape of a sample. Repeating the edge continues any padding."""
+    for axis, size in enumerate(shape, 1):
+        if size != tensor.shape[axis]:
+            tensor = tensor.index_select(axis, torch.arange(size).clamp(max=tensor.shape[axis] - 1))
+    return tensor
 
 
 def call(model: nn.Module, inputs: Inputs) -> Any:

@@ -1,5 +1,6 @@
 """A classifier's logits, also where the model goes on to turn them into probabilities."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, nn
@@ -47,6 +48,13 @@ class Logits(nn.Module):
             return watcher.before[output]
         # Some models squash in eval mode only. Others do it by hand, or take a mean of several.
         return _undone(output) if output.numel() in watcher.sizes else output
+
+
+class Lent(Logits):
+    """Lends the model to a function. DDP and FSDP must see a pass begin and end, whoever calls the model."""
+
+    def forward(self, work: Callable[[nn.Module], Any]) -> Any:
+        return work(self.model)
 
 
 def _with_two_classes(output: Tensor) -> Tensor:

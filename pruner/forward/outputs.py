@@ -58,7 +58,7 @@ def selected_output(model: nn.Module, output: Any) -> Tensor | Outputs:
 
 
 def flat_outputs(output: Any, prefix: str = "") -> dict[str, Tensor]:
-    """Each tensor of floats that is no scalar, however it is nested, under the name that an export gives it."""
+    """Each tensor of floats that is no scalar, however it is nested, under its name in an export."""
     if isinstance(output, Tensor):
         return {prefix or "output": output} if output.ndim and output.is_floating_point() else {}
     parts = _named_parts(output)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from ..forward.copying import copied
-from ..forward.inputs import first_tensor, tensors_in, varied_pair
+from ..forward.inputs import first_tensor, free_axes, tensors_in, varied_pair
 from ..forward.modes import measuring
 from ..forward.outputs import output_for
 from ..forward.resizing import WHOLE, as_taken, middle, resized, set_input_size
+from ..forward.whole import dense_part
 from ..structure.graph import Op, ancestors, record_graph
 from ..structure.layers import Layer, by_module, find_layers
 from ..structure.recording import UnrecordableError
@@ -68,6 +69,8 @@ class Size(Move):
     def candidates(self) -> dict[str, str | None]:
         if [each.ndim for each in tensors_in(self.example)] != [4]:
             return {self.place: "it is no single image"}
+        if free_axes(self.model) or dense_part(self.model):
+            return {self.place: "its size is up to your own code"}
         reason = None if self.levels(self.place) else next(iter(self._heights.values()), "it is too small")
         return {self.place: reason}
 

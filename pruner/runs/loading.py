@@ -12,21 +12,25 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..forward.copying import bare, copied
-from ..forward.inputs import call, example_of
+from ..forward.inputs import call, example_of, set_free_axes
 from ..forward.outputs import select_output, selected_output
+from ..forward.whole import whole
 from ..moves.plans import replay
 from ..sources import Request, build, is_own_code
 from ..sources.heads import fit_head_to
 from ..sources.matching import load_weights
+from ..structure.dense import keep_dense_part
 from ..structure.naming import keep_units_minimal
 from .reader import RunFiles
-from .records import Architecture, Preprocessing, Result, Run
+from .records import OWN_TASK, Architecture, Preprocessing, Result, Run
 
 _HUB_LIBRARIES = {"hf": "transformers", "timm": "timm"}
 
 
 def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | None = None) -> nn.Module:
     """A run's model, on the CPU and in eval mode. Called like the starting one, it returns its main output.
+
+    A run with your own `Task` gives a model that returns all that the starting one does.
 
     Args:
         run_dir: The run folder. Its `run.json` has the class names and the preprocessing.
@@ -36,6 +40,8 @@ def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | No
     """
     files = RunFiles(run_dir)
     pruned = load_unwrapped(files, chosen_result(files, stage), model)
+    if files.run().task == OWN_TASK:
+        return whole(pruned)
     with torch.no_grad():
         output = call(pruned, example_of(files.run().preprocessing))
     if not isinstance(output, Tensor) and isinstance(selected_output(pruned, output), Tensor):
@@ -85,6 +91,9 @@ def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> 
             else workable(model, architecture, copy=True)
         )
         fit_head_to(model, _uncut_weights(files, result, weights), architecture.relu_head)
+        set_free_axes(model, run.preprocessing)
+        if architecture.whole_inputs:
+            keep_dense_part(model, architecture.whole_inputs)
     try:
         plan = [*architecture.cuts_before, *files.plan(result.stage)]
         taken = run.preprocessing

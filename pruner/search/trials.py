@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..forward.inputs import Inputs, chunks, first_tensor
+from ..forward.inputs import Inputs, call, chunks, cloned, first_tensor
 from ..forward.modes import batch_statistics, head_inputs, measuring
-from ..forward.outputs import output_for
+from ..forward.outputs import joined, selected_output
 from ..forward.padding import by_length, mask_of, pooled
 from ..moves.move import Move, Trial
 from ..structure.segments import split_into_segments
 from . import Estimator
 from .options import Option
+from .positions import Positions
 from .unit_scores import NonFiniteError
 
 _CHUNK = 50  # Enough for BatchNorm's statistics.
@@ -37,9 +38,21 @@ class Trials:
         self.chunks = chunks(inputs, math.ceil(count / math.ceil(count / most)))
         self.segments = split_into_segments(self.model, first.structure, first.example)
         self.states, self.reached = [self.segments.start(each) for each in self.chunks], 0
-        self.subsets = [np.arange(count), *_leaving_out_rounds(self.labels.cpu().numpy(), rounds)]
+        self.masks = [mask_of(each) for each in self.chunks]
+        self.positions: Positions | None = None
+        labels = self.labels.cpu().numpy()
+        dealt = np.argsort(np.argsort(labels, kind="stable")) % rounds  # Each class is spread over them.
+        self.views = [_View(labels, dealt, rounds)]
+        if first.structure.graph.logits_shape[2:] or not self.head:
+            with measuring(self.model), batch_statistics(self.model):
+                positions = Positions([self.segments.finish(each, 0) for each in self.states], self.masks)
+            if positions.is_dense:
+                self.positions = positions
+                self.views = [_View(each.labels, dealt[each.samples], rounds) for each in positions.drawn]
         self.whole, _ = self._features(None)
-        self.information = [estimator(self.whole[rows], self.labels[rows]) for rows in self.subsets]
+        if not all(each.isfinite().all() for each in self.whole):
+            raise NonFiniteError("The model puts out NaN or infinite values.")
+        self.information = self._information(self.whole)
 
     def position(self, option: Option) -> int:
         """The first step that the option changes. Tried in this order, the steps before it run only once."""
@@ -49,14 +62,28 @@ class Trials:
     def __call__(self, option: Option) -> np.ndarray:
         """`[2, 1 + rounds]`: the information lost and the distortion, on all samples and less each round."""
         features, read = self._features(option)
-        if not features.isfinite().all():
-            return np.array([self.information, [_MOST_DISTORTION] * len(self.subsets)])
-        left = [self.estimator(features[rows][:, read], self.labels[rows]) for rows in self.subsets]
-        distortions = [distortion(features[rows], self.whole[rows]) for rows in self.subsets]
-        return np.array([np.subtract(self.information, left), distortions])
+        if not all(each.isfinite().all() for each in features):
+            return np.array([self.information, np.full_like(self.information, _MOST_DISTORTION)])
+        distortions = [
+            [distortion(own[rows], whole[rows]) for rows in view.subsets]
+            for view, own, whole in zip(self.views, features, self.whole, strict=True)
+        ]
+        left = self._information([each[:, read] for each in features])
+        return np.array([self.information - left, self._mean(distortions)])
 
-    def _features(self, option: Option | None) -> tuple[Tensor, Tensor]:
-        """The head's input, with zeros where it would no longer read; and which columns it would."""
+    def _information(self, features: list[Tensor]) -> np.ndarray:
+        return self._mean(
+            [view.information(self.estimator, each) for view, each in zip(self.views, features, strict=True)]
+        )
+
+    def _mean(self, by_view: list[list[float]]) -> np.ndarray:
+        return np.average(by_view, 0, [len(view.subsets[0]) for view in self.views])
+
+    def _features(self, option: Option | None) -> tuple[list[Tensor], Tensor | slice]:
+        """The head's input, with zeros where it would no longer read; and which columns it would.
+
+        For dense outputs, their values at the drawn positions.
+        """
         with measuring(self.model), batch_statistics(self.model):
             self._advance(self.position(option) if option else 0)
         change = self.moves[option.place.move].tried(option.place.name, option.level) if option else None
@@ -66,17 +93,22 @@ class Trials:
             batch_statistics(trial.model),
             head_inputs(trial.model, self.head) as seen,
         ):
-            if trial.model is self.model:
-                outputs = [self.segments.finish(state, self.reached) for state in self.states]
-            else:
-                outputs = [output_for(trial.model, each) for each in self.chunks]
-        parts = zip(seen if len(seen) == len(outputs) else outputs, map(mask_of, self.chunks), strict=True)
-        features = torch.cat([pooled(*each) for each in parts]).reshape(len(self.labels), -1)
+            outputs = (
+                self.segments.finish(state, self.reached)
+                if trial.model is self.model
+                else selected_output(trial.model, call(trial.model, cloned(chunk)))
+                for state, chunk in zip(self.states, self.chunks, strict=True)
+            )
+            if self.positions:
+                return self.positions.features(
+                    list(map(self.positions.looked_at, outputs, self.masks))
+                ), slice(None)
+            rows = list(map(joined, outputs))
+        parts = map(pooled, seen if len(seen) == len(rows) else rows, self.masks)
+        features = torch.cat(list(parts)).reshape(len(self.labels), -1)
         read = torch.tensor([column not in trial.unread for column in range(features.shape[1])])
         features[:, ~read] = 0
-        if option is None and not features.isfinite().all():
-            raise NonFiniteError("The model puts out NaN or infinite values.")
-        return features, read
+        return [features], read
 
     def _advance(self, step: int) -> None:
         if step < self.reached:
@@ -94,11 +126,24 @@ def distortion(changed: Tensor, whole: Tensor) -> float:
     return -math.log(min(1, max(max(cosine, 0) ** 2, math.exp(-_MOST_DISTORTION))))
 
 
-def _leaving_out_rounds(labels: np.ndarray, rounds: int) -> list[np.ndarray]:
-    """Deal each class into the rounds, and give for each round the samples that are not in it."""
-    dealt, subsets = np.argsort(np.argsort(labels, kind="stable")) % rounds, []
-    for number in range(rounds):
-        usable = np.flatnonzero(np.bincount(labels[dealt != number]) >= 2)
-        rows = (dealt != number) & np.isin(labels, usable)
-        subsets.append(np.flatnonzero(rows) if len(usable) > 1 else np.arange(len(labels)))
-    return subsets
+class _View:
+    """Rows of features: all of them, and then those that are not in each round. The first have labels."""
+
+    def __init__(self, labels: np.ndarray, dealt: np.ndarray, rounds: int) -> None:
+        self.labels, self.subsets = labels, [np.arange(len(dealt))]
+        for number in range(rounds):
+            rows = np.flatnonzero(dealt != number)
+            self.subsets.append(rows if len(self._labelled(rows)) else self.subsets[0])
+
+    def information(self, estimator: Estimator, features: Tensor) -> list[float]:
+        usable = map(self._labelled, self.subsets)
+        return [
+            estimator(features[rows], torch.from_numpy(self.labels[rows])) if len(rows) else 0
+            for rows in usable
+        ]
+
+    def _labelled(self, rows: np.ndarray) -> np.ndarray:
+        """Those in classes of at least two, if there are two such classes."""
+        rows = rows[rows < len(self.labels)]
+        usable = np.flatnonzero(np.bincount(self.labels[rows]) >= 2)
+        return rows[np.isin(self.labels[rows], usable) & (len(usable) > 1)]

@@ -6,8 +6,8 @@ integers that remember where they came from, which keeps the batch size and most
 
 import operator
 import random
-from collections.abc import Callable, Collection, Mapping
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,7 @@ def record_program(module: nn.Module, inputs: tuple[Any, Any], inline: Collectio
 
     An argument that is None stays free if the module only hands it on to children, as with a mask.
     """
-    first = _Recorder(module)
+    first = ProgramRecorder(module)
     program = _record(first, inputs, inline, [])
     steps = repr((program.steps, program.output))
 
@@ -50,7 +50,7 @@ def record_program(module: nn.Module, inputs: tuple[Any, Any], inline: Collectio
             for child in module.modules():  # Whatever the trial leaves in attributes goes again.
                 stack.callback(vars(child).update, dict(vars(child)))
             try:
-                trial = _record(_Recorder(module, disguised), inputs, inline, free)
+                trial = _record(ProgramRecorder(module, disguised), inputs, inline, free)
             except Exception as error:
                 raise_if_out_of_memory(error)
                 return True
@@ -63,11 +63,11 @@ def record_program(module: nn.Module, inputs: tuple[Any, Any], inline: Collectio
         free += [] if changes([*free, name]) else [name]
     is_read_unseen = first.sizes and changes([], first.sizes)
     fixed = [size for size in first.sizes if is_read_unseen and changes([], [size])]
-    return _record(_Recorder(module, fixed=fixed), inputs, inline, free) if free or fixed else program
+    return _record(ProgramRecorder(module, fixed=fixed), inputs, inline, free) if free or fixed else program
 
 
 def _record(
-    recorder: "_Recorder", inputs: tuple[Any, Any], inline: Collection[str], free: list[str]
+    recorder: "ProgramRecorder", inputs: tuple[Any, Any], inline: Collection[str], free: list[str]
 ) -> Program:
     module = recorder.module
     args, kwargs = cloned(inputs)
@@ -81,12 +81,7 @@ def _record(
     python_state = random.getstate()
     with ExitStack() as stack, torch.random.fork_rng(devices=[]):
         stack.callback(random.setstate, python_state)
-        for path, child in module.named_modules():
-            if path:
-                enter = partial(recorder.enter, path, path in inline)
-                stack.enter_context(child.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
-                stack.enter_context(child.register_forward_hook(recorder.leave))
-        with recorder:
+        with recorder.recording(inline):
             output = module.forward(*args, **kwargs)
         if random.getstate() != python_state:
             raise RandomPathError("it picks its path at random")
@@ -98,7 +93,7 @@ def _has_shape(tensor: Tensor, shape: tuple[int, ...]) -> bool:
     return tensor.shape[1:] == shape
 
 
-class _Recorder(TorchFunctionMode):
+class ProgramRecorder(TorchFunctionMode):
     def __init__(
         self, module: nn.Module, disguised: Collection[int] = (), fixed: Collection[int] = ()
     ) -> None:
@@ -124,18 +119,28 @@ class _Recorder(TorchFunctionMode):
         self.depth = 0  # Of calls inside the child that is running as one step.
         self.child_call: tuple[Any, ...] = ()
 
+    @contextmanager
+    def recording(self, inline: Collection[str]) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for path, child in list(self.module.named_modules())[1:]:
+                enter = partial(self.enter, path, path in inline)
+                hooks.enter_context(child.register_forward_pre_hook(enter, with_kwargs=True, prepend=True))
+                hooks.enter_context(child.register_forward_hook(self.leave))
+            with self:
+                yield
+
     def stand_in(self, position: int, name: str) -> Tensor:
         """Takes the place of a None, which children get back. Code that looks at it takes another path."""
         tensor = torch.empty(0)
         self.stand_ins[id(tensor)] = (
             tensor,
-            self._append(optional_argument, (Ref(ARGS), Ref(KWARGS), position, name)),
+            self.append(optional_argument, (Ref(ARGS), Ref(KWARGS), position, name)),
         )
         return tensor
 
     def guard(self, compare: Callable[[Any, Any], Any], left: Any, right: Any) -> bool:
         outcome = compare(plain(left), plain(right))
-        self._append(Guard(type(self.module).__name__, compare, outcome), self.template((left, right)))
+        self.append(Guard(type(self.module).__name__, compare, outcome), self.template((left, right)))
         return outcome
 
     def same_shape(self) -> Step | None:
@@ -185,7 +190,7 @@ class _Recorder(TorchFunctionMode):
             if slots & self.from_input:
                 raise UnrecordableError("it branches on the data")
             if slots & self.from_size and (step := self.same_shape()):
-                self._append(step.function, step.args)
+                self.append(step.function, step.args)
             return result
         if name == "__setitem__":
             self.emit(Method(name), args, kwargs, args[0])
@@ -206,14 +211,14 @@ class _Recorder(TorchFunctionMode):
 
     def emit(self, function: Any, args: Any, kwargs: Any, result: Any, merge: Any = None) -> Any:
         """Add a step, and return its result with each part tied to the step."""
-        ref = self._append(function, self.template(args), self.template(kwargs), merge)
+        ref = self.append(function, self.template(args), self.template(kwargs), merge)
         if getattr(function, "name", function_name(function)) in _RANDOM:
             self.from_chance.add(ref.slot)
         if next(tensors_in(result), None) is None:
             self.from_input.discard(ref.slot)  # A size tells nothing of the values.
         return self.bind(result, ref)
 
-    def _append(self, function: Any, args: Any, kwargs: Any = None, merge: Any = None) -> Ref:
+    def append(self, function: Any, args: Any, kwargs: Any = None, merge: Any = None) -> Ref:
         step = Step(KWARGS + 1 + len(self.steps), function, args, kwargs or {}, merge)
         self.steps.append(step)
         for origin in (self.from_input, self.from_chance, self.from_size):
@@ -235,7 +240,7 @@ class _Recorder(TorchFunctionMode):
                 value.fixed()
         elif isinstance(value, (tuple, list, Mapping)):
             keys = list(value) if isinstance(value, Mapping) else range(len(value))
-            parts = [self.bind(value[key], self._append(operator.getitem, (ref, key))) for key in keys]
+            parts = [self.bind(value[key], self.append(operator.getitem, (ref, key))) for key in keys]
             if type(value) in (tuple, list, torch.Size):
                 return type(value)(parts)  # type: ignore[call-arg]
             if type(value) is dict:
@@ -259,7 +264,7 @@ class _Recorder(TorchFunctionMode):
         if isinstance(leaf, Tensor) and id(leaf) in self.refs:
             return self.refs[id(leaf)][1]
         if isinstance(leaf, Tensor) and id(leaf) in self.state:
-            return self._append(operator.attrgetter(self.state[id(leaf)]), (Ref(MODULE),))
+            return self.append(operator.attrgetter(self.state[id(leaf)]), (Ref(MODULE),))
         return leaf
 
     def _like_input(self, kind: torch.dtype | torch.device) -> Any:
@@ -269,7 +274,7 @@ class _Recorder(TorchFunctionMode):
             with torch._C.DisableTorchFunction():
                 same = getattr(tensor, attribute) == kind
             if same:
-                reference = self._append(getattr, (ref, attribute))
+                reference = self.append(getattr, (ref, attribute))
                 self.from_input.discard(reference.slot)
                 return reference
         return kind

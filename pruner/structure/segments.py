@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..errors import raise_if_out_of_memory
 from ..forward.inputs import Inputs, arguments, in_layout, rows, varied_pair
 from ..forward.modes import measuring
-from ..forward.outputs import agree, joined, output_for, selected_output
+from ..forward.outputs import Outputs, agree, joined, output_for, selected_output
 from .branches import Branch, Structure
 from .program import (
     ARGS,
@@ -55,12 +55,12 @@ class Segments:
         for slot in self.spent[index]:
             del state[slot]
 
-    def finish(self, state: Values, index: int) -> Tensor:
-        """The logits, from running steps `index` onwards on a copy of `state`."""
+    def finish(self, state: Values, index: int) -> Tensor | Outputs:
+        """The output, from running steps `index` onwards on a copy of `state`."""
         state = map_nested(lambda leaf: leaf.clone() if isinstance(leaf, Tensor) else leaf, state)
         for later in range(index, len(self)):
             self.advance(state, later)
-        return joined(selected_output(self.model, fill(self.program.output, state)))
+        return selected_output(self.model, fill(self.program.output, state))
 
 
 def split_into_segments(model: nn.Module, structure: Structure, example: Inputs) -> Segments:
@@ -79,7 +79,7 @@ def split_into_segments(model: nn.Module, structure: Structure, example: Inputs)
                 pair = varied_pair(example)
                 found = Counter(branch for step in segments.branches for branch in step)
                 if found == Counter(branches) and agree(
-                    segments.finish(segments.start(pair), 0), output_for(model, pair)
+                    joined(segments.finish(segments.start(pair), 0)), output_for(model, pair)
                 ):
                     return segments
             except Exception as error:  # Splitting only saves time, so a model that resists it runs whole.

@@ -19,9 +19,9 @@ from infoprune.errors import InputError, first_line
 from infoprune.forward.inputs import Inputs, example_of, in_layout, map_tensors
 from infoprune.runs.records import Preprocessing, Signature
 
+from ..loaders.loader import Walk, start_loader
 from ..workers.process import usable_cores
 from ..workers.seeds import Key
-from ..workers.signals import exit_with_parent
 from .images.preprocessing import normalised
 from .images.views import shifted, zoomed
 from .splits import Read, Reader, Samples, Split
@@ -61,9 +61,15 @@ class Feed:
     device: torch.device
     loader_workers: int
     cache: Path
+    walk: Walk | None = None  # The user's own batches. The split is then a pool of their samples.
 
     def __len__(self) -> int:
         return len(self.split)
+
+    @property
+    def count(self) -> int:
+        """All the samples, also those that are not in a pool."""
+        return self.walk.samples if self.walk else len(self)
 
     @property
     def labels(self) -> np.ndarray:
@@ -132,7 +138,7 @@ class Feed:
                 collate_fn=list,  # Or it would make tensors of the order's arrays.
                 num_workers=self.loader_workers,
                 pin_memory=self.device.type == "cuda",
-                worker_init_fn=_start_loader,
+                worker_init_fn=start_loader,
                 generator=torch.Generator(),  # Or it would draw from the global one.
             )
         for order, inputs in _explaining_loader_faults(fetched):
@@ -185,12 +191,6 @@ def _explaining_loader_faults(batches: Iterable[T]) -> Iterator[T]:
         if not starting or multiprocessing.get_start_method() == "fork":
             raise
         raise InputError(f"A loader process could not start ({first_line(error)}). {MAIN_GUARD}") from error
-
-
-def _start_loader(_number: int) -> None:
-    exit_with_parent()
-    if hasattr(os, "setpgid"):
-        os.setpgid(0, 0)  # Signals to the run's process group must not end it before the checkpoint.
 
 
 def open_feeds(

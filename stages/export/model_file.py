@@ -8,7 +8,18 @@ from torch import nn
 
 from infoprune.backends.backend import Backend
 from infoprune.errors import RunError, first_line, raise_if_out_of_memory
-from infoprune.forward.inputs import Inputs, cloned, example_of, first_tensor, map_tensors, rows, varied_pair
+from infoprune.forward.inputs import (
+    Inputs,
+    cloned,
+    example_of,
+    first_tensor,
+    fitted_to,
+    formed,
+    map_tensors,
+    named,
+    rows,
+    varied_pair,
+)
 from infoprune.forward.modes import measuring
 from infoprune.forward.outputs import agree, joined, output_for, relative_error
 from infoprune.forward.padding import MASK, Padded
@@ -28,9 +39,14 @@ def trial_batches(taken: Preprocessing | Signature) -> list[Inputs]:
     rng, pair = torch.Generator().manual_seed(0), varied_pair(example_of(taken))
     three = map_tensors(lambda each: each[[1, 0, 1]], pair)
     three = map_tensors(lambda each: each.normal_(generator=rng) if each.is_floating_point() else each, three)
-    if isinstance(three, Padded):
+    if isinstance(three, Padded) and isinstance(taken, Signature) and taken.max_length:
         three = Padded({name: each[:, :-1].contiguous() for name, each in three.items()})
         three["input_ids"] = torch.randint(5, 20, three[MASK].shape, generator=rng)
+    elif isinstance(taken, Signature):
+        tensors = zip(named(three).values(), taken.tensors, strict=True)
+        three = formed(
+            {each.name: fitted_to(tensor, each.other_shape or each.shape) for tensor, each in tensors}, taken
+        )
     return [rows(three, 0, 1), three]
 
 

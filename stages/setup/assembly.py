@@ -9,7 +9,7 @@ from torch import nn
 
 from infoprune.errors import InputError, some
 from infoprune.moves.depth import Depth
-from infoprune.runs.records import Run
+from infoprune.runs.records import OWN_TASK, Run
 from infoprune.sources.hugging_face import without_hub_kernels
 from infoprune.structure.graph import check_main_output
 from infoprune.units import units_of
@@ -20,12 +20,16 @@ from ..config.settings import Config
 from ..console import say
 from ..data.reading import data_home, read_data
 from ..data.splits import Data
+from ..loaders.plain import without_plain_loaders
 from ..method import Method
 from ..model.starting import Start, kept_start, model_gives, source_is_gone, starting_model, takes_texts
 from ..store.continuity import as_begun, check_contents, stored_run
 from ..store.folder import RunFolder
+from ..tasks.own import OwnTask
 from ..workers.group import Workers
 from ..workers.seeds import Draw, seed_globals
+from .own import Setup, own_setup
+from .own_checks import check_file_serves
 from .reach import clock_for, make_target, read_policy
 from .record import record_of
 from .samples import prepared
@@ -54,23 +58,18 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
     stored = workers.on_first(lambda: stored_run(folder, config) if folder else None)
     config = as_begun(config, stored) if stored else config
     kept = folder if stored and folder and source_is_gone(config.source) and folder.results() else None
-    start, data = _model_and_data(config, objects, stored, kept)
+    objects = without_plain_loaders(objects, config.run.task)
+    if stored and stored.task == OWN_TASK and "task" not in objects:
+        raise InputError(
+            f"The run in {config.run.out} has your own Task. Give it again, or choose another out=."
+        )
+    name, task, start, samples, fingerprints = (
+        own_setup(config, objects, stored, workers)
+        if "task" in objects
+        else _usual_setup(config, objects, stored, kept, workers)
+    )
     frozen = [name for name, each in start.model.named_parameters() if not each.requires_grad]
-    model, example = (
-        without_hub_kernels(start.model).requires_grad_().to(workers.device),
-        start.example(workers.device),
-    )
-
-    name, task, start, data = task_for(
-        config.run.task, start, data, stored, bool(config.dataset.classes), example
-    )
-    check_training(task, config.run.task, config.training, start.origin)
-    if not stored:
-        check_main_output(task.graph)
-    samples = prepared(config.dataset, data, start.preprocessing, config.run.seed, workers.device)
-    task.check(samples.feeds["train"].targets)
-    if start.origin == "trained" and not (stored or config.training.train_epochs):
-        check_fit(samples.feeds["train"], model, task, config.run.seed, workers)
+    model, example = start.model.requires_grad_(), start.example(workers.device)
     depth = Depth(model, example)
     units = units_of(depth)
     if start.origin == "new head" and task.graph.head:
@@ -80,7 +79,10 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
     policy = _policy(config.target.policy, stored, len(units)) if config.target.policy and units else None
     clock = clock_for(config.serving, model, example)
     target = make_target(config, units, task.graph, policy, clock)
-    run = record_of(config, workers, start, samples, units, policy, name, clock)
+    run = record_of(config, workers, start, samples, units, policy, name, task, clock)
+    run.fingerprints.update(fingerprints)
+    if isinstance(task, OwnTask) and clock.int8:
+        check_file_serves(task, clock, samples.feeds["val"], workers)
     if stored and kept:
         run.fingerprints["weights"] = stored.fingerprints["weights"]
         run = replace(run, origin=stored.origin, val_flatters=stored.val_flatters)
@@ -95,6 +97,24 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
         )
     method = method_for(config, run, task, samples.feeds, target, clock, depth.structure, workers)
     return Assembled(config, found, run, replace(method, kept_files=start.kept_files()))
+
+
+def _usual_setup(
+    config: Config, objects: dict[str, Any], stored: Run | None, kept: RunFolder | None, workers: Workers
+) -> Setup:
+    start, data = _model_and_data(config, objects, stored, kept)
+    without_hub_kernels(start.model).to(workers.device)
+    name, task, start, data = task_for(
+        config.run.task, start, data, stored, bool(config.dataset.classes), start.example(workers.device)
+    )
+    check_training(task, config.run.task, config.training, start.origin)
+    if not stored:
+        check_main_output(task.graph)
+    samples = prepared(config.dataset, data, start.preprocessing, config.run.seed, workers.device)
+    task.check(samples.feeds["train"].targets)
+    if start.origin == "trained" and not (stored or config.training.train_epochs):
+        check_fit(samples.feeds["train"], start.model, task, config.run.seed, workers)
+    return Setup(name, task, start, samples, {})
 
 
 def _model_and_data(

@@ -3,11 +3,13 @@
 import math
 
 from infoprune.errors import counted, some
+from infoprune.forward.whole import dense_part
 from infoprune.runs.records import Preprocessing, Result, Run, Signature
 
 from ..config.fields import IN_MEMORY
 from ..console import say, warn
 from ..model.config import ModelConfig
+from ..tasks.own import OwnTask
 from ..tasks.task import Task
 
 
@@ -26,6 +28,8 @@ def describe_input(run: Run, config: ModelConfig, task: Task) -> None:
     say(f"  {run.noun.title() + ':':9}{sizes}")
     if any(run.copies.values()):
         say(f"  Copies:  {', '.join(f'{n:,} {name}' for name, n in run.copies.items())}, which are left out")
+    if isinstance(task, OwnTask) and (part := dense_part(task.original)):
+        say(f"  Pruned:  the model's dense part ({some(part.calls, 5)}), which is timed and exported alone")
     if task.goal:
         say(f"  Task:    {'with no labels, ' * (task.reads == 'none')}{task.goal}")
     if run.classes:

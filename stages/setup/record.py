@@ -17,7 +17,7 @@ from infoprune.units import Unit
 from ..config.forms import as_record
 from ..config.settings import Config
 from ..model.starting import Start
-from ..tasks import TASKS
+from ..tasks.task import Task
 from ..training.step import cpu_has_bf16
 from ..workers.group import Workers
 from .samples import Prepared
@@ -30,10 +30,11 @@ def record_of(
     samples: Prepared,
     units: list[Unit],
     policy: list[int] | None,
-    task: str,
+    name: str,
+    task: Task,
     clock: Clock,
 ) -> Run:
-    state, data, matches = start.model.state_dict(), samples.data, TASKS[task].matches
+    state, data, matches = start.model.state_dict(), samples.data, task.matches
     threads = counted(clock.threads, "thread") if clock.threads else "its default threads"
     # Random initial weights differ between torch builds, and are not the user's input.
     random = start.origin == "scratch" and config.training.train_epochs != 0
@@ -55,7 +56,7 @@ def record_of(
             "threads": torch.get_num_threads(),
         },
         fingerprints=fingerprints | {"weights": layout if random else fingerprint(state)},
-        images={name: len(split) for name, split in data.splits.items()},
+        images={role: feed.count for role, feed in samples.feeds.items()},
         classes=data.classes,
         preprocessing=samples.feeds["train"].preprocessing,
         architecture=start.architecture,
@@ -63,9 +64,11 @@ def record_of(
         val_flatters=data.val_is_cut and start.origin != "new head" and not random and not matches,
         policy=policy,
         units=[UnitRecord(**asdict(unit)) for unit in units],
-        task=task,
-        metric=TASKS[task].metric,
+        task=name,
+        metric=task.metric,
         matches=matches,
         clock=f"{clock.backend.title} on {'a GPU' if clock.backend.is_on_gpu(device) else threads}",
         copies=samples.copies,
+        in_points=task.in_points,
+        lower_is_better=task.lower_is_better,
     )

@@ -58,7 +58,7 @@ def method_for(
     search = config.search.model_copy(update={"select": "rank"}) if run.policy else config.search
 
     epochs, shifts = config.training.epochs, config.serving.quantize == "shift"
-    epochs = task.recipe.epochs_for(len(train)) if epochs is None else epochs
+    epochs = task.recipe.epochs_for(train.count) if epochs is None else epochs
     budget = Budget(epochs, held_back=0.5 * shifts)
     baseline, probes = (
         Baseline(original, task, held_out["val"], workers),

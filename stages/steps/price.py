@@ -1,5 +1,6 @@
 """What a stage's options cost, and what they lose. Workers share the trials, which are saved as they go."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +22,7 @@ from infoprune.search.costs import Costs, timed_costs
 from infoprune.search.options import Menu, Option, moves_on, shapes_in
 from infoprune.search.pricing import price, trial_options
 from infoprune.search.trials import Trials
+from infoprune.structure.graph import Graph
 
 from ..console import progress
 from ..data.images.views import draw_shifts
@@ -33,11 +35,16 @@ from .cut import Cutter
 
 _TRIALS_AT_FULL_SIZE = 40  # With more, each gets fewer images, so that the time grows with the model's size.
 _FEWEST_IMAGES = 32
+_IMAGES_WITH_MAPS = 16  # Each has thousands of answers.
 _TRIALS_PER_SAVE = 8
 
 
 def trial_size(round_size: int, trials: int) -> int:
     return min(round_size, max(_FEWEST_IMAGES, round_size * _TRIALS_AT_FULL_SIZE // max(1, trials)))
+
+
+def _gives_maps(graph: Graph) -> bool:
+    return not graph.head and math.prod(graph.output.shape) > 2**13
 
 
 def measured_costs(
@@ -89,6 +96,8 @@ class Pricing:
         self.cutter.observe(stage, [(menu.moves[move], name) for move, name in menu.places], layout)
         rng, count = generator(self.cutter.seed, Draw.TRIALS, stage.number), len(trial_options(menu))
         positions = rng.permutation(draw_round(feed.labels, trial_size(self.settings.round_size, count), rng))
+        if _gives_maps(first.structure.graph) and feed.lengths is None:
+            positions = rng.permutation(len(feed))[: min(len(positions), _IMAGES_WITH_MAPS)]
         size = feed.image_size if self.shifts else None
         inputs, labels = feed.batch(
             positions, draw_shifts(len(positions), size, False, rng) if size else None

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -68,19 +68,38 @@ class Evaluation(NamedTuple):
     answers: np.ndarray
     quality: np.ndarray
     steady: np.ndarray | None = None
+    lower_is_better: bool = False
 
     @property
     def metric(self) -> float:
-        return next(iter(self.metrics.values()))
+        """The one that decides, with the sign at which more is better."""
+        return next(iter(self.metrics.values())) * (-1 if self.lower_is_better else 1)
 
     @property
     def standard_error(self) -> float:
         return float(self.quality.std()) / math.sqrt(len(self.quality))
 
 
+@runtime_checkable
+class EvaluatesItself(Protocol):
+    """A task whose metric does not follow from its answers."""
+
+    def evaluate(
+        self, model: nn.Module | Forward, feed: Feed, workers: Workers, description: str, brief: bool
+    ) -> Evaluation: ...
+
+
 def evaluate(
-    model: nn.Module | Forward, task: Task, feed: Feed, workers: Workers, description: str
+    model: nn.Module | Forward,
+    task: Task,
+    feed: Feed,
+    workers: Workers,
+    description: str,
+    brief: bool = False,
 ) -> Evaluation:
+    """If it is `brief`, the spread of the quality may be a guess."""
+    if isinstance(task, EvaluatesItself):
+        return task.evaluate(model, feed, workers, description, brief)
     answers = answers_of(model, task, feed, workers, description)
     quality = np.asarray(task.quality(answers, feed.targets), np.float64)
     metrics = {task.metric: float(quality.mean())} | task.other_metrics(answers, feed.targets)
@@ -137,7 +156,9 @@ def over_samples(
         return torch.cat([function(each) for each in chunks(inputs, size)])
 
     with torch.no_grad(), progress(description, turns, "batch") as bar:
-        width = function(in_layout(feed.example(), layout)).shape[1]
+        width = function(
+            in_layout(feed.batch(positions[:1])[0] if feed.walk else feed.example(), layout)
+        ).shape[1]
         rows = torch.zeros(len(positions), width, dtype=torch.float64, device=feed.device)
         for turn in range(turns):
             if turn % _CHUNKS_PER_STOP_CHECK == 0:

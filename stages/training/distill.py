@@ -14,12 +14,13 @@ from torch.utils import _pytree as pytree
 
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout, map_tensors, tensors_in
-from infoprune.forward.logits import Logits
+from infoprune.forward.logits import Lent, Logits
 from infoprune.forward.modes import head_inputs
 from infoprune.forward.padding import Padded, mask_of, real_rows
 from infoprune.forward.resizing import WHOLE, Shares, shares_seen
 from infoprune.structure.branches import Structure
 
+from ..tasks.own import OwnTask
 from ..tasks.task import Task
 
 _CACHED_BYTES = 2**31
@@ -57,6 +58,8 @@ class Teacher(Frozen):
         self.head = structure.graph.head if self.recipe.head_input else None
         self.weights |= {self.head: self.recipe.head_input} if self.head else {}
         super().__init__(original, structure.graph, example, watched=self.places)
+        if isinstance(task, OwnTask):
+            self.logits = Lent(self.model, False)
         self.student_maps: dict[str, Tensor] = {}
         self.sides, self.student_sees = first_tensor(example).shape[2:], WHOLE
         self.cache: dict[bytes, list[Any]] = {}
@@ -117,13 +120,20 @@ class Teacher(Frozen):
         output = map_tensors(partial(real_rows, mask=mask), output)
         loss = self.task.distillation_loss(output, teacher_output, self.recipe.temperature)
         for (place, weight), wanted in zip(self.weights.items(), maps, strict=True):
-            own = real_rows(self.student_maps.pop(place), mask).float()
-            if own.ndim == 4 and own.shape[:2] == wanted.shape[:2]:
-                wanted = _as_seen(wanted, own.shape, self.student_sees)
-            if own.shape == wanted.shape:  # Tokens of a smaller image, or fewer channels, have no match.
-                variance = (wanted.square().mean() - wanted.mean().square()).clamp(min=1e-12)
-                loss = loss + functional.mse_loss(own, wanted) * (weight / variance)
+            own = real_rows(self.student_maps.pop(place), mask)
+            loss = loss + weight * map_error(own.float(), wanted, self.student_sees)
         return loss
+
+
+def map_error(own: Tensor, wanted: Tensor, sees: Shares) -> Tensor | float:
+    """The squared error as a share of the teacher's variance."""
+    if own.ndim == 4 and own.shape[:2] == wanted.shape[:2]:
+        wanted = _as_seen(wanted, own.shape, sees)
+    if own.shape != wanted.shape:  # Tokens of a smaller image, or fewer channels, have no match.
+        return 0.0
+    return functional.mse_loss(own, wanted) / (wanted.square().mean() - wanted.mean().square()).clamp(
+        min=1e-12
+    )
 
 
 def _as_seen(maps: Tensor, shape: torch.Size, shares: Shares) -> Tensor:

@@ -1,7 +1,7 @@
 """One optimizer step, over all workers."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -88,13 +88,9 @@ class Stepper:
         return total
 
     def _loss(self, inputs: Inputs, labels: Any) -> Tensor:
-        with torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None):
+        with self._computing():
             targets = self.teacher.targets(inputs) if self.teacher else []
-            with (
-                self.teacher.watching(self.parallel.model) if self.teacher else nullcontext(),
-                # A GPU's fused attention sums its gradients in a new order each time.
-                sdpa_kernel(SDPBackend.MATH) if self.workers.device.type == "cuda" else nullcontext(),
-            ):
+            with self.teacher.watching(self.parallel.model) if self.teacher else nullcontext():
                 output = map_tensors(Tensor.float, self.parallel.wrapped(inputs))
         if isinstance(labels, Blended):
             loss = self.task.loss(output, labels.first).lerp(
@@ -105,6 +101,15 @@ class Stepper:
         if not self.teacher:
             return loss
         return self.teacher.recipe.labels * loss + self.teacher.loss(output, targets, mask_of(inputs))
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        with (
+            torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None),
+            # A GPU's fused attention sums its gradients in a new order each time.
+            sdpa_kernel(SDPBackend.MATH) if self.workers.device.type == "cuda" else nullcontext(),
+        ):
+            yield
 
     def state(self) -> dict[str, Any]:
         own = {"scaler": self.scaler.state_dict(), "gain": self.gain.averages if self.gain else None}

@@ -3,19 +3,22 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import nn
 
 from infoprune.forward.frozen import to_default_layout, to_fastest_layout
-from infoprune.forward.logits import Logits
+from infoprune.forward.logits import Lent, Logits
+from infoprune.forward.whole import dense_part
 from infoprune.runs.records import LogRow
 from infoprune.structure.branches import Structure
 
 from ..data.feed import Feed
 from ..store.stage import Stage
 from ..tasks.evaluation import Evaluation, evaluate
+from ..tasks.own import OwnTask
 from ..tasks.task import Task
 from ..workers.group import Workers
 from ..workers.parallel import Parallel, spread
@@ -25,6 +28,7 @@ from .config import TrainingConfig
 from .distill import Teacher
 from .loop import Loop, Stream
 from .optimizers import Schedule
+from .own_step import LoaderBatches, OwnStepper
 from .step import Stepper, cpu_has_bf16
 
 
@@ -76,7 +80,7 @@ class Trainer:
 
         def validate() -> Evaluation:
             workers.copy_from_first(model)
-            return evaluate(model, self.task, self.val, workers, "Validating")
+            return evaluate(model, self.task, self.val, workers, "Validating", brief=True)
 
         def may_keep(found: Evaluation) -> bool:
             return self.keeps_best and not self.failure(found)
@@ -104,17 +108,21 @@ class Trainer:
     ) -> Iterator[tuple[Stepper, torch.memory_format]]:
         """Also the layout that the model's images should have."""
         # Shards are cut from contiguous weights.
-        layout = torch.contiguous_format if self.shards else to_fastest_layout(model, self.feed.example())
+        is_plain = self.shards or (
+            isinstance(self.task, OwnTask) and self.task.layout == torch.contiguous_format
+        )
+        layout = torch.contiguous_format if is_plain else to_fastest_layout(model, self.feed.example())
         # Dropout would only blur a match to the teacher.
         model.train(not (self.reads_texts and (teacher or not self.task.bears_dropout)))
         for each in () if self.task.bears_dropout else model.modules():
             each.training &= not isinstance(each, nn.Dropout)
         with (
-            _without_word_tables(model, self.reads_texts),
+            _left_as_they_are(self._fixed(model)),
             closing(self._spread(model, teacher, workers)) as parallel,
         ):
             optimizers = schedule.optimizers(parallel.model, self.structure.graph.head)
-            stepper = Stepper(parallel, optimizers, self.task, teacher, workers, self._precision)
+            kind = partial(OwnStepper, self.structure) if self.feed.walk else Stepper
+            stepper = kind(parallel, optimizers, self.task, teacher, workers, self._precision)
             if not schedule.adascale:
                 yield stepper, layout
                 return
@@ -123,6 +131,8 @@ class Trainer:
                 yield stepper, layout
 
     def stream(self, batches: Batches, workers: Workers, layout: torch.memory_format) -> Stream:
+        if isinstance(batches, LoaderBatches) and self.feed.walk:
+            return batches.stream(self.feed.walk, workers)
         parts = batches.parts(workers.rank, workers.count, self.settings.accumulate, even=self.shards)
         positions: list[np.ndarray] = [each for each, _ in parts]
         reader = self.feed.with_margin if "zoom" in batches.augment else None
@@ -133,6 +143,9 @@ class Trainer:
 
     def batches(self, stage: int) -> Batches:
         feed, size = self.feed, min(self.settings.batch_size, len(self.feed))
+        if feed.walk:
+            passes = feed.walk.workers * self.settings.accumulate
+            return LoaderBatches(len(feed.walk), passes, "none", None, self.seed, stage)
         if self.reads_texts:
             return TextBatches(len(feed), size, "none", None, self.seed, stage, lengths=feed.lengths)
         augment: str = "none" if self.settings.augment == "auto" else self.settings.augment
@@ -142,11 +155,20 @@ class Trainer:
 
     @property
     def _precision(self) -> str:
+        if self.feed.walk and self.settings.precision == "auto":
+            return "fp32"  # Nothing is known of what the user's loss can bear.
         gains = self.task.recipe.bf16_on_cpu and self.feed.device.type == "cpu" and cpu_has_bf16()
         return "bf16" if gains and self.settings.precision == "auto" else self.settings.precision
 
+    def _fixed(self, model: nn.Module) -> list[nn.Module]:
+        """Word tables, as the words that training lacks would fall behind; and all past a dense part."""
+        tables = [each for each in model.modules() if self.reads_texts and isinstance(each, nn.Embedding)]
+        dense = tuple(f"{path}." for path in part.calls) if (part := dense_part(model)) else ("",)
+        outside = (each for path, each in model.named_modules() if not f"{path}.".startswith(dense))
+        return [*tables, *(each for each in outside if not list(each.children()) and each.state_dict())]
+
     def _spread(self, model: nn.Module, teacher: Teacher | None, workers: Workers) -> Parallel:
-        entry = Logits(model, self.structure.graph.squashed)
+        entry = (Lent if self.feed.walk else Logits)(model, self.structure.graph.squashed)
         if not self.shards or workers.count == 1:
             return spread(entry, workers)
         from ..workers.sharding import Sharded  # Slow to import.
@@ -159,13 +181,11 @@ class Trainer:
 
 
 @contextmanager
-def _without_word_tables(model: nn.Module, reads_texts: bool) -> Iterator[None]:
-    """Words that the training texts lack would be left behind by the others."""
-    tables = [each for each in model.modules() if reads_texts and isinstance(each, nn.Embedding)]
-    for table in tables:
-        table.requires_grad_(False)
+def _left_as_they_are(modules: list[nn.Module]) -> Iterator[None]:
+    for module in modules:
+        module.requires_grad_(False).eval()
     try:
         yield
     finally:
-        for table in tables:
-            table.requires_grad_(True)
+        for module in modules:
+            module.requires_grad_(True)

@@ -27,6 +27,8 @@ class Draw(IntEnum):
     CLUSTERS = 11
     BUCKETS = 12
     PROBES = 13
+    LOADER = 14
+    POOL = 15
 
 
 def generator(*key: int) -> np.random.Generator:

@@ -28,7 +28,7 @@ class Sharded(Parallel):
         self.mesh = DeviceMesh.from_group(group, workers.device.type)
         self.idle: list[nn.Module] = []
         workers.copy_from_first(self.given)
-        super().__init__(self._sharded(Logits(copied(self.given), entry.squashed)))
+        super().__init__(self._sharded(type(entry)(copied(self.given), entry.squashed)))
         self._release()
 
     def shard_too(self, teacher: Logits, original: nn.Module) -> None:

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from inspect import Parameter, Signature
+from itertools import zip_longest
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from ...forward.inputs import (
     arguments,
     call,
     first_tensor,
+    free_axes,
     map_tensors,
     named,
     tensors_in,
@@ -49,8 +51,9 @@ def traced(model: nn.Module, inputs: Inputs) -> torch.export.ExportedProgram:
     # A batch of one would fix the size at one.
     pair = map_tensors(Tensor.contiguous, varied_pair(inputs))
     shapes = torch.export.ShapesCollection()
-    for tensor in tensors_in(pair):
-        shapes[tensor] = dict.fromkeys(range(1 + isinstance(pair, Padded)), torch.export.Dim.DYNAMIC)
+    for tensor, free in zip_longest(tensors_in(pair), free_axes(model), fillvalue=()):
+        needed = dict.fromkeys(range(1 + isinstance(pair, Padded)), torch.export.Dim.DYNAMIC)
+        shapes[tensor] = dict.fromkeys(free, torch.export.Dim.AUTO) | needed
     entry = _giving_main_output(model, list(named(pair)))
     program = torch.export.export(entry, *arguments(pair), dynamic_shapes=shapes)
     for module in program.graph_module.modules():  # Branches and blocks under autocast have their own graphs.
