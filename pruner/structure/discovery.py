@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable
 from torch import nn
 
 from ..forward.inputs import Inputs
+from ..forward.whole import dense_part
 from .branches import Branch, Site, Spill, Structure
 from .channels import UnsliceableError, readers_of
 from .graph import Call, Graph, Op, ancestors, record_graph
@@ -25,7 +26,7 @@ def analyse(model: nn.Module, example: Inputs) -> Structure:
             found |= {each.features: each for each in _dense_branches(model, graph, op, live, found)}
     branches = sorted(found.values(), key=lambda branch: branch.features.index)
     for branch in branches:
-        branch.reason = _sharing(graph, branch) or branch.reason
+        branch.reason = _sharing(graph, branch) or _outside_dense_part(model, branch) or branch.reason
     named = recalled(model, graph, branches)
     if named is None:
         named = named_afresh(graph, _without_nested(branches))
@@ -168,6 +169,15 @@ def _sharing(graph: Graph, branch: Branch) -> str | None:
         name for name in sorted(own) if graph.uses[name] > inside[name] or _used_apart(graph, branch, name)
     ]
     return f"{shared[0]} is used more than once" if shared else None
+
+
+def _outside_dense_part(model: nn.Module, branch: Branch) -> str | None:
+    """The code between a dense part's modules is the whole model's own, which is never rewritten."""
+    if (part := dense_part(model)) and not any(
+        f"{branch.owner.path}.".startswith(f"{p}.") for p in part.calls
+    ):
+        return "its skip connection is in the code around the dense part"
+    return None
 
 
 def _used_apart(graph: Graph, branch: Branch, parameter: str) -> bool:

@@ -167,6 +167,7 @@ class Walk:
     device: torch.device
     samples: int = 0
     workers: int = 1
+    pieces: Sequence[tuple[int, Any]] = field(default=(), repr=False)  # The same samples in smaller batches.
 
     def __len__(self) -> int:
         return len(self.entries)
@@ -179,7 +180,8 @@ class Walk:
 
     def parts(self, number: int) -> list["Walk"]:
         """Dealt in turn, since held-out batches are often sorted."""
-        return [replace(self, entries=self.entries[first::number]) for first in range(number)]
+        entries = self.pieces or self.entries
+        return [replace(self, entries=entries[first::number]) for first in range(number)]
 
     def epoch(self, key: Key, positions: Sequence[int]) -> "Walk":
         """The batches at these positions of the epoch with this key. Too short a plan starts again."""

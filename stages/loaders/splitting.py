@@ -43,10 +43,10 @@ def scanned(
         found = scan(walks[role], samples_of)
         _check_repeats(found, workers)
         if role != "train":
-            kept = _held_out(found, [] if config.keep_copies else list(scans.values()))
-            copies[role] = (
-                found.walk.samples - (found := scan(kept, samples_of) if kept else found).walk.samples
-            )
+            count = found.walk.samples
+            if kept := _without_copies(found, [] if config.keep_copies else list(scans.values())):
+                found = scan(kept, samples_of)
+            copies[role], found.walk = count - found.walk.samples, _with_pieces(found)
         scans[role] = replace(found, walk=replace(found.walk, workers=workers.count))
     return scans, {role: count for role, count in copies.items() if count}
 
@@ -65,27 +65,40 @@ def _cut(train: Walk, share: float, seed: int) -> dict[str, Walk]:
     }
 
 
-def _held_out(found: Scan, earlier: list[Scan]) -> Walk | None:
-    """Without copies, and in enough batches for an interval. None if it is that already."""
+def _without_copies(found: Scan, earlier: list[Scan]) -> Walk | None:
+    """None if there are none."""
     walk, origins = found.walk, {origin for each in earlier for origin in each.origins}
     is_copy = np.isin(found.digests, [digest for each in earlier for digest in each.digests])
     is_copy |= np.array([each in origins for each in found.origins] or False)
-    if isinstance(walk.loader, Indexed) and found.is_by_index:
-        indices = [each for each, seen in zip(found.indices, is_copy, strict=True) if not seen]
-        size = min(walk.loader.loader.batch_size or 1, max(1, len(indices) // _FEWEST_BATCHES))
-        is_fine = not is_copy.any() and len(walk) >= min(_FEWEST_BATCHES, len(indices))
-        entries = walk.entries if is_fine else list(enumerate(walk.loader.rebatched(indices, size)))
-    else:  # A batch is all that can be left out.
-        spoilt = np.add.reduceat(is_copy, np.cumsum([0, *found.sizes[:-1]]))
-        entries = [each for each, seen in zip(walk.entries, spoilt, strict=True) if not seen]
+    if not is_copy.any():
+        return None
+    entries = []
+    for (number, entry), seen in zip(
+        walk.entries, np.split(is_copy, np.cumsum(found.sizes)[:-1]), strict=True
+    ):
+        if found.is_by_index and not seen.all():
+            entries.append((number, [entry[row] for row in np.flatnonzero(~seen)]))
+        elif not seen.any():  # Otherwise a batch is all that can be left out.
+            entries.append((number, entry))
     if len(entries) < 2:
         raise InputError(
             f"{is_copy.sum():,} of the {len(is_copy):,} {walk.role} samples are copies of others that the "
             "run learns from. Give samples of their own, or keep_copies=True."
-            if is_copy.any()
-            else f"The {walk.role} data must have at least two batches, since an interval compares them."
         )
-    return None if entries == walk.entries else replace(walk, entries=entries)
+    return replace(walk, entries=entries)
+
+
+def _with_pieces(found: Scan) -> Walk:
+    """Only the interval takes smaller batches: a model's answer may depend on how its batch is padded."""
+    walk = found.walk
+    if isinstance(walk.loader, Indexed) and found.is_by_index and len(walk) < _FEWEST_BATCHES:
+        pieces = walk.loader.rebatched(found.indices, max(1, walk.samples // _FEWEST_BATCHES))
+        walk = replace(walk, pieces=list(enumerate(pieces)))
+    if len(walk.pieces or walk) < 2:
+        raise InputError(
+            f"The {walk.role} data must have at least two batches, since an interval compares them."
+        )
+    return walk
 
 
 def _check_repeats(found: Scan, workers: Workers) -> None:

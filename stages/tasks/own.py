@@ -135,14 +135,14 @@ class OwnTask(Task):
                 worst = found[np.isfinite(found)].min(initial=sign * value)
                 spread = (found := np.where(np.isfinite(found), found, worst)) - found.mean()
         answers = answers_of(model, self, feed, workers, description)
-        return Evaluation({self.metric: value}, answers, sign * value + spread, self.lower_is_better)
+        return Evaluation({self.metric: value}, answers, sign * value + spread, None, self.lower_is_better)
 
     def with_spreads(self, feeds: dict[str, Feed], workers: Workers) -> "OwnTask":
         """Find the most parts on which the metric is defined. One part may lack a class, for example."""
         spreads = {}
         for role, feed in feeds.items():
             assert feed.walk
-            count = min(_MOST_PARTS, len(feed.walk))
+            count = min(_MOST_PARTS, len(feed.walk.pieces or feed.walk))
             with self.callable(self.original, feed) as model:
                 while not np.isfinite(
                     found := self.on_parts(model, feed.walk, count, workers, count > 3)
