@@ -1,6 +1,7 @@
 """Loaders that come with no Task."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -52,8 +53,10 @@ def _dataset_of(loader: DataLoader) -> Dataset:
 
 
 def _logits_and_labels(model: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    labels, logits = class_labels(batch), main_output(call(model, usual_inputs(model, batch)))
-    if labels is None or logits.shape[:-1] != labels.shape or logits.shape[-1] < 2:
+    labels, output, logits = class_labels(batch), call(model, usual_inputs(model, batch)), None
+    with suppress(InputError):
+        logits = main_output(output)
+    if labels is None or logits is None or logits.shape[:-1] != labels.shape or logits.shape[-1] < 2:
         raise InputError(
             "Without a Task, a batch must have a class number for each sample, and the model a logit for "
             "each class. Say how this model is judged: task=infoprune.Task(metric, loss)."

@@ -1,5 +1,6 @@
 """Stopping on request, and when the launcher dies."""
 
+import multiprocessing
 import os
 import signal
 import threading
@@ -60,9 +61,11 @@ def exit_with_parent(parent: int | None = None) -> None:
     _watched_parent = parent or os.getppid()
 
     def watch() -> None:
-        while True:
+        starter = multiprocessing.parent_process()  # A fork server stands in between, and outlives it.
+        while not starter or starter.is_alive():
             exit_if_orphaned()
             time.sleep(0.2)
+        os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 

@@ -81,7 +81,7 @@ def test_each_estimator_finds_the_idle_unit_with_no_labels_and_no_loss(model, tm
     assert summary(folder)["stages"][1]["removed"] == ["blocks.2"]
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "stream"])
+@pytest.mark.parametrize("kind", ["shuffled", "stream", pytest.param("served", marks=pytest.mark.sweep)])
 def test_a_killed_run_resumes_bit_for_bit(tmp_path, kind):
     whole, broken = ([kind, json.dumps(CUT | {"out": str(tmp_path / name)})] for name in "ab")
     finish(whole, SCRIPT)
@@ -158,9 +158,9 @@ def test_held_out_samples_are_not_trained_on(pruned_with, model):
 
     labels = {"train": set(), "held": set()}
     task = replace(TASK, metric=seen("held", rmse), loss=seen("train", TASK.loss))
-    data, test = (DataLoader(Series(first, 60), 8, collate_fn=collate) for first in (0, 50))
+    data, test = (DataLoader(Series(first, 60), 8, collate_fn=collate) for first in (0, 49))
     run_json = RunFiles(pruned_with(data, val=None, test=test, task=task, remove=1, epochs=1)).run()
-    assert (run_json.images, run_json.copies) == ({"train": 54, "val": 6, "test": 50}, {"test": 10})
+    assert (run_json.images, run_json.copies) == ({"train": 54, "val": 6, "test": 49}, {"test": 11})
     assert len(labels["train"]) == 54 and not labels["train"] & labels["held"] and run_json.val_flatters
 
 

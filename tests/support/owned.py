@@ -1,6 +1,7 @@
 """A user's script: a model of sequences with two heads, a ragged loader, and their own metric and loss."""
 
 import json
+import multiprocessing
 import os
 import signal
 
@@ -97,8 +98,10 @@ def trained():
 
 def main(words):
     kind, settings = words[0], json.loads(words[1])
+    multiprocessing.set_start_method("forkserver" if kind == "served" else "fork", force=True)
     data = {
         "shuffled": lambda: loader(shuffle=True, generator=torch.Generator(), num_workers=1),
+        "served": lambda: loader(shuffle=True, num_workers=1),
         "stream": lambda: DataLoader(Stream(), 8, collate_fn=collate),
         "split": lambda: loader(sampler=DistributedSampler(range(96), 2, int(os.environ.get("RANK", 0)))),
     }[kind]()
