@@ -84,7 +84,7 @@ def own_setup(config: Config, objects: dict[str, Any], stored: Run | None, worke
         metric = task.measured(own, scans["val"].walk, workers, f"The starting model's {given.name}")
     if not math.isfinite(metric):
         raise InputError(f"The Task's metric gives {metric} for the starting model, on the validation data.")
-    task, loss = with_loss_tried(task, batch, seed)
+    task, loss = with_loss_tried(task, next(iter(scans["train"].walk)), seed)
     if stored and not math.isclose(
         before := float(stored.fingerprints.get("metric", "nan")), metric, rel_tol=_SAME_METRIC
     ):
