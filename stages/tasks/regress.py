@@ -33,6 +33,11 @@ class Regress(Task):
     metric, output, goal, columns = "R2", "scores", "give each sample its score", ("score",)
     bears_dropout = False  # Its noise goes straight into a score, and scores shift once it is off.
 
+    @property
+    def output_scale(self) -> float:
+        is_plain = self.graph.ending <= {"linear", "squeeze", "flatten", "view", "reshape"}
+        return min(self.spreads) if self.spreads and is_plain else 1
+
     def for_labels(self, labels: np.ndarray) -> Self:
         return replace(self, spreads=tuple(labels.std(0).tolist()))
 

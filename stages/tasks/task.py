@@ -53,6 +53,11 @@ class Task(ABC):
         """Whether the training labels can teach the model anything."""
         return self.reads != "none"
 
+    @property
+    def output_scale(self) -> float:
+        """How much larger the outputs are than the logits that the learning rates suit."""
+        return 1
+
     def for_labels(self, labels: Any) -> Self:
         """Return the task with what its `loss` must know of the training labels."""
         return self

@@ -86,6 +86,18 @@ class Schedule:
         return optimizers
 
 
+def scale_rate(optimizers: list[optim.Optimizer], head: nn.Module, scale: float) -> None:
+    """Let a head whose outputs are `scale` times as large learn as it would in units of that."""
+    own = set(head.parameters())
+    for optimizer in optimizers:
+        # SGD's steps also follow the gradient, which is smaller by as much.
+        factor = scale**2 if isinstance(optimizer, optim.SGD) else scale
+        for group in [each for each in optimizer.param_groups if own & {*each["params"]}]:
+            moved = [each for each in group["params"] if each in own]
+            group["params"] = [each for each in group["params"] if each not in own]
+            optimizer.add_param_group({"params": moved, "lr": group["lr"] * factor, "weight_decay": 0.0})
+
+
 def default_rate(optimizer: str, model: nn.Module, share: float | None) -> float:
     """Without a `share` of the usual rate, a network with no BatchNorm to absorb a step gets less."""
     return OPTIMIZERS[optimizer].lr * (share or (1 if batch_norms(model) else _WITHOUT_BATCH_NORM))

@@ -27,7 +27,7 @@ from .batches import Batches, TextBatches
 from .config import TrainingConfig
 from .distill import Teacher
 from .loop import Loop, Stream
-from .optimizers import Schedule
+from .optimizers import Schedule, scale_rate
 from .own_step import LoaderBatches, OwnStepper
 from .step import Stepper, cpu_has_bf16
 
@@ -120,7 +120,9 @@ class Trainer:
             _left_as_they_are(self._fixed(model)),
             closing(self._spread(model, teacher, workers)) as parallel,
         ):
-            optimizers = schedule.optimizers(parallel.model, self.structure.graph.head)
+            optimizers = schedule.optimizers(parallel.model, head := self.structure.graph.head)
+            if head and (scale := self.task.output_scale) != 1:
+                scale_rate(optimizers, parallel.model.get_submodule(head), scale)
             kind = partial(OwnStepper, self.structure) if self.feed.walk else Stepper
             stepper = kind(parallel, optimizers, self.task, teacher, workers, self._precision)
             if not schedule.adascale:

@@ -20,6 +20,7 @@ from torch.utils.data import TensorDataset
 import infoprune
 from infoprune.runs.reader import RunFiles
 from infoprune.stages import run
+from infoprune.stages.steps import speed
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's (accuracy|F1)", "ignore:The validation .* cut")
 QUICK = {"rounds": 2, "round_size": 40, "batch_size": 32, "device": "cpu", "precision": "fp32"}
@@ -246,6 +247,19 @@ def test_images_with_several_labels_or_scores(tmp_path):
 
 
 @sweep
+@pytest.mark.parametrize("scale", [1e-4, 1e4])
+def test_the_units_of_the_scores_do_not_matter(tmp_path, scale):
+    def r2_in(units):
+        rows = [(text, units * (price_of(text) - 500) / 50) for text in texts_of("train")]
+        table, settings = write_csv(tmp_path / "a.csv", rows), TAUGHT | {"train_lr": 0.001, "train_epochs": 3}
+        model = saved(tmp_path / "hub", "encoder")
+        folder = run(model, table, task="regress", out=tmp_path / str(units), stop_after="score", **settings)
+        return RunFiles(folder).results()[0].val
+
+    assert r2_in(scale) == pytest.approx(r2_in(1), abs=3)
+
+
+@sweep
 @pytest.mark.parametrize(
     ("kind", "key", "output"),
     [
@@ -255,7 +269,8 @@ def test_images_with_several_labels_or_scores(tmp_path):
         ("tag", "F1", "tokens"),
     ],
 )
-def test_a_new_head_every_move_a_pause_int8_and_each_export(tmp_path, cli, kind, key, output):
+def test_a_new_head_every_move_a_pause_int8_and_each_export(tmp_path, cli, monkeypatch, kind, key, output):
+    monkeypatch.setattr(speed, "_LEAST_INT8_GAIN", 0)  # So small a model is no faster in int8.
     data, head = written(tmp_path / "data", kind), "tagger" if kind != "tag" else "classifier"
     settings = TAUGHT | {
         "remove": None,
@@ -299,7 +314,7 @@ def test_a_hub_model_for_images_gets_a_head_from_a_table(tmp_path, cli, task):
         "image_size": 16,
         "val_share": 0.25,
         "lr": None,
-        "train_epochs": 6,
+        "train_epochs": 16,
     }
     folder = run(f"hf:{tmp_path / 'hub'}", table, task=task, out=tmp_path / "run", **settings)
     assert RunFiles(folder).results()[0].val > 70
