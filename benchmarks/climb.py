@@ -120,7 +120,7 @@ class Case:
 
     def table(self) -> None:
         bench = Workbench(self.settings)
-        for folder, method in (self.own, "The climb"), (self.other, "One cut, by 0.2"):
+        for folder, method in (self.own, "The climb"), (self.other, "One cut, by release 0.1"):
             if not folder.exists():
                 continue
             stages, picked = folder.results(), folder.own_result_stage()
