@@ -15,7 +15,7 @@ from ..model.config import ModelConfig
 _COMMANDS = {
     "run": "prune a model stage by stage; with no flags, a demo on digits",
     "plan": "show the speed-ups within reach and how long a run would take, with no retraining",
-    "resume": "continue a run from its stored settings",
+    "resume": "continue a run from its stored settings, or take a finished one further",
     "units": "list a model's units and their cost, and what each move can cut",
     "evaluate": "measure accuracy, size and latency",
     "predict": "give a run's answers for files, folders, tables or texts",

@@ -66,7 +66,7 @@ class Forecast:
 
     @property
     def measuring(self) -> float:
-        samples = sum(map(len, self.method.measure.feeds.values()))
+        samples = sum(each.count for each in self.method.measure.feeds.values())
         return self._passes(samples) + (self.export + _TIMING_SECONDS) * (1 + self.method.clock.int8)
 
     def search(self, effort: float = 1) -> float:
