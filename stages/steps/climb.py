@@ -120,13 +120,12 @@ class Climb:
             return None
         latest = {_shape(each): each for each in history.results if _shape(each) < _shape(picked)}
         miss = None if goal.is_met_by(picked, start) or not latest else latest[max(latest)]
-        if _shape(picked) == _shape(start):  # Training cannot better an uncut model.
-            return Step("train", start, miss, self.budget) if miss else None
         if miss and goal.max_drop is not None and not stages and left >= _ENOUGH_TO_RETRY:
             has_had_it = miss in history.trained and miss not in history.cuts
             if not has_had_it and not curve.is_past(miss.stage, 2 * goal.max_drop):
                 return Step("train", start, miss, self.budget, 0.5, 1)
-        return Step("train", start, picked, self.budget)
+        base = miss if _shape(picked) == _shape(start) else picked  # Training cannot better an uncut model.
+        return Step("train", start, base, self.budget) if base else None
 
 
 def _shape(stage: Result) -> tuple[int, int]:

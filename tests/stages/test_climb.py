@@ -71,6 +71,7 @@ def test_each_stage_builds_on_the_last_up_to_the_target(trained, tmp_path, count
         # It holds after its training, and the climb goes on from those weights.
         ([0.2, 2, 0.5, 9, 0.4], "cut-0 cut-1 train-2 cut-3 train-3", 5),
         ([0.2, 9, 0.1], "cut-0 cut-1 train-1", 3),
+        ([2, 0.4, 9, 0.2], "cut-0 train-1 cut-2 train-2", 4),
         ([9, 8], "cut-0 train-1", 0),
     ],
 )
