@@ -118,7 +118,7 @@ class Served:
         settings = onnxruntime.SessionOptions()
         settings.intra_op_num_threads = 1
         self.session = onnxruntime.InferenceSession(path, settings)
-        self.work, self.rows, self.kept = work, rows, path.with_suffix(".quality")
+        self.work, self.rows, self.kept = work, rows, path.with_suffix(f".quality{len(rows)}")
         encode = partial(
             Tokenizer.from_file(str(tokenizer)).encode_batch, is_pretokenized="tokens" in rows[0]
         )
@@ -139,18 +139,24 @@ class Served:
 
 def measure(options: argparse.Namespace) -> None:
     work, home = WORKS[options.work], options.out / options.work
-    (home / "data").mkdir(parents=True, exist_ok=True)
-    for split, most in {"train": None, "val": options.val_size}.items():
+
+    def shuffled(split: str) -> Rows:
         rows = work.rows(options.data, split)
-        random.Random(0).shuffle(rows)
-        (home / f"data/{split}.jsonl").write_text("\n".join(map(json.dumps, rows[:most])), "utf-8")
-    given = {name: getattr(options, name) for name in ("stages", "minutes", "epochs", "round_size", "rounds")}
+        return random.Random(0).sample(rows, len(rows))
+
+    (home / "data").mkdir(parents=True, exist_ok=True)
+    for split, most in {"train": options.train_size, "val": options.val_size}.items():
+        (home / f"data/{split}.jsonl").write_text("\n".join(map(json.dumps, shuffled(split)[:most])), "utf-8")
+    given = {
+        name: getattr(options, name)
+        for name in ("stages", "minutes", "epochs", "round_size", "rounds", "batch_size")
+    }
     flags = {"shrink": options.shrink, "speedup": work.speedup} | {k: v for k, v in given.items() if v}
     name = "-".join(flags_of(flags).strip("`").replace("--", "").split())
     settings = {"runtime": "onnx", "latency_threads": 1, "device": "cpu"}
     done = finish(home / name, model=f"hf:{options.model}", data=home / "data", **settings | flags)
 
-    test = work.rows(options.data, "test")
+    test = shuffled("test")[: options.test_size]
     start = Served(done.files.path, 0, home / "start.onnx", work, test)
     result = Served(done.files.path, done.result.stage, home / f"{name}.onnx", work, test)
     before, after = start.quality(), result.quality()
@@ -158,7 +164,7 @@ def measure(options: argparse.Namespace) -> None:
     seconds = medians({"start": partial(start.outputs, timed), "result": partial(result.outputs, timed)}, 3)
     row = {"Model, data": work.name, "Method": flags_of(flags), "Minutes": done.minutes}
     row |= {"Epochs": done.epochs, "Speed-up": seconds["start"] / seconds["result"], "Metric": work.metric}
-    record("tasks", row | {"Start": before, "Result": after}, keys=2)
+    record("tasks", row | {"Tested on": len(test), "Start": before, "Result": after}, keys=2)
 
 
 if __name__ == "__main__":
@@ -171,7 +177,9 @@ if __name__ == "__main__":
     parser.add_argument("--epochs", type=float)
     parser.add_argument("--stages", type=int)
     parser.add_argument("--rounds", type=int)
+    parser.add_argument("--batch-size", type=int)
     parser.add_argument("--round-size", type=int)
-    parser.add_argument("--val-size", type=int, help="the texts or queries that the run validates on")
+    for split in ARTICLES:
+        parser.add_argument(f"--{split}-size", type=int, help="take only this many texts or queries")
     parser.add_argument("--out", type=Path, default=Path("output/tasks"))
     measure(parser.parse_args())
