@@ -103,7 +103,8 @@ def _task_shown(values: list[Any], strays: float) -> str | None:
         return "multilabel" if sum(len(each) > 1 for each in lists) > strays else None
     cells = {each for each in values if isinstance(each, str)}
     several = {cell for cell in lists_among(cells) if re.search("[,;|]", cell)}
-    if all(_is_number(each) or NO_NUMBER.fullmatch(each) for each in {*values}):
+    odd = [each for each in values if not (_is_number(each) or NO_NUMBER.fullmatch(each))]
+    if not odd or (not several and 4 * len(odd) <= len(values) and len(odd) < 2 * len({*odd})):  # Slips.
         fractions = sum((_number(each) or 0) % 1 > 0 for each in values)
         return "regress" if fractions > strays and not several else None
     return "multilabel" if sum(each in several for each in values) > strays else None

@@ -82,7 +82,7 @@ def takes_texts(source: str | None) -> bool:
 def model_gives(source: str | None, stored: Run | None = None) -> str | None:
     """What `--task auto` knows of a model before it reads the data. A run that has begun is `stored`."""
     if stored and stored.task not in (*RANKING, "multilabel", "regress", "tag"):
-        return None
+        return "classes"  # Then the labels are read as they were, or as none.
     if stored or (source and RunFiles(source).exists()):
         output = _output_of(run := stored or RunFiles(str(source)).run())
         return "one" if output == run.matches == "scores" else output

@@ -96,9 +96,7 @@ def _read(source: Source, files: list[tuple[str, Path]], locator: Locator | None
                 raise
             return warn(f"{error} The folders are read instead.")
         if source.wanted.task == "auto" and not listed:
-            source = replace(
-                source, wanted=replace(source.wanted, task=_task_shown(table, inputs, source.wanted))
-            )
+            source = replace(source, wanted=replace(source.wanted, task=_task_shown(table, inputs, source)))
         found, splits = _label_columns(table, inputs, source, role, titles, bool(locator))
         listed += _entries(table, inputs, found, splits, role, locator, source.wanted)
         if found:
@@ -114,14 +112,15 @@ def _read(source: Source, files: list[tuple[str, Path]], locator: Locator | None
     return _data(_once_each(listed) if locator else listed, names, source, bool(locator))
 
 
-def _task_shown(table: Table, inputs: list[int], wanted: Wanted) -> str:
+def _task_shown(table: Table, inputs: list[int], source: Source) -> str:
     """Name the task if the table is laid out for one."""
     if isinstance(table.columns[inputs[0]][0], Words) and columns.tag_column(table, inputs) is not None:
         return "tag"
-    column = columns.titled_label_column(table)
+    gives, given = source.wanted.gives, table.titled(source.label_column) if source.label_column else []
+    column = given[0] if given else columns.titled_label_column(table)
     cells = () if column is None else {*table.columns[column]}
     are_grades = all(number_in(cell) is not None or cell.lower() in TRUTH or is_mark(cell) for cell in cells)
-    can_rank = wanted.gives in ("one", "scores", "embedding") or table.titled("relevance")
+    can_rank = gives in ("one", "scores", "embedding") or (gives is None and table.titled("relevance"))
     are_answers = any({*table.columns[n]} == {"1"} for n in table.titled("relevance"))
     return "rank" if can_rank and are_grades and (are_answers or repeats_queries(table, inputs)) else "auto"
 
@@ -166,10 +165,11 @@ def _labels(table: Table, found: list[int], wanted: Wanted) -> list[str]:
         return [Listed.of(list(cells)) for cells in zip(*own, strict=True)]
     labels: list[str] = []
     for row, cells in enumerate(zip(*own, strict=True)):
-        if not columns.are_flags(list(cells)):
-            raise table.fault(row, "a column for a label must hold 1 or 0. For scores, give --task regress.")
-        is_known = all(cell.lower() in TRUTH or not cell for cell in cells)
-        labels.append(Listed.of([TRUTH.get(cell.lower(), 0) for cell in cells]) if is_known else "-")
+        flags = [*map(columns.flag_in, cells)]
+        for n in (n for n, flag in enumerate(flags) if flag is None and not is_mark(cells[n])):
+            cure = "Correct it, or name the labels with --label-column A,B. For scores, give --task regress."
+            raise table.fault(row, f"{table.title(found[n])} is {cells[n]!r}, not 1 or 0. {cure}")
+        labels.append("-" if None in flags else Listed.of(flags))
     return labels
 
 

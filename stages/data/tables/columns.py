@@ -188,12 +188,18 @@ def task_columns(table: Table, taken: Taken, task: str, wanted: Wanted) -> list[
     left = [n for n in range(len(table.columns)) if n not in taken]
     titled = [n for n in table.titled(*_TASK_TITLES.get(task, ())) if n in left]
     if task == "rank":  # Scores with fractions are a retriever's, and no judgements.
-        return [n for n in titled if not any((number_in(cell) or 0) % 1 for cell in table.columns[n])][:1]
+        return [n for n in titled if not _has_fractions(table.columns[n])][:1]
     if task == "tag":
         return titled[:1]
-    flags = [n for n in left if table.header and are_flags(table.columns[n])]
-    if task == "multilabel" or (task == "auto" and wanted.gives is None):
+    flags = [n for n in left if table.header and _are_mostly_flags(table.columns[n])]
+    if task == "multilabel":
         return titled[:1] or (flags if len(flags) > 1 else [])
+    if task == "auto" and wanted.gives in (None, "embedding"):
+        scores = [n for n in table.titled(*_TASK_TITLES["regress"]) if _has_fractions(table.columns[n])]
+        varying = [n for n in flags if len({*table.columns[n]}) > 1 and not wanted.gives]
+        if len(varying) > 1:
+            return flags
+        return scores if len(scores) == 1 and not _repeating(table, {*left} - {*scores}) else []
     ids = table.titled("", "id", "idx", "index", *_OTHER_IMAGE_TITLES)
     numbers = [
         n for n in left if n not in ids and any(number_in(cell) is not None for cell in table.columns[n][:5])
@@ -202,9 +208,26 @@ def task_columns(table: Table, taken: Taken, task: str, wanted: Wanted) -> list[
     return found if task == "regress" and len(found) == 1 else []
 
 
-def are_flags(cells: list[str]) -> bool:
-    """Whether each says yes or no. An empty one says no."""
-    return all(cell.lower() in TRUTH or is_mark(cell) for cell in set(cells))
+def _repeating(table: Table, among: Collection[int]) -> list[int]:
+    """Find the columns that may hold classes. Ids and dates do not."""
+    return [n for n in among if 1 < len({*table.columns[n]}) <= 0.9 * len(table.lines)]
+
+
+def _has_fractions(cells: list[str]) -> bool:
+    return any((number_in(cell) or 0) % 1 for cell in cells)
+
+
+def flag_in(cell: str) -> int | None:
+    """Read yes as 1, and no or nothing as 0."""
+    if (flag := TRUTH.get(cell.lower() or "no")) is None and (number := number_in(cell)) in (0, 1):
+        return int(number == 1)
+    return flag
+
+
+def _are_mostly_flags(cells: list[str]) -> bool:
+    """A column with a few other values is taken too, so that they are named and no label is lost."""
+    filled = [flag_in(cell) is not None for cell in cells if not is_mark(cell)]
+    return bool(filled) and statistics.fmean(filled) >= 0.75
 
 
 def untitled_label_column(table: Table, taken: Taken, of_images: bool) -> int | None:
@@ -215,8 +238,7 @@ def untitled_label_column(table: Table, taken: Taken, of_images: bool) -> int | 
         for n, cells in enumerate(table.columns)
         if n not in taken and any(cells) and not _holds_lists(cells)
     }
-    # Ids and dates are no labels.
-    left = [n for n in counts if 1 < counts[n] <= 0.9 * len(table.lines)] or [*counts] * of_images
+    left = _repeating(table, counts) or [*counts] * of_images
     if len(left) <= (of_images or not table.header):
         return left[0] if left else None
     for index in left if of_images and not table.header else ():

@@ -56,6 +56,16 @@ def test_several_labels(tmp_path, suffix, spell):
     assert (data.task, data.classes, data.splits["train"].targets.tolist()) == ("multilabel", NAMES, FLAGS)
 
 
+def test_an_odd_cell_is_named_and_costs_no_column(tmp_path):
+    rows = [[text, *own, ""] for text, own in zip(TEXTS, FLAGS, strict=True)]
+    rows[1][1] = "1.0E+00"
+    data = read(write_csv(tmp_path / "a.csv", rows, ["text", *NAMES, "notes"]))
+    assert (data.classes, data.any_targets.tolist()) == (NAMES, FLAGS)
+    rows[1][1] = "#N/A"
+    with pytest.raises(InputError, match="line 3: anger is '#N/A', not 1 or 0"):
+        read(write_csv(tmp_path / "a.csv", rows, ["text", *NAMES, "notes"]))
+
+
 def test_numbered_labels_with_no_header_are_named_by_the_file_beside_them(tmp_path):
     cells = [",".join(str(NAMES.index(name)) for name in own) for own in LABELS if own] * 3
     (tmp_path / "train.tsv").write_text("".join(f"text {n}\t{own}\tid{n}\n" for n, own in enumerate(cells)))
@@ -77,11 +87,11 @@ def test_numbered_labels_with_no_header_are_named_by_the_file_beside_them(tmp_pa
         ("-1 0 1 0 1", "auto", "scores", [-1, 0, 1, 0, 1]),
         ("1 2 3 4 5", "auto", "one", [1, 2, 3, 4, 5]),
         ("1 2,500 3 4 5", "regress", None, "line 3: the comma in '2,500' can be read in two ways"),
-        ("1.5 2 high 4 5", "regress", None, "line 4: 'high' is no number"),
+        ("1.5 2 high 4 5", "auto", None, "line 4: 'high' is no number"),
     ],
 )
 def test_scores(tmp_path, cells, task, gives, wanted):
-    path = write_csv(tmp_path / "a.csv", zip(TEXTS, cells.split(), strict=True))
+    path = write_csv(tmp_path / "a.csv", zip(TEXTS, cells.split(), strict=True), ["text", "score"])
     if isinstance(wanted, str):
         with pytest.raises(InputError, match=wanted):
             read(path, task, gives)
