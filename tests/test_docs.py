@@ -1,14 +1,18 @@
 """The docs' examples, run as written."""
 
 import re
+import runpy
 import shlex
 import shutil
 
 import pytest
+import torch
 from encoders import samples, save_encoder, write_csv
 from harness import ROOT, VICTIM, summary, write_stripes
 from torch.distributed.run import get_args_parser
+from torch.utils.data import DataLoader
 
+import infoprune
 from infoprune.stages.cli.parser import make_parser
 from infoprune.stages.config.parsing import make_config, read_toml
 
@@ -26,6 +30,29 @@ def test_the_python_page(tmp_path, monkeypatch):
         exec(code, {})
     (folder,) = (tmp_path / "output").iterdir()
     assert len(summary(folder)["stages"][-1]["removed"]) == 3
+
+
+def test_the_page_on_ones_own_task(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec(*blocks("docs/own-task.md", "python"), names := {})
+    wanted = names["distance"](names["pruned"], names["val"]).item()
+    assert summary(names["folder"])["stages"][-1]["val_distance"] == pytest.approx(wanted, rel=1e-4)
+
+
+@pytest.mark.sweep
+def test_the_readmes_detector(tmp_path, monkeypatch):
+    import torchmetrics
+
+    monkeypatch.chdir(tmp_path)
+    example = runpy.run_path(str(ROOT / "examples" / "detector.py"))
+    train, val = (
+        DataLoader(example["Boxes"](seeds), 4, collate_fn=example["collate"])
+        for seeds in (range(64), range(100, 132))
+    )
+    names = {"infoprune": infoprune, "torchmetrics": torchmetrics, "train": train, "val": val}
+    names["model"] = example["trained_detector"](train, 3)
+    exec(blocks("README.md", "python")[0].replace("minutes=60", "minutes=3"), names)
+    assert names["pruned"]([torch.rand(3, 64, 64)])[0].keys() == {"boxes", "scores", "labels"}
 
 
 def test_the_walk_through_and_what_reads_its_files(tmp_path, monkeypatch, cli):

@@ -65,6 +65,13 @@ def test_it_is_shown_whole_and_left_unchanged(name, tmp_path, cli):
     assert ("near their edges" in cli("inspect", folder).out) == (name == "trimmed")
 
 
+def keeps(new, old):
+    """A record may have gained fields, at any depth."""
+    if isinstance(old, dict):
+        return all(keeps(new[key], each) for key, each in old.items())
+    return len(new) == len(old) and all(map(keeps, new, old)) if isinstance(old, list) else new == old
+
+
 @pytest.mark.parametrize("name", ["paused", "interrupted", "tagger", "int8"])
 def test_it_goes_on_with_its_own_preprocessing_units_and_cut(name, data, tmp_path, cli):
     folder, before = (
@@ -75,10 +82,7 @@ def test_it_goes_on_with_its_own_preprocessing_units_and_cut(name, data, tmp_pat
     result = cli("resume", folder, "--model", model, "--data", data / place)
     assert result.code == 0 and summary(folder)["status"] == "finished", result.err
     after = json.loads((folder / "run.json").read_text())
-    assert (
-        after["units"] == before["units"]
-        and after["preprocessing"].items() >= before["preprocessing"].items()
-    )
+    assert after["units"] == before["units"] and keeps(after["preprocessing"], before["preprocessing"])
     assert ("resuming at step 4" in result.err, "already finished" in result.err) == (
         name == "interrupted",
         name == "int8",

@@ -44,7 +44,7 @@ def measured(model, batches):
     return pytest.approx(float(rmse(model, batches)), rel=1e-5)
 
 
-def test_every_move_and_int8_under_the_users_metric(pruned_with, model):
+def test_every_move_and_int8_under_the_users_metric(pruned_with, model, cli):
     test = loader(2000, 128)
     folder = pruned_with(
         test=test, shrink="all", cut_macs=0.5, quantize="int8", epochs=4, max_drop=0.2, stages=1
@@ -68,7 +68,18 @@ def test_every_move_and_int8_under_the_users_metric(pruned_with, model):
     np.testing.assert_allclose(RunFiles(folder).array(0, "quality.npy"), wanted, atol=1e-5)
     verdict = summary(folder)["verdict"]
     assert verdict["accuracy"] == "holds" and "point" not in "".join(verdict["lines"])
+    for command in (["predict", folder, "a text"], ["evaluate", folder]):
+        assert "infoprune.load" in (result := cli(*command)).err and result.code == 2
     assert "rmse" in (folder / "report.html").read_text()
+
+
+@pytest.mark.sweep
+def test_a_limit_and_minutes_alone_make_a_climb(pruned_with):
+    folder = pruned_with(shrink="all", max_drop=0.1, minutes=1.5, test=loader(2000, 64))
+    found = summary(folder)
+    start, picked = found["stages"][0], found["stages"][found["result_stage"]]
+    assert len(found["stages"]) > 2 and picked["macs"] < start["macs"]
+    assert picked["test_rmse"] < start["test_rmse"] + 0.15
 
 
 @pytest.mark.parametrize("score", ["energy", "fisher", "shannon"])

@@ -9,6 +9,7 @@ from torchvision.models.detection.backbone_utils import BackboneWithFPN
 from torchvision.models.resnet import BasicBlock, ResNet
 from torchvision.ops import nms
 
+from infoprune import find_units
 from infoprune.forward.inputs import call, map_tensors, tensors_in
 from infoprune.forward.outputs import select_output, selected_output
 from infoprune.forward.whole import answered_by, dense_inputs, dense_part, whole
@@ -96,3 +97,15 @@ def test_only_a_choice_after_the_last_layer_ends_the_dense_part():
 
     assert not Trace(Routed(), torch.zeros(1, 4)).ends_by_value
     assert Trace(Flat(), torch.zeros(1, 3, 8, 8)).ends_by_value
+
+
+def test_a_skip_in_the_code_around_the_dense_part_is_not_removed():
+    class Skipping(Flat):
+        def forward(self, images):
+            near = self.near(torch.stack(list(images))).relu()
+            near = near + nn.functional.interpolate(self.far(near), near.shape[2:])
+            return list(self.head(torch.cat([near, -near], 1)))
+
+    keep_dense_part(model := Skipping(), form_of([torch.zeros(3, 8, 8)]))
+    (unit,) = find_units(model, torch.rand(1, 3, 8, 8))
+    assert not unit.removable and "around the dense part" in unit.reason
