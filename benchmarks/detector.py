@@ -186,7 +186,11 @@ def table(options: argparse.Namespace) -> None:
     val, test = loader(options.data, "val"), loader(options.data, "test")
     for name, (model, _, cut, minutes, epochs) in rows.items():
         figures = {"ms": 1000 * times[name], "Speed-up": times["The starting model"] / times[name]}
-        figures |= {"Validation mAP": coco_map(model, val), "Test mAP": coco_map(model, test), "Epochs": epochs}
+        figures |= {
+            "Validation mAP": coco_map(model, val),
+            "Test mAP": coco_map(model, test),
+            "Epochs": epochs,
+        }
         figures |= {"Minutes of training": epochs and training_minutes(run), "Minutes": minutes}
         record("detector", {"Method": name, "Cut": cut} | figures)
 

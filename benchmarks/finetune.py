@@ -59,6 +59,7 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--bf16", action="store_true", help="faster on a CPU that has instructions for it")
     args = parser.parse_args()
     transformers.set_seed(0)
     model, tokenizer, samples, collate = {"wnut17": wnut17, "goemotions": goemotions}[args.work](args.data)
@@ -70,7 +71,8 @@ def main():
         order = sorted(torch.randperm(len(samples)).tolist(), key=lambda row: len(samples[row]["input_ids"]))
         batches = torch.tensor(order).split(BATCH)
         for turn in torch.randperm(len(batches)):
-            loss = model(**collate([samples[row] for row in batches[turn]])).loss
+            with torch.autocast("cpu", enabled=args.bf16):
+                loss = model(**collate([samples[row] for row in batches[turn]])).loss
             loss.backward()
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
             optimizer.step()

@@ -67,9 +67,7 @@ class Forecast:
     @property
     def measuring(self) -> float:
         # A user's metric sees each sample twice: in the whole, and in a part.
-        samples = sum(
-            each.count * (3 if each.walk else 1) for each in self.method.measure.feeds.values()
-        )
+        samples = sum(each.count * (3 if each.walk else 1) for each in self.method.measure.feeds.values())
         return self._passes(samples) + (self.export + _TIMING_SECONDS) * (1 + self.method.clock.int8)
 
     def search(self, effort: float = 1) -> float:
