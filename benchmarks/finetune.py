@@ -50,7 +50,8 @@ def goemotions(folder):
 
 def named(labels):
     numbers = {label: number for number, label in enumerate(labels)}
-    return {"id2label": dict(enumerate(labels)), "label2id": numbers, "ignore_mismatched_sizes": True}
+    names = {"id2label": dict(enumerate(labels)), "label2id": numbers}
+    return names | {"ignore_mismatched_sizes": True, "attn_implementation": "eager"}
 
 
 def main():

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..forward.inputs import Inputs, first_tensor
+from ..forward.kernels import FastLinear
 from ..forward.modes import measuring
 from ..forward.outputs import output_for
 from ..forward.padding import mask_of, real_rows
@@ -63,7 +64,8 @@ def gather(model: nn.Module, probes: Sequence[Probe], batches: Iterable[Inputs])
             hooks.enter_context(layer.register_forward_hook(partial(add, probe)))
         for inputs in batches:
             samples, mask = len(first_tensor(inputs)), mask_of(inputs)
-            output_for(model, inputs)
+            with FastLinear():
+                output_for(model, inputs)
     return {probe: Moments(each) for probe, each in sums.items()}
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..forward.inputs import Inputs, call, chunks, cloned, first_tensor
+from ..forward.kernels import FastLinear
 from ..forward.modes import batch_statistics, head_inputs, measuring
 from ..forward.outputs import joined, selected_output
 from ..forward.padding import by_length, mask_of, pooled
@@ -44,7 +45,7 @@ class Trials:
         dealt = np.argsort(np.argsort(labels, kind="stable")) % rounds  # Each class is spread over them.
         self.views = [_View(labels, dealt, rounds)]
         if first.structure.graph.logits_shape[2:] or not self.head:
-            with measuring(self.model), batch_statistics(self.model):
+            with measuring(self.model), batch_statistics(self.model), FastLinear():
                 positions = Positions([self.segments.finish(each, 0) for each in self.states], self.masks)
             if positions.is_dense:
                 self.positions = positions
@@ -84,7 +85,7 @@ class Trials:
 
         For dense outputs, their values at the drawn positions.
         """
-        with measuring(self.model), batch_statistics(self.model):
+        with measuring(self.model), batch_statistics(self.model), FastLinear():
             self._advance(self.position(option) if option else 0)
         change = self.moves[option.place.move].tried(option.place.name, option.level) if option else None
         with (
@@ -92,6 +93,7 @@ class Trials:
             measuring(trial.model),
             batch_statistics(trial.model),
             head_inputs(trial.model, self.head) as seen,
+            FastLinear(),
         ):
             outputs = (
                 self.segments.finish(state, self.reached)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..errors import InputError, RunError, suggestion
 from ..forward.frozen import Frozen, with_room
 from ..forward.inputs import Inputs, chunks, first_tensor, map_tensors, rows
+from ..forward.kernels import FastLinear
 from ..forward.modes import measuring
 from ..forward.padding import by_length, mask_of, pooled
 from ..metrics import fisher_divergence
@@ -92,7 +93,7 @@ class Scorer:
             if output.filled == size:
                 scores[branch.name] = self._reduce(branch, outputs.pop(branch), labels)
 
-        with measuring(self.model):
+        with measuring(self.model), FastLinear():
             states = [self.segments.start(each, self.layout) for each in parts]
             for index, branches in enumerate(self.segments.branches):
                 if len(scores) == len(self.names):

@@ -10,6 +10,7 @@ import torch
 from infoprune.errors import InputError
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import in_layout
+from infoprune.forward.kernels import FastLinear
 from infoprune.moves import MOVES
 from infoprune.structure.layers import find_layers
 
@@ -38,7 +39,7 @@ def measured_rates(method: Method, stage: Stage) -> tuple[float, float]:
     inputs = in_layout(feed.batch(positions)[0], frozen.layout)
     for _ in range(3):
         began = time.perf_counter()
-        with torch.no_grad():
+        with torch.no_grad(), FastLinear():
             frozen.logits(inputs)
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()

@@ -14,6 +14,7 @@ from infoprune.backends.backend import Backend
 from infoprune.errors import RunError
 from infoprune.forward.frozen import Frozen, with_room
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout, map_tensors
+from infoprune.forward.kernels import FastLinear
 from infoprune.forward.logits import Logits
 from infoprune.forward.outputs import joined
 from infoprune.forward.padding import mask_of, pooled
@@ -153,7 +154,8 @@ def over_samples(
     turns, fitting = math.ceil(len(starts) / workers.count), chunk
 
     def in_parts(inputs: Inputs, size: int) -> Tensor:
-        return torch.cat([function(each) for each in chunks(inputs, size)])
+        with FastLinear():
+            return torch.cat([function(each) for each in chunks(inputs, size)])
 
     with torch.no_grad(), progress(description, turns, "batch") as bar:
         width = function(

@@ -1,14 +1,14 @@
 """One optimizer step, over all workers."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from infoprune.forward.inputs import Inputs, map_tensors
+from infoprune.forward.kernels import attention_for_training
 from infoprune.forward.padding import mask_of
 
 from ..data.feed import Blended
@@ -67,8 +67,12 @@ class Stepper:
         """Take one batch for each share, and step. Returns this worker's part of the loss."""
         total = torch.zeros((), device=self.workers.device)
         for index, share in enumerate(shares):
-            with self.parallel.accumulating() if index < len(shares) - 1 else nullcontext():
-                loss = self._loss(*next(batches)) * share
+            inputs, labels = next(batches)
+            with (
+                self.parallel.accumulating() if index < len(shares) - 1 else nullcontext(),
+                attention_for_training(inputs, self.workers.device, self.autocast),
+            ):
+                loss = self._loss(inputs, labels) * share
                 if self.gain:
                     self.gain.expect(share, self.workers.count * self.scaler.get_scale())
                 self.scaler.scale(loss * self.workers.count).backward()  # Workers' gradients are averaged.
@@ -102,14 +106,8 @@ class Stepper:
             return loss
         return self.teacher.recipe.labels * loss + self.teacher.loss(output, targets, mask_of(inputs))
 
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        with (
-            torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None),
-            # A GPU's fused attention sums its gradients in a new order each time.
-            sdpa_kernel(SDPBackend.MATH) if self.workers.device.type == "cuda" else nullcontext(),
-        ):
-            yield
+    def _computing(self) -> torch.autocast:
+        return torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None)
 
     def state(self) -> dict[str, Any]:
         own = {"scaler": self.scaler.state_dict(), "gain": self.gain.averages if self.gain else None}

@@ -1,0 +1,44 @@
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from infoprune.forward.kernels import FastLinear, attention_for_training
+
+
+def kernels_of(work):
+    with torch.profiler.profile() as profile:
+        result = work()
+    return result, " ".join(each.key for each in profile.key_averages())
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("shape", [(5, 256), (2, 7, 256), (2, 3, 4, 256)])
+def test_a_large_linear_layer_gives_the_same_in_onednn(shape, bias):
+    layer, values = nn.Linear(256, 300, bias), torch.randn(shape[::-1]).permute(*range(len(shape))[::-1])
+    layer.weight.data = layer.weight.data.T.contiguous().T
+    with torch.no_grad(), FastLinear():
+        found, kernels = kernels_of(lambda: layer(values))
+    assert "mkldnn_linear" in kernels
+    torch.testing.assert_close(found, layer.double()(values.double()).float())
+
+
+def test_gradients_and_other_types_keep_their_kernels():
+    layer, values = nn.Linear(256, 300), torch.randn(4, 256)
+    with FastLinear():
+        assert layer(values).grad_fn.name() == "AddmmBackward0"
+        with torch.no_grad():
+            assert layer(values[:0]).shape == (0, 300)
+            assert layer.double()(values.double()).dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    ("tokens", "autocast", "is_fused"),
+    [(8, torch.bfloat16, False), (400, torch.bfloat16, True), (8, None, True)],
+)
+def test_attention_is_plain_for_short_texts_in_bf16(tokens, autocast, is_fused):
+    inputs, heads = {"attention_mask": torch.ones(1, tokens)}, [torch.randn(1, 2, tokens, 8)] * 3
+    with attention_for_training(inputs, torch.device("cpu"), autocast):
+        _, kernels = kernels_of(lambda: functional.scaled_dot_product_attention(*heads))
+    assert ("flash" in kernels) == is_fused
