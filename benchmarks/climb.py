@@ -30,6 +30,7 @@ from infoprune.stages.store.stage import ENDED_AT, STEP_SECONDS
 from infoprune.stages.tasks.evaluation import evaluate
 
 SHARED = {"device": "cpu", "latency_threads": 1, "batch_size": 32}
+DEPLOY = {"shrink": ["all"], "runtime": "onnx", "quantize": "int8"}  # The preset, less its --max-drop.
 # Gives the minutes that the call took, less the imports.
 TIMED_RUN = """
 import json, sys, time
@@ -71,26 +72,26 @@ def banking77(options: argparse.Namespace) -> dict[str, Any]:
         "val": listed(options.out / "banking77-val.csv", header, rows[:1000]),
         "test": options.banking77 / "test.csv",
     }
-    return fine_tuned(options.out / "banking77-start", settings) | {"shrink": ["all"]}
+    return fine_tuned(options.out / "banking77-start", settings, 3) | {"shrink": ["all"]}
 
 
 def grocery(options: argparse.Namespace) -> dict[str, Any]:
     splits = {"data": "train.txt", "val": "val.txt", "test": "test.txt"}
     settings: dict[str, Any] = {flag: options.grocery / name for flag, name in splits.items()}
-    settings |= {"model": "timm:resnet18.a1_in1k", "image_size": 64, "label_column": 2}
-    return fine_tuned(options.out / "grocery-start", settings) | {"shrink": ["all"]}
+    settings |= {"model": "timm:resnet18.a1_in1k", "image_size": 96, "label_column": 2}
+    return fine_tuned(options.out / "grocery-start", settings, 10) | DEPLOY
 
 
-def fine_tuned(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
+def fine_tuned(out: Path, settings: dict[str, Any], epochs: int) -> dict[str, Any]:
     if not (weights := out / "stage_00/model.safetensors").exists():
-        run(out=out, stop_after="score", rounds=1, train_epochs=3, device="cpu", **settings)
+        run(out=out, stop_after="score", rounds=1, train_epochs=epochs, device="cpu", **settings)
     return settings | {"weights": weights}
 
 
 CASES = {
     "cifar": ("ResNet-56, CIFAR-10", cifar),
     "banking77": ("MiniLM, Banking77", banking77),
-    "grocery": ("ResNet-18 at 64, Grocery", grocery),
+    "grocery": ("ResNet-18 at 96, Grocery, in int8", grocery),
 }
 
 
@@ -115,6 +116,8 @@ class Case:
                 if "test_quality" not in (arrays := folder.arrays(stage, EVIDENCE)):
                     model = infoprune.load(folder.path, stage)
                     feed = test.at(taken_by(model, test.preprocessing))
+                    if (result := folder.results()[stage]).int8:
+                        model = bench.method.measure.speed.quantise.forward(folder.read(stage, result.file))
                     found = {"test": evaluate(model, task, feed, bench.workers, f"Stage {stage}")}
                     folder.add(stage, encoded({EVIDENCE: arrays | evidence_of(found, {"test": feed})}))
 
@@ -131,6 +134,9 @@ class Case:
                 float(each.arrays(stage, EVIDENCE)["test_quality"].mean())
                 for each, stage in ((self.own, 0), (folder, picked))
             )
+            served = bench.clock.serve(infoprune.load(folder.path, picked))
+            if stages[picked].int8:
+                served = served._replace(content=folder.read(picked, stages[picked].file))
             row = {
                 "Model": self.name,
                 "Method": method,
@@ -138,7 +144,7 @@ class Case:
                 "Minutes": minutes,
                 "Stages": len(later),
                 "In training steps": f"{trained / (60 * minutes - first[ENDED_AT]):.0%}" if trained else None,
-                "Speed-up": bench.speedup(infoprune.load(folder.path, picked), 3),
+                "Speed-up": bench.clock.against_start(served, 5).speedup,
                 "Test top-1 before": start,
                 "Test top-1": end,
             }
@@ -162,7 +168,7 @@ def main() -> None:
     parser.add_argument("work", nargs="+", choices=["climb", "single", "score", "table"])
     parser.add_argument("--case", choices=CASES, required=True)
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--minutes", type=float, default=7)
+    parser.add_argument("--minutes", type=float, default=10)
     parser.add_argument("--max-drop", type=float, default=1)
     parser.add_argument("--earlier", type=Path, help="where the release before the climb is installed")
     for name in (*CASES, "checkpoints"):

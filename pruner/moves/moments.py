@@ -54,7 +54,7 @@ def gather(model: nn.Module, probes: Sequence[Probe], batches: Iterable[Inputs])
         )
         chosen = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
         rows = nn.functional.pad(rows[chosen[: samples * PLACES_PER_SAMPLE]], (0, 1), value=1)
-        sums[probe].addmm_(rows.T, rows)
+        sums[probe] += nn.functional.linear(rows.T, rows.T)  # In this form, `FastLinear` takes it.
 
     with measuring(model), ExitStack() as hooks:
         for probe in dict.fromkeys(probes):

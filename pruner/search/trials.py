@@ -6,16 +6,20 @@ from contextlib import nullcontext
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..errors import raise_if_out_of_memory
 from ..forward.inputs import Inputs, call, chunks, cloned, first_tensor
 from ..forward.kernels import FastLinear
 from ..forward.modes import batch_statistics, head_inputs, measuring
-from ..forward.outputs import joined, selected_output
+from ..forward.outputs import Outputs, joined, selected_output
 from ..forward.padding import by_length, mask_of, pooled
 from ..moves.move import Move, Trial
+from ..structure.branches import Structure
+from ..structure.graph import Op
 from ..structure.segments import split_into_segments
 from . import Estimator
+from .block_cache import BlockCache
 from .options import Option
 from .positions import Positions
 from .unit_scores import NonFiniteError
@@ -39,6 +43,7 @@ class Trials:
         self.chunks = chunks(inputs, math.ceil(count / math.ceil(count / most)))
         self.segments = split_into_segments(self.model, first.structure, first.example)
         self.states, self.reached = [self.segments.start(each) for each in self.chunks], 0
+        self.cache = self._checked_cache(first.structure) if len(self.segments) == 1 else None
         self.masks = [mask_of(each) for each in self.chunks]
         self.positions: Positions | None = None
         labels = self.labels.cpu().numpy()
@@ -57,8 +62,7 @@ class Trials:
 
     def position(self, option: Option) -> int:
         """The first step that the option changes. Tried in this order, the steps before it run only once."""
-        move, name = self.moves[option.place.move], option.place.name
-        return self.segments.step_of(min(move.touched(name), key=lambda op: op.index).module)
+        return self.segments.step_of(self._first_op(option).module)
 
     def __call__(self, option: Option) -> np.ndarray:
         """`[2, 1 + rounds]`: the information lost and the distortion, on all samples and less each round."""
@@ -95,12 +99,7 @@ class Trials:
             head_inputs(trial.model, self.head) as seen,
             FastLinear(),
         ):
-            outputs = (
-                self.segments.finish(state, self.reached)
-                if trial.model is self.model
-                else selected_output(trial.model, call(trial.model, cloned(chunk)))
-                for state, chunk in zip(self.states, self.chunks, strict=True)
-            )
+            outputs = (self._output(trial.model, option, chunk) for chunk in range(len(self.chunks)))
             if self.positions:
                 return self.positions.features(
                     list(map(self.positions.looked_at, outputs, self.masks))
@@ -111,6 +110,33 @@ class Trials:
         read = torch.tensor([column not in trial.unread for column in range(features.shape[1])])
         features[:, ~read] = 0
         return [features], read
+
+    def _output(self, model: nn.Module, option: Option | None, chunk: int) -> Tensor | Outputs:
+        if model is not self.model:
+            return selected_output(model, call(model, cloned(self.chunks[chunk])))
+        with (
+            self.cache.before(self._first_op(option).index, chunk) if self.cache and option else nullcontext()
+        ):
+            return self.segments.finish(self.states[chunk], self.reached)
+
+    def _checked_cache(self, structure: Structure) -> BlockCache | None:
+        """None if a block does more than give its output, so that the model cannot do without its call."""
+        cache = BlockCache(self.model, structure)
+
+        def output_from(op: int) -> Tensor:
+            with measuring(self.model), batch_statistics(self.model), FastLinear(), cache.before(op, 0):
+                return joined(self.segments.finish(self.states[0], 0))
+
+        try:
+            whole = output_from(len(structure.graph.ops))
+            is_sound = all(torch.equal(whole, output_from(end + 1)) for end in cache.ends.values())
+        except Exception as error:
+            raise_if_out_of_memory(error)
+            return None
+        return cache if is_sound else None
+
+    def _first_op(self, option: Option) -> Op:
+        return min(self.moves[option.place.move].touched(option.place.name), key=lambda op: op.index)
 
     def _advance(self, step: int) -> None:
         if step < self.reached:
