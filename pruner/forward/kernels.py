@@ -20,8 +20,19 @@ class FastLinear(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is functional.linear and not (kwargs or types) and _suits_onednn(*args[:2]):
-            return func(args[0].contiguous().to_mkldnn(), *args[1:]).to_dense()
+            return _linear_in_onednn(*args)
         return func(*args, **kwargs or {})
+
+
+def products(lefts: Tensor, rights: Tensor) -> Tensor:
+    """`lefts @ rights`, for two stacks of matrices."""
+    if not _suits_onednn(lefts, rights[0]):
+        return lefts @ rights
+    return torch.stack([_linear_in_onednn(left, right.T) for left, right in zip(lefts, rights, strict=True)])
+
+
+def _linear_in_onednn(values: Tensor, *parameters: Tensor) -> Tensor:
+    return functional.linear(values.contiguous().to_mkldnn(), *parameters).to_dense()
 
 
 def _suits_onednn(values: Tensor, weight: Tensor) -> bool:

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from infoprune.forward.kernels import products
+
 from ..workers.parallel import is_shard, sharded_like, whole
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
@@ -59,13 +61,13 @@ def _orthogonalised(matrices: Tensor) -> Tensor:
     wide = _unit_norm(matrices.mT if tall else matrices)
     first, second, third = _NEWTON_SCHULZ
     # Iterating on the small Gram matrix touches the wide one only twice.
-    gram = wide @ wide.mT
+    gram = products(wide, wide.mT)
     factors: list[Tensor] = []
     for _ in range(_ITERATIONS):
-        gram = factors[-1] @ gram @ factors[-1] if factors else gram
-        factors.append(torch.baddbmm(gram, gram, gram, beta=second, alpha=third))
+        gram = products(products(factors[-1], gram), factors[-1]) if factors else gram
+        factors.append(products(gram, gram).mul_(third).add_(gram, alpha=second))
         factors[-1].diagonal(dim1=1, dim2=2).add_(first)
-    wide = functools.reduce(torch.matmul, reversed(factors)) @ wide
+    wide = products(functools.reduce(products, reversed(factors)), wide)
     return _unit_norm(wide.mT if tall else wide).contiguous()
 
 

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from infoprune.forward.kernels import FastLinear, attention_for_training
+from infoprune.forward.kernels import FastLinear, attention_for_training, products
 
 
 def kernels_of(work):
@@ -22,6 +22,13 @@ def test_a_large_linear_layer_gives_the_same_in_onednn(shape, bias):
         found, kernels = kernels_of(lambda: layer(values))
     assert "mkldnn_linear" in kernels
     torch.testing.assert_close(found, layer.double()(values.double()).float())
+
+
+@pytest.mark.parametrize("side", [8, 256])
+@torch.no_grad()
+def test_products_of_stacks(side):
+    lefts, rights = torch.randn(2, side, 300), torch.randn(2, 400, 300).mT
+    torch.testing.assert_close(products(lefts, rights), lefts @ rights, atol=1e-3, rtol=0)
 
 
 def test_gradients_and_other_types_keep_their_kernels():
