@@ -207,7 +207,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     for step in options.steps:
         if step == "start":
-            torch.save(blood_cells.train_start(options.data, 12), options.out / "start.pt")
+            torch.save(blood_cells.train_start(options.data, 24), options.out / "start.pt")
         else:
             {"infoprune": ours, "torch-pruning": peer, "table": table}[step](options)
 
