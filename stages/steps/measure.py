@@ -15,6 +15,7 @@ from ..console import count, say
 from ..data.feed import Feed
 from ..data.images.preprocessing import taken_by
 from ..judge.evidence import EVIDENCE, evidence_of
+from ..judge.scale import metric_figure
 from ..store.stage import Stage
 from ..tasks.evaluation import Baseline, Evaluation, Forward, evaluate
 from ..tasks.task import Task
@@ -91,7 +92,8 @@ class Measurement:
         )
         stage.finish(model, training.log, files, result, stage.overall.elapsed - began)
         size = f"{count(graph.macs)} MACs" + f", {result.speedup:.2f}× as fast" * bool(step)
-        say(f"Stage {stage.number}: validation {self.task.metric} {result.val:.2f}, {size}")
+        figure = metric_figure(result.val, self.task.in_points)
+        say(f"Stage {stage.number}: validation {self.task.metric} {figure}, {size}")
         return result
 
     def _evaluated(
