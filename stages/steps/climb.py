@@ -13,7 +13,7 @@ from ..judge.evidence import EVIDENCE
 from ..judge.pick import Goal, pick
 from ..pacing.budget import Budget
 from ..store.stage import History, Stage
-from .target import USUAL_CUTS, Target
+from .target import STRIDE, USUAL_CUTS, Target
 
 REACH = "reach"  # Among a stage's timings: how far its cut was found to go, or 0 if that was not checked.
 _WEAK_GAIN, _LEAST_GAIN = 1.1, 1.02  # In speed: of a cut that its table misled, and of two that stalled.
@@ -50,11 +50,11 @@ class Climb:
         picked = history.results[pick(replace(curve, stages=unrounded), goal)]
         if manifest.chosen is not None and REACH not in manifest.timings:  # An earlier release made this cut.
             stages = self.target.stages or (1 if self.target.is_binding else USUAL_CUTS)
-            return replace(self, target=replace(self.target, stages=stages))._cut(history, goal, top)
+            return replace(self, target=replace(self.target, stages=stages))._cut(history, curve, goal, top)
         if self.target.starts_uncut and stage.number == 1:
             return Step("measure", start, start, self.budget, later=self.target.stages != 0)
         if manifest.chosen is not None or self._goes_on(history, curve, goal, picked, top):
-            return self._cut(history, goal, top)
+            return self._cut(history, curve, goal, top)
         shift = Step("shift", start, picked, replace(self.budget, held_back=0))
         return self._train_on(history, curve, goal, picked) or (shift if self.ends_in_shifts else None)
 
@@ -97,7 +97,7 @@ class Climb:
         is_timed = self.target.kind == "speedup" and len(steps) > 2
         return is_timed and steps[-1].speedup < _LEAST_GAIN * steps[-3].speedup
 
-    def _cut(self, history: History, goal: Goal, base: Result) -> Step:
+    def _cut(self, history: History, curve: Curve, goal: Goal, base: Result) -> Step:
         target, start, made = self.target, history.results[0], len(history.cuts)
         reached = goal.reached(base, start)
         cuts = target.cuts_to_come(reached, made)
@@ -105,6 +105,10 @@ class Climb:
             return Step("cut", start, base, self.budget, 1 / cuts, cuts - 1, target.aim(reached, made, cuts))
         cuts = max(1, math.floor(min(cuts, self.budget.cuts_within_reach(history))))
         aim, ascent = target.aim(reached, made, cuts), _ascent(history)
+        if math.isinf(target.amount) and not (
+            made and curve.losses[base.stage] <= (target.max_drop or 0) / 2
+        ):
+            aim = reached * STRIDE  # A longer one may pass over every stage that would hold.
         if target.is_binding:  # The cut that meets it trains twice as long as all before it.
             later, parts = cuts - 1, cuts - 1 + 2 * (made + cuts - 1) if cuts > 1 else 1
         else:  # The pick trains as long as the whole climb.

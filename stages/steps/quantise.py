@@ -88,11 +88,15 @@ class Quantisation:
         exact, quantiser, ranges = self._calibrated(stage, model, val)
         inputs = val.batch(self._drawn(stage, val))[0]
         divergence = partial(self._divergence, inputs, self._rows(exact, inputs))
-        content, error, worst = self._sparing_the_most_sensitive(stage, quantiser, ranges, divergence, limits)
+        # Mending a file takes as long as a brief training. A stage on the way gets that if it is picked.
+        tolerance = self.tolerance * (_BEARABLE if step.work == "cut" and step.later else 1)
+        content, error, worst = self._sparing_the_most_sensitive(
+            stage, quantiser, ranges, divergence, limits, tolerance
+        )
         in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
         is_tuned = False
-        if error > self.tolerance and self.recovery.epochs:
+        if error > tolerance and self.recovery.epochs:
             tuned, faked = copied(model), quantiser.layer_ranges(ranges, worst)
             with FakeQuantize(tuned, record_graph(tuned, val.example()), faked):
                 self.recovery.train_fake_quantized(stage, tuned, step)
@@ -127,6 +131,7 @@ class Quantisation:
         ranges: Ranges,
         divergence: Callable[..., float],
         limits: SpeedLimits,
+        tolerance: float,
     ) -> tuple[bytes, float, dict[str, float]]:
         """Return the file, its divergence, and the layers that it leaves in float, each with its loss."""
         workers, names = stage.workers, list(quantiser.layers)
@@ -137,7 +142,7 @@ class Quantisation:
             return content, divergence(content)
 
         content, error = workers.on_first(partial(attempt, []))
-        if error <= self.tolerance or most < 1:
+        if error <= tolerance or most < 1:
             return content, error, {}
         own = math.ceil(len(names) / workers.count)
         with progress(f"Stage {stage.number}: ranking layers", own, "layer") as bar:
@@ -149,7 +154,7 @@ class Quantisation:
 
             losses = dict(zip(names, workers.share(names, alone)[:, 0].tolist(), strict=True))
         ranked, count = sorted(names, key=losses.__getitem__, reverse=True), 0
-        while error > self.tolerance and count < most:
+        while error > tolerance and count < most:
             more = min(most, count + 1 + count // 2)
             slower, left = workers.on_first(partial(attempt, ranked[:more]))
             if not limits.allow(content, slower, error <= _BEARABLE * self.tolerance):

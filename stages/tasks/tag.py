@@ -28,7 +28,7 @@ class Tag(Task):
     """`labels` are `Tagged`. An entity is found if its ends and its type are right."""
 
     metric, output, gives_logits, goal = "F1", "tokens", True, "find each text's entities"
-    columns = ("token", "label", "probability")
+    swaps, columns = True, ("token", "label", "probability")
 
     @property
     def longest(self) -> int:

@@ -36,6 +36,7 @@ class Task(ABC):
     gives_logits: ClassVar[bool] = False  # Then a last softmax is passed by, and one logit stands for two.
     every_output: ClassVar[bool] = False
     augments: ClassVar[bool] = False  # Whether a label outlives cropping and mixing of its image.
+    swaps: ClassVar[bool] = False  # Whether retraining swaps the rare tokens of a text.
     bears_dropout: ClassVar[bool] = True
     columns: ClassVar[tuple[str, ...]] = ("output",)  # Of `predictions`.
 

@@ -106,4 +106,5 @@ class TextBatches(Batches):
             epoch, within = divmod(step, self.per_epoch)
             if within == 0 or step == steps.start:
                 turns = generator(self.seed, Draw.EPOCH, self.stage, epoch).permutation(self.per_epoch)
-            yield from (Order(self._members[turns[within], part]) for part in parts)
+            key = self.seed, Draw.SWAPS, self.stage, epoch
+            yield from (Order(self._members[turns[within], part], key=key) for part in parts)

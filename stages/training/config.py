@@ -52,7 +52,8 @@ class TrainingConfig(Component):
         "auto",
         "training",
         "random shifts (crop), resized crops and brightness (zoom) and mirroring (flip); "
-        "auto zooms from 64 pixels up, and mirrors only if the model answers mirrored images alike",
+        "auto zooms from 64 pixels up, mirrors only if the model answers mirrored images alike, "
+        "and swaps a tagger's rare tokens",
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = setting(
         "auto",

@@ -3,19 +3,24 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import nn
 
 from infoprune.forward.frozen import to_default_layout, to_fastest_layout
+from infoprune.forward.inputs import Inputs
 from infoprune.forward.logits import Lent, Logits
+from infoprune.forward.padding import Padded
 from infoprune.forward.whole import dense_part
 from infoprune.runs.records import LogRow
 from infoprune.structure.branches import Structure
 
 from ..data.feed import Feed
+from ..data.texts.swaps import Swaps
+from ..data.texts.tokens import Tokens
 from ..store.stage import Stage
 from ..tasks.evaluation import Evaluation, evaluate
 from ..tasks.own import OwnTask
@@ -76,6 +81,8 @@ class Trainer:
         steps = max(1, round(schedule.epochs * batches.per_epoch))
         zooms = "zoom" in batches.augment
         batches = replace(batches, blends=zooms and bool(teacher))
+        if teacher and self._swaps:
+            batches, teacher.room = replace(batches, augment="swap"), 0  # No text will come twice.
         saved = checkpoints.latest()
 
         def validate() -> Evaluation:
@@ -138,10 +145,16 @@ class Trainer:
         parts = batches.parts(workers.rank, workers.count, self.settings.accumulate, even=self.shards)
         positions: list[np.ndarray] = [each for each, _ in parts]
         reader = self.feed.with_margin if "zoom" in batches.augment else None
-        return Stream(
-            lambda steps: self.feed.batches(batches.orders(steps, positions), layout, reader),
-            [share for _, share in parts],
-        )
+
+        def of(steps: range) -> Iterator[tuple[Inputs, Any]]:
+            return self.feed.batches(batches.orders(steps, positions), layout, reader)
+
+        def swapped(steps: range) -> Iterator[tuple[Inputs, Any]]:
+            assert self._swaps
+            for order, (inputs, labels) in zip(batches.orders(steps, positions), of(steps), strict=True):
+                yield self._swaps(cast(Padded, inputs), labels, order.positions, order.key)
+
+        return Stream(swapped if batches.augment == "swap" else of, [share for _, share in parts])
 
     def batches(self, stage: int) -> Batches:
         feed, size = self.feed, min(self.settings.batch_size, len(self.feed))
@@ -154,6 +167,11 @@ class Trainer:
         if self.chooses_augment:
             augment = self.task.recipe.augment + "-flip" * self.mirrors
         return Batches(len(feed), size, augment, feed.image_size, self.seed, stage)
+
+    @cached_property
+    def _swaps(self) -> Swaps | None:
+        samples, is_wanted = self.feed.split.samples, self.task.swaps and self.settings.augment == "auto"
+        return Swaps(samples) if is_wanted and isinstance(samples, Tokens) else None
 
     @property
     def _precision(self) -> str:

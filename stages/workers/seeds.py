@@ -29,6 +29,7 @@ class Draw(IntEnum):
     PROBES = 13
     LOADER = 14
     POOL = 15
+    SWAPS = 16
 
 
 def generator(*key: int) -> np.random.Generator:
