@@ -17,6 +17,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from common import flags_of
 from results import record
 from workbench import Workbench
 
@@ -129,7 +130,7 @@ class Case:
             stages, picked = folder.results(), folder.own_result_stage()
             minutes = float(folder.path.with_suffix(".minutes").read_text())
             first, *later = (folder.manifest(each.stage).timings for each in stages)
-            trained = sum(each.get(STEP_SECONDS, 0) for each in later)
+            trained = sum(each.get(name, 0) for each in later for name in (STEP_SECONDS, "seconds of faking"))
             start, end = (
                 float(each.arrays(stage, EVIDENCE)["test_quality"].mean())
                 for each, stage in ((self.own, 0), (folder, picked))
@@ -137,10 +138,13 @@ class Case:
             served = bench.clock.serve(infoprune.load(folder.path, picked))
             if stages[picked].int8:
                 served = served._replace(content=folder.read(picked, stages[picked].file))
+            config = folder.run().config
             row = {
                 "Model": self.name,
                 "Method": method,
-                "`--minutes`": f"{folder.run().config['minutes']:g}",
+                "With": flags_of(
+                    {name: config[name] for name in ("max_drop", "speedup", "minutes") if config[name]}
+                ),
                 "Minutes": minutes,
                 "Stages": len(later),
                 "In training steps": f"{trained / (60 * minutes - first[ENDED_AT]):.0%}" if trained else None,

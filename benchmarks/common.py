@@ -44,7 +44,10 @@ def flags_of(settings: dict[str, Any]) -> str:
     words = []
     for name, value in settings.items():
         values = [] if value is True else value if isinstance(value, list) else [value]
-        words += [f"--{name.replace('_', '-')}", *map(str, values)]
+        words += [
+            f"--{name.replace('_', '-')}",
+            *(f"{each:g}" if isinstance(each, float) else str(each) for each in values),
+        ]
     return f"`{' '.join(words)}`"
 
 

@@ -24,7 +24,7 @@ from infoprune.stages.judge.estimate import from_samples
 from infoprune.stages.judge.evidence import EVIDENCE
 from infoprune.stages.judge.pick import Goal, pick
 
-LIMIT, MARGIN = 1.0, 0.5  # A miss is a pick that loses more than both together.
+MARGIN = 0.5  # A miss is a pick that loses so much more than the limit.
 OURS, RELEASE, RAW = "The curve", "The last release's tries", "The fastest that measures within the limit"
 
 
@@ -35,12 +35,12 @@ class Outcome(NamedTuple):
     is_wrong: bool  # It says `holds`, and the loss is past the limit.
 
 
-def by_tries(stages: list[Result], lost: np.ndarray, steady: np.ndarray) -> int:
+def by_tries(stages: list[Result], lost: np.ndarray, steady: np.ndarray, limit: float) -> int:
     """Take the release's five tries: stride on from a stage that holds, and bisect below one that fails.
 
     A try is the stage whose speed is nearest to its aim. Of stages with one shape, it is the last trained.
     """
-    holds = np.maximum(lost, steady) <= LIMIT + 1e-9
+    holds = np.maximum(lost, steady) <= limit + 1e-9
     shapes = {(each.macs, each.params): each for each in stages[1:]}
     uncut = shapes.pop((stages[0].macs, stages[0].params), None)  # int8 alone, which was no try.
     best, ceiling = uncut if uncut and holds[uncut.stage] else stages[0], math.inf
@@ -55,7 +55,7 @@ def by_tries(stages: list[Result], lost: np.ndarray, steady: np.ndarray) -> int:
 
 
 def draw(
-    stages: list[Result], quality: np.ndarray, steady: np.ndarray, rows: np.ndarray
+    stages: list[Result], quality: np.ndarray, steady: np.ndarray, rows: np.ndarray, limit: float
 ) -> dict[str, Outcome]:
     """Pick by each rule on these samples, and judge on the others."""
     seen, smoothed, speeds = quality[:, rows], steady[:, rows], np.array([each.speedup for each in stages])
@@ -63,25 +63,27 @@ def draw(
     true, lost, steadily = (each[0] - each for each in (rest, seen.mean(1), smoothed.mean(1)))
     losses, errors = from_samples(seen, smoothed)
     picks = {
-        OURS: pick(Curve(stages, [0, *losses], [0, *errors]), Goal(max_drop=LIMIT)),
-        RELEASE: by_tries(stages, lost, steadily),
-        RAW: int(np.argmax(speeds * (lost <= LIMIT + 1e-9))),
+        OURS: pick(Curve(stages, [0, *losses], [0, *errors]), Goal(max_drop=limit)),
+        RELEASE: by_tries(stages, lost, steadily, limit),
+        RAW: int(np.argmax(speeds * (lost <= limit + 1e-9))),
     }
     outcomes = {}
     for rule, stage in picks.items():
         loss = paired_loss(seen[0], seen[stage], 100 / len(rows), len(stages) - 1)
-        holds = stage > 0 and loss.against(LIMIT) == "holds"
-        speed = speeds[stage] / speeds[true <= LIMIT].max()
-        outcomes[rule] = Outcome(true[stage] > LIMIT + MARGIN, speed, holds, holds and true[stage] > LIMIT)
+        holds = stage > 0 and loss.against(limit) == "holds"
+        speed = speeds[stage] / speeds[true <= limit].max()
+        outcomes[rule] = Outcome(true[stage] > limit + MARGIN, speed, holds, holds and true[stage] > limit)
     return outcomes
 
 
 def resampled(
-    stages: list[Result], quality: np.ndarray, steady: np.ndarray, size: int, draws: int
+    stages: list[Result], quality: np.ndarray, steady: np.ndarray, size: int, draws: int, limit: float = 1
 ) -> dict[str, Outcome]:
     """Give each rule's mean outcome, from `[stages, samples]` of points."""
     rng = np.random.default_rng(size)
-    found = [draw(stages, quality, steady, rng.permutation(quality.shape[1])[:size]) for _ in range(draws)]
+    found = [
+        draw(stages, quality, steady, rng.permutation(quality.shape[1])[:size], limit) for _ in range(draws)
+    ]
     return {rule: Outcome(*np.mean([each[rule] for each in found], 0).tolist()) for rule in found[0]}
 
 

@@ -22,7 +22,7 @@ OF_EVERY_STAGE = [
     "quality.npy",
     "plan.json",
 ]
-OF_EVERY_STAGE += ["layers.json"]
+OF_EVERY_STAGE += ["layers.json", "evidence.npz"]
 FILES = [
     "run.json",
     "units.json",
