@@ -70,6 +70,7 @@ def ours(options: argparse.Namespace) -> Finished:
         val=loader(options.data, "val"),
         task=infoprune.Task(coco_map, blood_cells.loss, name="mAP"),
         device="cpu",
+        runtime="onnx",
         latency_threads=1,
         **settings_of(options),
     )
@@ -207,7 +208,7 @@ def main() -> None:
     options.out.mkdir(parents=True, exist_ok=True)
     for step in options.steps:
         if step == "start":
-            torch.save(blood_cells.train_start(options.data, 24), options.out / "start.pt")
+            torch.save(blood_cells.train_start(options.data, 12), options.out / "start.pt")
         else:
             {"infoprune": ours, "torch-pruning": peer, "table": table}[step](options)
 

@@ -60,10 +60,12 @@ def trained_detector(batches, epochs):
     head = FCOSHead(32, 1, 2, num_convs=1)
     model = FCOS(backbone, 2, 64, 96, anchor_generator=anchors, head=head, detections_per_img=10)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * len(batches))
     for _ in range(epochs):
         for batch in batches:
             sum(loss(model, batch).values()).backward()
             optimizer.step()
+            schedule.step()
             optimizer.zero_grad()
     return model
 
@@ -72,7 +74,7 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     train = DataLoader(Boxes(range(64)), 4, shuffle=True, collate_fn=collate)
     val = DataLoader(Boxes(range(100, 116)), 4, collate_fn=collate)
-    model = trained_detector(train, epochs=3)
+    model = trained_detector(train, epochs=5)
 
     task = infoprune.Task(mean_average_precision, loss, name="mAP")
     folder = infoprune.stages.run(

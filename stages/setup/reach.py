@@ -107,7 +107,7 @@ def can_export(clock: Clock, run: Run) -> bool:
     serving = clock if clock.backend.suffix else replace(clock, runtime=DEPLOYED)
     try:
         serving.backend.check()
-        checked_export(clock.original, run, serving.backend)
+        content, _ = checked_export(clock.original, run, serving.backend)
     except InputError:  # Its packages are not installed, which `export` would say.
         return True
     except RunError as error:
@@ -115,6 +115,8 @@ def can_export(clock: Clock, run: Run) -> bool:
             raise InputError(f"{error} Time and serve it in PyTorch, with --runtime torch.") from error
         warn(f"{error} The result can be served only in PyTorch, through infoprune.load.")
         return False
+    if clock.int8:
+        serving.backend.quantiser(content).quantised({})
     return True
 
 

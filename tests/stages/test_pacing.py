@@ -12,6 +12,7 @@ from infoprune.errors import RunError
 from infoprune.runs.reader import RunFiles
 from infoprune.stages import run, session
 from infoprune.stages.pacing import forecast, outlook, progress
+from infoprune.stages.setup.reach import can_export
 from infoprune.stages.training.step import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:The validation images", "ignore:.*ccuracy")
@@ -209,6 +210,7 @@ def test_the_rates_of_a_run_with_no_labels_are_measured(trained, tmp_path):
 
 def test_a_budget_in_float_needs_no_model_that_can_be_quantised(trained, tmp_path, monkeypatch):
     monkeypatch.delattr("infoprune.backends.onnxruntime.int8.GraphWriter")
+    monkeypatch.setattr(session, "can_export", can_export)
     settings = trained | {"epochs": None, "minutes": 99, "runtime": "onnx", "stop_after": "score"}
     with pytest.raises(RunError, match="cannot be exported as int8"):
         run(out=tmp_path / "int8", quantize="int8", **settings)

@@ -243,9 +243,9 @@ def test_layers_in_float_never_make_a_try_slower_than_the_stage_before(frail, tm
     monkeypatch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.params / 4e4 for each in layers])
     sparing = quantise.Quantisation._sparing_the_most_sensitive
 
-    def frail_once_cut(self, stage, quantiser, ranges, divergence, limits):
+    def frail_once_cut(self, stage, quantiser, ranges, divergence, *limits):
         return sparing(
-            self, stage, quantiser, ranges, divergence if stage.number > 1 else lambda _: 0, limits
+            self, stage, quantiser, ranges, divergence if stage.number > 1 else lambda _: 0, *limits
         )
 
     monkeypatch.setattr(quantise.Quantisation, "_sparing_the_most_sensitive", frail_once_cut)

@@ -75,7 +75,7 @@ def test_the_served_file_gives_the_runs_accuracy(classified):
 
 
 @pytest.mark.parametrize("form", ["onnx", "pt2"])
-@pytest.mark.parametrize("family", ["bert", "roberta"])
+@pytest.mark.parametrize("family", ["bert", pytest.param("roberta", marks=pytest.mark.sweep)])
 def test_exports_take_any_batch_and_length_and_honour_the_mask(tmp_path, topics, cli, family, form):
     folder = run(save_encoder(tmp_path / "hub", family), topics, out=tmp_path / "run", **MIX | {"epochs": 0})
     result = cli("export", folder, "--to", path := tmp_path / f"model.{form}")

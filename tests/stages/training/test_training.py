@@ -263,5 +263,5 @@ def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_the_noise(tmp_pa
         lambda found: found.metric != broken,
         noise,
     )
-    loop.run(model, Schedule(3, "sgd", 1), 3, 1, stream, None)
+    loop.run(model, Schedule(3, "sgd", 1), 3, 1, stream, None, None)
     assert [torch.equal(model.weight, each) for each in weights] == [epoch == kept for epoch in (1, 2, 3)]

@@ -210,8 +210,11 @@ def test_damaged_records(run_copy, finished, cli, name):
     flip_bit(run_copy / name)
     result = cli("resume", run_copy)
     assert str(run_copy / name) in result.err and "damaged" in result.err
-    if name in ("summary.json", "units.json"):
+    if name == "units.json":
         assert (run_copy / name).read_bytes() == (finished / name).read_bytes()
+    elif name == "summary.json":  # Its verdict names the folder, and its checksum follows.
+        own = json.loads((run_copy / name).read_text().replace(str(run_copy), str(finished)))
+        assert [key for key, each in summary(finished).items() if own[key] != each] == ["checksum"]
     else:
         assert result.code == 2
 
