@@ -1,6 +1,7 @@
 """A detector of blood cells (BCCD), made faster by infoprune and by Torch-Pruning.
 
-`start` trains the detector, `infoprune` and `torch-pruning` prune it, and `table` times and tests all three.
+`start` trains the detector, `infoprune` and `torch-pruning` prune it, `uncut` only trains it further,
+and `table` times and tests them all.
 Each step keeps its result in --out. Needs timm, torchmetrics, pycocotools and torch-pruning.
 """
 
@@ -88,13 +89,10 @@ def narrowed(start: nn.Module, criterion: str, ratio: float) -> nn.Module:
     model, kinds = copy.deepcopy(start), torch_pruning.importance
     for own, other in zip(model.parameters(), start.parameters(), strict=True):
         own.grad = other.grad.clone()
-    boxes, norms = (
-        model.head.regression_head,
-        [each for each in model.modules() if type(each) is nn.GroupNorm],
-    )
-    for (
-        norm
-    ) in norms:  # It cuts within each group, so with two channels in one it would leave the head whole.
+    boxes = model.head.regression_head
+    norms = [each for each in model.modules() if type(each) is nn.GroupNorm]
+    # It cuts within each group, so with two channels in one it would leave the head whole.
+    for norm in norms:
         norm.num_groups = 1
     torch_pruning.pruner.BasePruner(
         Dense(model),
@@ -174,12 +172,23 @@ def peer(options: argparse.Namespace) -> None:
     torch.save({"model": model, "epochs": epochs, "cut": cut}, options.out / "torch_pruning.pt")
 
 
+def control(options: argparse.Namespace) -> None:
+    """The uncut model trains as long too, which shows what a cut model owes to more training alone."""
+    torch.manual_seed(0)
+    seconds = 60 * training_minutes(ours(options))
+    model, epochs = tuned(starting_model(options), None, loader(options.data, "train"), seconds)
+    torch.save({"model": model, "epochs": epochs}, options.out / "uncut.pt")
+
+
 def table(options: argparse.Namespace) -> None:
     start, run = starting_model(options), ours(options)
-    other = torch.load(options.out / "torch_pruning.pt", weights_only=False)
+    other, uncut = (
+        torch.load(options.out / f"{name}.pt", weights_only=False) for name in ("torch_pruning", "uncut")
+    )
     pruned, size = infoprune.load(run.files.path, model=start), last_size(run.files.plan(run.result.stage))
     rows = {
         "The starting model": (start, SIZE, None, None, None),
+        "The same, trained for longer": (uncut["model"], SIZE, None, None, uncut["epochs"]),
         flags_of(settings_of(options)): (pruned, size or SIZE, run.cut, run.minutes, run.epochs),
         "Torch-Pruning": (other["model"], SIZE, other["cut"], None, other["epochs"]),
     }
@@ -198,7 +207,7 @@ def table(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("steps", nargs="+", choices=["start", "infoprune", "torch-pruning", "table"])
+    parser.add_argument("steps", nargs="+", choices=["start", "infoprune", "torch-pruning", "uncut", "table"])
     parser.add_argument("--data", type=Path, required=True, help="holds Annotations, ImageSets, JPEGImages")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--shrink", nargs="+", default=["all"])
@@ -210,7 +219,7 @@ def main() -> None:
         if step == "start":
             torch.save(blood_cells.train_start(options.data, 12), options.out / "start.pt")
         else:
-            {"infoprune": ours, "torch-pruning": peer, "table": table}[step](options)
+            {"infoprune": ours, "torch-pruning": peer, "uncut": control, "table": table}[step](options)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ the samples that are left. The baseline is the rule of the last release. It need
 import argparse
 import math
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,7 +26,7 @@ from infoprune.stages.judge.evidence import EVIDENCE
 from infoprune.stages.judge.pick import Goal, pick
 
 MARGIN = 0.5  # A miss is a pick that loses so much more than the limit.
-OURS, RELEASE, RAW = "The curve", "The last release's tries", "The fastest that measures within the limit"
+OURS, RELEASE, RAW = "The curve", "Release 0.1", "As measured"
 
 
 class Outcome(NamedTuple):
@@ -88,8 +89,10 @@ def resampled(
 
 
 def curves_in(folder: Path) -> Iterator[tuple[str, list[Result], np.ndarray, np.ndarray]]:
-    for path in sorted(each.parent for each in folder.glob("*/run.json")):
+    for path in sorted(each.parents[1] for each in folder.glob(f"*/stage_01/{EVIDENCE}")):
         files = RunFiles(path)
+        if files.run().config["max_drop"] is None:
+            continue
         choice = choice_of(files, files.timings_here())
         # A collapse was found on the run's own validation samples, which a draw must not know of.
         stages = [each.model_copy(update={"failure": None}) for each in choice.curve.stages]
@@ -108,20 +111,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--curves", type=Path, required=True)
     parser.add_argument("--draws", type=int, default=2000)
+    parser.add_argument("--limits", type=float, nargs="+", default=[1], help="of --max-drop")
     arguments = parser.parse_args()
-    for name, stages, quality, steady in curves_in(arguments.curves):
-        for size in (250, 1000):
-            for rule, mean in resampled(stages, quality, steady, size, arguments.draws).items():
-                row = {
-                    "Curve": f"{name}: {len(stages) - 1} stages, {quality.shape[1]:,} samples",
-                    "Drawn": size,
-                    "Rule": rule,
-                    "Misses": f"{mean.is_miss:.1%}",
-                    "Speed": f"{mean.speed:.0%}",
-                    "Says `holds`": f"{mean.says_holds:.1%}" if rule == OURS else None,
-                    "Wrongly": f"{mean.is_wrong:.1%}" if rule == OURS else None,
-                }
-                record("picking", row, keys=3)
+    for (name, stages, quality, steady), size in product(curves_in(arguments.curves), (250, 1000)):
+        for limit in arguments.limits:
+            found = resampled(stages, quality, steady, size, arguments.draws, limit)
+            row = {"Curve": f"{name}, {len(stages) - 1} stages", "Drawn": size, "Limit": f"{limit:g}"}
+            for rule, mean in found.items():
+                row[f"{rule}: speed, misses"] = f"{mean.speed:.0%}, {mean.is_miss:.1%}"
+            row["`holds`: said, wrongly"] = f"{found[OURS].says_holds:.1%}, {found[OURS].is_wrong:.1%}"
+            record("picking", row, keys=3)
 
 
 if __name__ == "__main__":
