@@ -46,4 +46,4 @@ def _against_int8_alone(choice: Choice) -> str | None:
     if end.shift or speedup * SAME_SPEED < end.speedup or not is_allowed:
         return None
     how = f"it is stage {stage.stage}" if stage else "--remove 0 --quantize int8"
-    return f"int8 alone would have done as well, at {speedup:.2f}× with no cut: {how}."
+    return f"int8 alone is about as fast, at {speedup:.2f}× with no cut: {how}."

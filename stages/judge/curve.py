@@ -23,9 +23,6 @@ class Curve:
         """What the pick holds against the limit."""
         return self.losses[stage] + _CARE * self.errors[stage]
 
-    def has_fallen(self, limit: float) -> bool:
-        return self.is_past(len(self.stages) - 1, limit)
-
     def is_past(self, stage: int, limit: float) -> bool:
         """Whether it is so clearly past the limit that more training would not bring it back."""
         return bool(self.stages[stage].failure) or self.losses[stage] - self.errors[stage] > 1.5 * limit

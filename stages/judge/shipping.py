@@ -27,7 +27,11 @@ def _to_ship(choice: Choice) -> tuple[str, str]:
     if run.task == OWN_TASK or folder.manifest(0).timings.get(EXPORTS) == 0:
         words = [repr(path), *([] if is_result else [str(end.stage)]), *["model=your_model"] * is_own_code]
         part = ", which holds the model's dense part" if run.architecture.whole_inputs else ""
-        file = f"{place / end.file}{part}" if end.file else f"{place / 'model.safetensors'}, which that opens"
+        file = (
+            f"{place / end.file}{part}"
+            if end.file
+            else f"{place / 'model.safetensors'}, which that call opens"
+        )
         return f"infoprune.load({', '.join(words)}), in Python", file
     name = end.file or f"model.{DEPLOYED}"
     words = ["infoprune", "export", path, *([] if is_result else ["--stage", str(end.stage)]), "--to", name]

@@ -8,7 +8,7 @@ from ..store.stage import ENDED_AT, MEASURING_SECONDS, STEP_SECONDS, History, St
 from ..training.deadline import FEWEST_STEPS, Deadline
 
 _START_SHARE = 0.3  # Of the time, which stage 0 may train for.
-_OVERHEAD_SHARE = 0.28  # Of the time after stage 0, for all but training steps.
+_OVERHEAD_SHARE = 0.25  # Of the time after stage 0, for all but training steps.
 _FINE_TUNING_SHARE = 0.03  # Of the time, for int8.
 _OVERDRAFT = 0.1  # Of the epochs, for a cut that is needed after all are spent.
 _SETTLED_EPOCHS = "budget: epochs"  # Among a stage's timings, if an earlier release began its training.
@@ -73,7 +73,8 @@ class TimeBudget(Budget):
     def cuts_within_reach(self, history: History) -> float:
         ends, each = _ends(history), self._seconds(history)
         spent = ends[-1] - ends[0] - sum(each.timings.get(STEP_SECONDS, 0) for each in history.own)
-        allowed = _OVERHEAD_SHARE * (self.seconds - ends[0]) - spent
+        last_stages = 2 * each.measuring  # The nearest miss and the pick are trained for longer.
+        allowed = _OVERHEAD_SHARE * (self.seconds - ends[0]) - spent - last_stages
         shortest = FEWEST_STEPS * each.step  # Half of the time is kept for the last training.
         return min(
             allowed / max(1e-9, each.search + each.measuring), (self.seconds - ends[-1]) / 2 / shortest
