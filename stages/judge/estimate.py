@@ -11,11 +11,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-_HALF_HARMFUL = 3  # Times the starting model's error: the divergence of which half is expected to be loss.
-_DOUBT = 0.4  # Of that expected share s, in units of √(s (1 − s)).
+
+_DOUBT = 0.25  # Of the share s of the divergence that is expected to be loss, in units of √(s (1 − s)).
 _OWN_PART = 0.1  # Of a stage's departure from the curve, which stages of like divergence do not share.
 _WIDTHS, _ODDS = np.array([1, 3, 9]), np.array([0.9, 0.08, 0.02])  # The doubt may itself be too small.
-_SMOOTHING_BIAS = 0.03  # Of the divergence: how far the smoothed metric's loss may be from the metric's.
+_SMOOTHING_BIAS = 0.06  # Of the divergence: how far the smoothed metric's loss may be from the metric's.
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ def from_samples(quality: np.ndarray, smoothed: np.ndarray) -> tuple[np.ndarray,
     lost, smooth = quality[0] - quality[1:], smoothed[0] - smoothed[1:]
     noise, divergence = (lost - smooth).var(1) / lost.shape[1], abs(smooth).mean(1)
     trust = noise / (noise + (_SMOOTHING_BIAS * divergence) ** 2 + 1e-30)
-    share = divergence / (divergence + _HALF_HARMFUL * max(0, 100 - smoothed[0].mean()) + 1e-30)
+    share = divergence / (divergence + max(0, 100 - smoothed[0].mean()) + 1e-30)
     predicted = Prediction(divergence, share * divergence, _DOUBT * np.sqrt(share * (1 - share)) * divergence)
     return _corrected(predicted, lost + trust[:, None] * (smooth - lost))
 
