@@ -11,7 +11,6 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import softmax
 
-
 _DOUBT = 0.25  # Of the share s of the divergence that is expected to be loss, in units of √(s (1 − s)).
 _OWN_PART = 0.1  # Of a stage's departure from the curve, which stages of like divergence do not share.
 _WIDTHS, _ODDS = np.array([1, 3, 9]), np.array([0.9, 0.08, 0.02])  # The doubt may itself be too small.

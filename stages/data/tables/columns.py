@@ -58,7 +58,8 @@ def table_and_inputs(
     """Read a table, and find its column of images, or with no `locator` its one or two columns of texts."""
     given = [name for each in (input_column, label_column) if each for name in (each, *each.split(","))]
     own = _IMAGE_TITLES if locator else chain(_TEXT_TITLES, _OTHER_TEXT_TITLES, *_PAIR_TITLES)
-    titles = [*own, *chain(*_LABEL_TITLES), *(name for name in given if not name.isdecimal())]
+    titles = [*own, *chain(*_LABEL_TITLES), "score", "rating", "relevance"]
+    titles += [name for name in given if not name.isdecimal()]
     lists = [*_WORD_TITLES, *_TAG_TITLES, *LIST_TITLES, *chain(*_TASK_TITLES.values())]
     titles += [] if locator else ["tokens", "anchor"]
     table = read_table(path, titles, locator.find if locator else None, lists)

@@ -1,5 +1,6 @@
 """Tables of samples, as spreadsheets, scripts and labelling tools save them."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Callable, Collection
@@ -10,6 +11,7 @@ from infoprune.errors import InputError, some, suggestion
 
 from ...console import warn
 from ...text import read_text
+from ..labels import number_in
 from ..names import IMAGE_SUFFIX, TABLE_SUFFIXES
 from . import decoding
 from .conll import conll_rows, is_conll
@@ -18,6 +20,7 @@ from .decoding import MAX_TABLE_BYTES, SEPARATORS, Row
 _MOST_TITLE_ROWS = 10
 _SAMPLED_ROWS = 200
 _LONGEST_TITLE = 40
+_TOTALS = ("total", "totals", "grandtotal", "sum", "average", "mean")
 FindsImage = Callable[[str], object]  # Whether a cell names an image file.
 
 
@@ -110,7 +113,7 @@ def _table(
 def _below_header(path: Path, rows: list[Row], titles: set[str], finds_image: FindsImage | None) -> Table:
     keeps_empty = not finds_image and all(len(row.cells) <= 1 for row in rows)  # Then "" is an empty text.
     rows = [row for row in rows if (row.cells if keeps_empty else any(row.cells))]
-    if not (rows := [row for row in rows if not re.fullmatch("sep=.?", row.cells[0])]):
+    if not (rows := [row for row in rows if not re.fullmatch(r"sep=.?|```\w*", row.cells[0])]):
         return _table(path, None, [], 0)
     width = Counter(map(_width, rows)).most_common(1)[0][0]
     top = list(enumerate(rows[:_MOST_TITLE_ROWS]))
@@ -128,7 +131,20 @@ def _below_header(path: Path, rows: list[Row], titles: set[str], finds_image: Fi
         rows = [row for row in rows if _width(row) == width or not row.cells[0].startswith("#")]
         for row in (row for row in rows if _swallows_rows(row, finds_image)):
             raise InputError(f"{path}, line {row.line}: a quotation mark runs over other rows. Close it.")
-    return _table(path, header, rows, width)
+    return _table(path, header, rows[: len(rows) - _ends_in_totals(rows)], width)
+
+
+def _ends_in_totals(rows: list[Row]) -> bool:
+    """Whether the last row is a spreadsheet's: named so, and with the sum or the mean of a column."""
+    if len(rows) < 3 or _plain(next(filter(None, rows[-1].cells), "")) not in _TOTALS:
+        return False
+    for column, cell in enumerate(rows[-1].cells):
+        whole = sum(number_in(row.cells[column]) or 0 for row in rows[:-1] if column < len(row.cells))
+        if (last := number_in(cell)) and any(
+            math.isclose(last, whole / n, rel_tol=0.01) for n in (1, len(rows) - 1)
+        ):
+            return True
+    return False
 
 
 def _start_of_images(rows: list[Row], width: int, finds_image: FindsImage) -> tuple[int, bool]:

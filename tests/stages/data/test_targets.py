@@ -56,6 +56,21 @@ def test_several_labels(tmp_path, suffix, spell):
     assert (data.task, data.classes, data.splits["train"].targets.tolist()) == ("multilabel", NAMES, FLAGS)
 
 
+@pytest.mark.parametrize(
+    ("above", "below", "last"),
+    [
+        ("Details,Values\n", "", []),
+        ("```csv\n", "```\n", []),
+        ("", "Total,8.5\n", []),
+        ("", "Average:,2.83\n", []),
+        ("", "mean,0.5\n", [0.5]),
+    ],
+)
+def test_what_stands_around_a_table_of_scores_is_no_sample(tmp_path, above, below, last):
+    (tmp_path / "a.csv").write_text(f"{above}text,score\nso glad,1.5\ndo not,2.25\nit is late,4.75\n{below}")
+    assert read(tmp_path / "a.csv").any_targets.ravel().tolist() == [1.5, 2.25, 4.75, *last]
+
+
 def test_an_odd_cell_is_named_and_costs_no_column(tmp_path):
     rows = [[text, *own, ""] for text, own in zip(TEXTS, FLAGS, strict=True)]
     rows[1][1] = "1.0E+00"
