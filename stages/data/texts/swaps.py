@@ -3,7 +3,9 @@
 A tagger is mostly asked about names that it has not seen, and a few thousand texts cannot teach those back.
 """
 
+from copy import copy
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,12 +25,10 @@ class Swaps:
         counts = np.bincount(tokens.values["input_ids"], minlength=max(tokens.fillers.values()) + 1)
         self.chances = _HALF_AT / (_HALF_AT + counts) * np.isin(np.arange(len(counts)), self.ordinary)
 
-    def __call__(
-        self, inputs: Padded, labels: np.ndarray, positions: np.ndarray, key: Key
-    ) -> tuple[Padded, np.ndarray]:
+    def __call__(self, inputs: Padded, labels: Any, positions: np.ndarray, key: Key) -> tuple[Padded, Any]:
         """A text's draws depend on its position and the key alone. A word that changes loses its tag."""
         before = inputs["input_ids"].cpu().numpy()
-        ids, labels = before.copy(), labels.copy()
+        ids, labels = before.copy(), copy(labels)
         for row, (position, length) in enumerate(zip(positions, inputs[MASK].sum(1).tolist(), strict=True)):
             rng = generator(*key, position)
             places = np.flatnonzero(rng.random(length) < self.chances[before[row, :length]])
