@@ -211,13 +211,14 @@ def main() -> None:
     parser.add_argument("--data", type=Path, required=True, help="holds Annotations, ImageSets, JPEGImages")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--shrink", nargs="+", default=["all"])
+    parser.add_argument("--start-epochs", type=int, default=40)
     parser.add_argument("--speedup", type=float, default=3)
     parser.add_argument("--minutes", type=float, default=12)
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     for step in options.steps:
         if step == "start":
-            torch.save(blood_cells.train_start(options.data, 12), options.out / "start.pt")
+            torch.save(blood_cells.train_start(options.data, options.start_epochs), options.out / "start.pt")
         else:
             {"infoprune": ours, "torch-pruning": peer, "uncut": control, "table": table}[step](options)
 
