@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import nn
 
@@ -56,5 +57,5 @@ def _depth(model: nn.Module, example: Inputs) -> Depth:
     return move
 
 
-def units_of(move: Depth) -> list[Unit]:
+def units_of(move: Any) -> list[Unit]:
     return [Unit(name, *move.saving([name]), not why, why) for name, why in move.candidates().items()]

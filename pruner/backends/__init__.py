@@ -15,6 +15,8 @@ BACKENDS: "Registry[type[Backend]]" = Registry(
         "pt2": "torch.pt2:Exported",
         "onnx": "onnxruntime.cpu:OnnxRuntime",
         "onnx-cuda": "onnxruntime.cuda:OnnxRuntimeCuda",
+        "llama.cpp": "llamacpp.backend:LlamaCpp",
     },
 )
 DEPLOYED = "onnx"  # The one that int8 and an export go to, unless another is named.
+LANGUAGE_DEPLOYED = "llama.cpp"  # The same for a language model.

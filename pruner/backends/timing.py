@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..errors import NoisyTiming
+from ..runs.records import Phases
 from .crowding import queued_seconds, thread_times, was_crowded
 
 _WARM_UP_TURNS = 2
@@ -19,10 +20,18 @@ _WIDEST_INTERVAL = 1.15
 _PATIENCE = 5  # Noisy timing goes on for up to this many times as long.
 
 
+class Request(NamedTuple):
+    """The seconds that a language model took, by its runtime's own clock."""
+
+    prompt: float
+    generation: float
+
+
 class Timing(NamedTuple):
     ms: list[float]
     interval: tuple[float, float]  # Of the speed-up.
     crowded: bool = False  # Its threads queued for cores, which the interval does not show.
+    phases: Phases | None = None
 
     @property
     def speedup(self) -> float:
@@ -83,7 +92,8 @@ def _turn(tasks: Sequence[Callable[[], object]]) -> list[float]:
 def _seconds_for(task: Callable[[], object]) -> float:
     """Less any wait for a core: beside a busy process, a long pass always has one and a short pass none."""
     queued, worked, began = queued_seconds(), time.thread_time(), _now()
-    task()
+    if isinstance(found := task(), Request):
+        return sum(found)
     taken, worked, queued = _now() - began, time.thread_time() - worked, queued_seconds() - queued
     # A wait may have fallen just outside the pass.
     return max(taken - queued, min(taken, worked))

@@ -7,13 +7,20 @@ from contextlib import contextmanager
 from torch import nn
 
 from ..errors import InputError, first_line, raise_if_out_of_memory
+from ..language.notes import is_causal
 from .inputs import tensors_in
 
 
 def copied(model: nn.Module) -> nn.Module:
-    """A deep copy, also where hooks such as `weight_norm` have left computed tensors on modules."""
+    """A deep copy, also where hooks such as `weight_norm` have left computed tensors on modules.
+
+    A language model is too large for that, so its copy shares the weights' values. Whoever changes one
+    gives it new ones.
+    """
     held = (tensor for module in model.modules() for tensor in tensors_in(vars(module)))
     memo = {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf}
+    if is_causal(model):
+        memo |= {id(each): nn.Parameter(each.data, each.requires_grad) for each in model.parameters()}
     try:
         return copy.deepcopy(model, memo)
     except Exception as error:

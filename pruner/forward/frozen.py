@@ -85,7 +85,8 @@ def to_fastest_layout(model: nn.Module, example: Inputs) -> torch.memory_format:
 
 def to_default_layout(model: nn.Module) -> None:
     for tensor in (*model.parameters(), *model.buffers()):
-        tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+        if tensor.ndim > 2 or not tensor.is_contiguous():
+            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
 
 
 def _with_norms_folded(

@@ -8,6 +8,7 @@ from ..errors import counted
 from ..runs.reader import RunFiles
 from ..runs.records import Cut, Preprocessing
 
+_NOT_THINNING = ("rank", "depth", "sublayers", "vocabulary")
 _RESIZING = {"size": "shrunk", "margins": "trimmed"}
 
 
@@ -25,6 +26,12 @@ def plan_in_words(plan: list[Cut], units: int) -> str:
         "width": f"{counted(len(changes['width']), 'layer')} narrowed",
         "rank": f"{counted(len(changes['rank']), 'layer')} factored",
     }
+    if even := {name: kept for name, kept in changes["width"].items() if isinstance(kept, dict)}:
+        sizes = {name: len(next(iter(kept.values()))) for name, kept in even.items()}
+        nouns = {"neurons": "neuron", "heads": "head group"}
+        known["width"] = f"{' and '.join(counted(n, nouns[name]) for name, n in sizes.items())} in each layer"
+    known["sublayers"] = f"{len(changes['sublayers'])} attentions or MLPs removed"
+    known["vocabulary"] = f"{len(changes['vocabulary'].get('tokens', ())):,} tokens kept"
     words = [
         known.get(move, f"{counted(len(places), 'place')} changed by {move}")
         for move, places in changes.items()
@@ -42,6 +49,11 @@ def blind_spot(plan: list[Cut]) -> str | None:
         return (
             "--shrink margins has trimmed the images, so the model does not see what lies near their edges."
         )
+    if any(cut.move == "vocabulary" for cut in plan):
+        return (
+            "--shrink vocabulary has dropped tokens that the texts did not use. Other words are spelt from "
+            "smaller ones, which is slower and which the model has hardly seen. It has its own tokenizer."
+        )
     return None
 
 
@@ -53,8 +65,9 @@ def layer_shares(folder: RunFiles, stage: int) -> list[LayerShares]:
     size = last_size(plan)
     area = math.prod(size) / math.prod(taken.size) if size and isinstance(taken, Preprocessing) else 1
     # Where no move thins layers, one loses only the channels of dense layers that it read.
-    thinning = [cut.move for cut in plan if cut.move not in (*_RESIZING, "rank", "depth")]
+    thinning = [cut.move for cut in plan if cut.move not in (*_RESIZING, *_NOT_THINNING)]
     thinned_by = thinning[-1] if thinning else "size" if size else "depth"
+    head = [*after][-1] if any(cut.move == "vocabulary" for cut in plan) else None
     found = []
     for name, whole in folder.layers(0).items():
         left = sum(
@@ -62,7 +75,8 @@ def layer_shares(folder: RunFiles, stage: int) -> list[LayerShares]:
         )
         smaller = max(left, whole * area) if left else whole
         macs = defaultdict(float, kept=left, size=whole - smaller)
-        macs["depth" if not left else "rank" if name in factored else thinned_by] += smaller - left
+        by = "vocabulary" if name == head else "rank" if name in factored else thinned_by
+        macs[by if left else "depth"] += smaller - left
         found.append(LayerShares(name, macs))
     return found
 

@@ -10,7 +10,7 @@ from torch import nn
 from ..forward.inputs import Inputs
 from ..forward.resizing import as_taken
 from ..runs.records import Cut
-from . import MOVES
+from . import moves_for
 
 
 def replay(model: nn.Module, plan: Sequence[Cut], example: Inputs) -> nn.Module:
@@ -19,5 +19,5 @@ def replay(model: nn.Module, plan: Sequence[Cut], example: Inputs) -> nn.Module:
         steps = [cut.changes for cut in cuts]
         for changes in [dict(ChainMap(*steps))] if name == "depth" else steps:  # Units can all go at once.
             if changes:
-                model = MOVES[name](model, as_taken(model, example)).apply(changes)
+                model = moves_for(model)[name](model, as_taken(model, example)).apply(changes)
     return model

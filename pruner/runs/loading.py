@@ -15,6 +15,8 @@ from ..forward.copying import bare, copied
 from ..forward.inputs import call, example_of, set_free_axes
 from ..forward.outputs import select_output, selected_output
 from ..forward.whole import whole
+from ..language.building import as_stock
+from ..language.notes import notes_of, set_notes
 from ..moves.plans import replay
 from ..sources import Request, build, is_own_code
 from ..sources.heads import fit_head_to
@@ -23,6 +25,8 @@ from ..structure.dense import keep_dense_part
 from ..structure.naming import keep_units_minimal
 from .reader import RunFiles
 from .records import OWN_TASK, Architecture, Preprocessing, Result, Run
+from .tokenizers import load_tokenizer
+from .weights_file import read_weights, take_weights
 
 _HUB_LIBRARIES = {"hf": "transformers", "timm": "timm"}
 
@@ -30,7 +34,8 @@ _HUB_LIBRARIES = {"hf": "transformers", "timm": "timm"}
 def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | None = None) -> nn.Module:
     """A run's model, on the CPU and in eval mode. Called like the starting one, it returns its main output.
 
-    A run with your own `Task` gives a model that returns all that the starting one does.
+    A run with your own `Task` gives a model that returns all that the starting one does. A language
+    model is that of `transformers`, with `generate`.
 
     Args:
         run_dir: The run folder. Its `run.json` has the class names and the preprocessing.
@@ -42,6 +47,8 @@ def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | No
     pruned = load_unwrapped(files, chosen_result(files, stage), model)
     if files.run().task == OWN_TASK:
         return whole(pruned)
+    if files.run().generation:
+        return as_stock(pruned)
     with torch.no_grad():
         output = call(pruned, example_of(files.run().preprocessing))
     if not isinstance(output, Tensor) and isinstance(selected_output(pruned, output), Tensor):
@@ -76,7 +83,9 @@ def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> 
     """As `load`, but the model returns whatever its own code returns."""
     run, origin = files.run(), files.stage_path(result.stage)
     architecture, source = run.architecture, run.architecture.source
-    weights = safetensors.torch.load(files.read(result.stage, "model.safetensors"))
+    if run.generation:
+        return _causal(files, result)
+    weights = safetensors.torch.load_file(files.checked(result.stage, "model.safetensors"))
     with torch.random.fork_rng(devices=[]):
         if model is None and (source is None or is_own_code(source)):
             raise InputError(
@@ -106,10 +115,22 @@ def load_unwrapped(files: RunFiles, result: Result, model: nn.Module | None) -> 
     return model.eval()
 
 
+def _causal(files: RunFiles, result: Result) -> nn.Module:
+    run = files.run()
+    model = build("hf:stored", Request(config=run.architecture.config)).model.eval()
+    set_notes(model, replace(notes_of(model), tokenizer=load_tokenizer(files)))
+    try:
+        model = replay(model, files.plan(result.stage), example_of(run.preprocessing))
+        take_weights(model, read_weights(files.checked(result.stage, "model.safetensors")))
+    except InputError as error:
+        raise InputError(f"{error}{version_hint(run)}") from error
+    return model
+
+
 def _uncut_weights(files: RunFiles, result: Result, weights: dict[str, Tensor]) -> dict[str, Tensor]:
     """They tell the head that the starting model had. A reshaped layer must not be taken for a new head."""
     if any(cut.move != "depth" for cut in files.plan(result.stage)):
-        weights = safetensors.torch.load(files.read(0, "model.safetensors"))
+        weights = safetensors.torch.load_file(files.checked(0, "model.safetensors"))
     earlier = files.run().architecture.cuts_before
     factored = tuple(f"{name}." for cut in earlier if cut.move == "rank" for name in cut.changes)
     return {key: each for key, each in weights.items() if not key.startswith(factored)}

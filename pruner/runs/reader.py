@@ -29,6 +29,11 @@ def checksum(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def seal_of(fields: dict[str, Any]) -> str:
     """The checksum that a JSON file carries of its own other fields."""
     return checksum(json.dumps(json.loads(json.dumps(fields)), sort_keys=True).encode())
@@ -70,6 +75,17 @@ class RunFiles:
         if not path.is_file() or checksum(content := path.read_bytes()) != listed:
             raise self._damaged(path)
         return content
+
+    def checked(self, stage: int, name: str) -> Path:
+        """The path of an intact file, which may be too large to read at once."""
+        path = self.stage_path(stage) / name
+        if not path.is_file() or file_checksum(path) != self.manifest(stage).files.get(name):
+            raise self._damaged(path)
+        return path
+
+    def served(self, result: Result) -> bytes | Path:
+        """A stage's file, as its runtime opens it."""
+        return (self.checked if self.run().generation else self.read)(result.stage, str(result.file))
 
     def array(self, stage: int, name: str) -> np.ndarray:
         array = np.load(io.BytesIO(self.read(stage, name)))
@@ -173,7 +189,7 @@ class RunFiles:
     def verify(self) -> None:
         for stage in range(len(self.results()) + 1):
             for name in self.manifest(stage).files:
-                self.stored(stage, name)
+                self.checked(stage, name)
 
     def _record(self, kind: type[T], path: Path, migrated: Callable[[Any], Any] = dict) -> T:
         try:

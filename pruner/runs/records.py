@@ -7,18 +7,21 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 Origin = Literal["trained", "new head", "scratch"]
-# Logits for one class of a sample, for each of its tokens or for each of several labels; a vector; or scores.
-Output = Literal["classes", "tokens", "labels", "embedding", "scores"]
+# Logits for one class of a sample, for each of its tokens or for each of several labels; a vector; scores;
+# or the next token of a text.
+Output = Literal["classes", "tokens", "labels", "embedding", "scores", "text"]
 Accuracy = Literal["holds", "unproven", "fails"]
 Status = Literal["running", "paused", "interrupted", "failed", "finished"]
 
 FORMAT_VERSION = 3
 EVERY_OUTPUT = "*"  # In place of the main output's name, where all that a model returns counts.
 OWN_TASK = "own"  # In place of a task's name, where the user has given a Task.
+GENERATE, GENERAL = "generate", "general perplexity"  # A language model's task, and one of its metrics.
 NEIGHBOURS = 10  # That an embedding's agreement counts.
 INT8_ALONE = "int8 alone"  # Among stage 0's timings: the speed-up of the uncut model in int8.
 
 EXPORTS = "exports"  # Likewise: 0 if the model cannot be exported for serving.
+GGUF_TYPES = ("q8_0", "q4_k_m")
 ARRAYS = {  # The type, and the number of axes.
     "scores.npy": ("float64", 2),
     "losses.npy": ("float64", 2),
@@ -65,6 +68,21 @@ class InputTensor:
 
 
 @dataclass(frozen=True)
+class Generation:
+    """What a language model is pruned on, and the request that is timed."""
+
+    data: Literal["texts", "prompts", "answers", "short answers"] = "texts"
+    prompt_tokens: int = 64
+    new_tokens: int = 16
+    weight_size: float = 0  # Of the starting model's layers, as a root mean square.
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the model is to do this one job and no other."""
+        return self.data == "short answers"
+
+
+@dataclass(frozen=True)
 class Signature:
     """What a model takes, where that is no single image."""
 
@@ -76,6 +94,7 @@ class Signature:
     similarity: str = "cosine"  # By which embeddings are compared; or dot, euclidean or manhattan.
     padded: bool = False  # Tokens from the user's own loader, padded on the right.
     prompts: tuple[str, ...] = ()  # An embedder that ranks has one for queries and one for passages.
+    generation: Generation | None = None
 
 
 @dataclass(frozen=True)
@@ -161,12 +180,28 @@ class Run:
     clock: str  # Where latency is timed, in words.
     copies: dict[str, int] = field(default_factory=dict)  # By held-out split: left out as copies of others.
     in_points: bool = True  # The metric counts out of 100. A user's own has its own units.
+    in_percent: bool = False  # A change of the metric counts in percent of the starting model's.
     lower_is_better: bool = False  # The stages' `quality.npy` is then negated, so that more is better there.
     budget_from: int = 0  # The first stage under the present target and budget: a finished run may go on.
 
     @property
     def noun(self) -> str:
         return noun_for(self.preprocessing)
+
+    @property
+    def generation(self) -> Generation | None:
+        return getattr(self.preprocessing, "generation", None)
+
+    @property
+    def quantisation(self) -> str:
+        """What a stage's `int8` stands for."""
+        return (
+            self.config["quantize"]
+            if self.config.get("quantize") in GGUF_TYPES
+            else "q8_0"
+            if self.generation
+            else "int8"
+        )
 
 
 def noun_for(taken: Preprocessing | Signature) -> str:
@@ -193,7 +228,7 @@ class Int8(_Measured):
 
     layers: int  # That run in integers.
     in_float: dict[str, float]  # The layers left so, each with the nats that quantising it alone loses.
-    divergence: float  # Of the file's answers from the float model's, in nats.
+    divergence: float | None  # Of the file's answers from the float model's, in nats.
     fine_tuned: bool  # With fake quantisation. The stage's float weights are those from before.
     float_speedup: float
 
@@ -213,6 +248,15 @@ class Shift:
     mean_bits: float  # Over all parameters.
 
 
+@dataclass(frozen=True)
+class Phases:
+    """The two parts of a language model's request."""
+
+    prompt_speedup: float
+    generation_speedup: float
+    prompt_share: float  # Of the stage's latency.
+
+
 class Result(_Measured):
     """What a finished stage measured. With `int8`, accuracy and speed are those of its file."""
 
@@ -228,6 +272,7 @@ class Result(_Measured):
     int8: Int8 | None = None
     shift: Shift | None = None
     timing_noisy: bool = False
+    phases: Phases | None = None
     file: str | None = None  # The one to serve, if the stage made one.
     failure: str | None = None  # What is broken on validation, whatever the metric says.
 
@@ -242,6 +287,11 @@ class Result(_Measured):
     @property
     def reported(self) -> float:
         return self.val if self.test is None else self.test
+
+    def general_rise(self, start: "Result", split: str = "val") -> float | None:
+        """Of a language model's perplexity on general text, in percent, if that was measured."""
+        before, after = (getattr(each, metric_key(split, GENERAL), None) for each in (start, self))
+        return 100 * (after / before - 1) if before and after else None
 
     def drop_from(self, start: "Result") -> float:
         """The loss on validation, or that of the task's steadier metric if both have one and it is more."""
@@ -289,6 +339,7 @@ class StageTiming:
     speedup: float
     speedup_interval: tuple[float, float] | None
     timing_noisy: bool
+    phases: Phases | None = None
 
 
 @dataclass(frozen=True)

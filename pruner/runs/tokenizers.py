@@ -49,7 +49,7 @@ def standalone_tokenizer(files: RunFiles, max_length: int) -> bytes | None:
 
 def load_tokenizer(files: RunFiles) -> Any:
     for name in files.manifest(0).files.keys() - {"model.safetensors"}:
-        files.read(0, name)  # Refuses a damaged one.
+        files.checked(0, name)  # Refuses a damaged one.
     factory = import_extra("transformers", "hf").AutoTokenizer
     tokenizer = factory.from_pretrained(files.stage_path(0), trust_remote_code=False)
     return for_model(tokenizer, files.run().architecture.config)

@@ -9,7 +9,7 @@ import numpy as np
 from torch import nn
 
 from ..forward.inputs import Inputs
-from ..moves import MOVES
+from ..moves import move_names, moves_for
 from ..moves.move import Effect, Move
 from ..runs.records import Cut
 from ..structure.discovery import analyse
@@ -32,8 +32,9 @@ class Option(NamedTuple):
 
 
 def moves_on(model: nn.Module, example: Inputs, names: Iterable[str]) -> dict[str, Move]:
-    structure = analyse(model, example)
-    return {name: MOVES[name](model, example, structure) for name in names}
+    """Those of these that are for this kind of model."""
+    structure, kinds = analyse(model, example), moves_for(model)
+    return {name: kinds[name](model, example, structure) for name in names if name in kinds}
 
 
 def open_effects(moves: Mapping[str, Move], keep: Sequence[str]) -> dict[Option, Effect]:
@@ -124,7 +125,7 @@ class Menu:
 
     def cuts(self, rows: Iterable[int]) -> list[Cut]:
         """The plan for the options at these positions."""
-        changes: dict[str, dict[str, Any]] = {name: {} for name in MOVES}
+        changes: dict[str, dict[str, Any]] = {name: {} for name in move_names()}
         # Those that interact keep their order. Others go forward, as one's repair may reach the next.
         for row in sorted(
             rows, key=lambda row: 0 if self.moves[self.options[row].place.move].interacts else row

@@ -1,4 +1,4 @@
-"""Models of `transformers`: classifiers, scorers and encoders of images or texts, and taggers."""
+"""Models of `transformers`: classifiers, scorers and encoders of images or texts, taggers, and generators."""
 
 import re
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ from torch import nn
 
 from ..errors import InputError, import_extra, some
 from ..runs.records import Output
+from . import causal
 from .form import Form
 from .hub_folder import HubFolder
 from .hubs import timm_preprocessing
@@ -27,6 +28,36 @@ def reads_text(name: str) -> bool:
     return _reads_text(transformers, HubFolder.pinned(name))
 
 
+def generates(name: str) -> bool:
+    """Whether it is a causal language model."""
+    transformers, folder = import_extra("transformers", "hf"), HubFolder.pinned(name)
+    return _generates(transformers, _config_of(transformers, folder))
+
+
+def causal_parameters(name: str) -> int:
+    """Count them from the config alone."""
+    transformers, folder = import_extra("transformers", "hf"), HubFolder.pinned(name)
+    if not (_reads_text(transformers, folder) and generates(name)):
+        raise InputError(f"{folder} is no causal language model, which --task generate needs.")
+    with fetching(str(folder)), quiet(transformers):
+        return causal.count_parameters(transformers, folder.open(transformers.AutoConfig))
+
+
+def _config_of(transformers: Any, folder: HubFolder) -> dict[str, Any]:
+    with fetching(str(folder)), quiet(transformers):
+        return transformers.PretrainedConfig.get_config_dict(folder.name, revision=folder.revision)[0]
+
+
+def _generates(transformers: Any, config: dict[str, Any]) -> bool:
+    kind, known = config.get("model_type"), transformers.models.auto.modeling_auto
+    own = known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    others = known.MODEL_FOR_MASKED_LM_MAPPING_NAMES, known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
+    is_plain = not (
+        "text_config" in config or config.get("is_encoder_decoder") or any(kind in n for n in others)
+    )
+    return bool(own) and is_plain and own in (config.get("architectures") or [own])
+
+
 def saved_as(name: str) -> str | None:
     """Name the `Output` that the model's files declare. "one" is a single output that may be a logit."""
     transformers, folder = import_extra("transformers", "hf"), HubFolder.pinned(name)
@@ -39,8 +70,7 @@ def saved_as(name: str) -> str | None:
 
 
 def _reads_text(transformers: Any, folder: HubFolder) -> bool:
-    with fetching(str(folder)), quiet(transformers):
-        config = transformers.PretrainedConfig.get_config_dict(folder.name, revision=folder.revision)[0]
+    config = _config_of(transformers, folder)
     kind, known = config.get("model_type"), transformers.models.auto.modeling_auto
     if "pruning" in config:
         raise InputError(
@@ -51,13 +81,18 @@ def _reads_text(transformers: Any, folder: HubFolder) -> bool:
         raise InputError(f"{folder} is a {own[0]}, whose code transformers lacks. {_NO_CURE_BUT_CODE}")
     if kind in known.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES:
         return False
+    if _generates(transformers, config):
+        return True
     is_encoder = kind in known.MODEL_FOR_MASKED_LM_MAPPING_NAMES and not config.get("is_decoder")
     if (
         config.get("is_encoder_decoder")
         or kind in known.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES
         or (kind in known.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not is_encoder)
     ):
-        raise InputError(f"{folder} is a generative model ({kind}), and those are not supported.")
+        raise InputError(
+            f"{folder} is a generative model ({kind}), but no plain causal one with its own head, such as "
+            "LlamaForCausalLM. Only those are supported."
+        )
     if not is_encoder or kind not in known.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
         raise InputError(
             f"{folder} is of the kind {kind or 'that has no transformers config'}, which is neither an "
@@ -77,6 +112,8 @@ def from_hugging_face(name: str, request: Request) -> Built:
         form = Form.stored_in(request.config)
         fields = {key: value for key, value in request.config.items() if key not in form.stored()}
         config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(fields)
+        if form.factory == causal.FACTORY:
+            return causal.from_stored(transformers, config, request.config)
         model = getattr(transformers, form.factory).from_config(config, trust_remote_code=False)
         return Built(form.around(model), config=request.config, output=form.gives)
     # A run that has begun keeps its form, and with that its revision.
@@ -91,6 +128,8 @@ def from_hugging_face(name: str, request: Request) -> Built:
         tokenizer = folder.open(transformers.AutoTokenizer) if is_text else None
         if tokenizer is not None and len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{folder} has no tokenizer. Save it there with tokenizer.save_pretrained.")
+        if _generates(transformers, _config_of(transformers, folder)):
+            return causal.from_folder(transformers, folder, config, tokenizer, request.pretrained)
         form = begun or _form(folder, config, tokenizer, request)
         built = _built(transformers, folder, config, form, request)
         if tokenizer is None:

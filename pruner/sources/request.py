@@ -17,6 +17,7 @@ OUTPUTS = {
     "scores": "scores",
     "one": "one score",
     "embedding": "embeddings",
+    "text": "text",
 }
 
 

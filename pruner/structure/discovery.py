@@ -7,6 +7,7 @@ from torch import nn
 
 from ..forward.inputs import Inputs
 from ..forward.whole import dense_part
+from ..language.notes import is_causal
 from .branches import Branch, Site, Spill, Structure
 from .channels import UnsliceableError, readers_of
 from .graph import Call, Graph, Op, ancestors, record_graph
@@ -16,6 +17,8 @@ from .placeholders import NoChannels
 
 def analyse(model: nn.Module, example: Inputs) -> Structure:
     graph = record_graph(model, example)
+    if is_causal(model):  # Its units are its layers, which its own moves find.
+        return Structure(graph, {}, drops_jointly_dead=False)
     live = ancestors(graph.output)
     spilling = not has_minimal_units(model)
     found: dict[Op, Branch] = {}

@@ -12,7 +12,7 @@ from infoprune.errors import InputError
 from infoprune.forward.logits import Logits
 from infoprune.runs.loading import chosen_result
 from infoprune.runs.reader import RunFiles
-from infoprune.runs.records import noun_for
+from infoprune.runs.records import GENERAL, noun_for
 from infoprune.structure.graph import check_main_output, record_graph
 
 from ..config.grants import granted_dir
@@ -24,14 +24,18 @@ from ..data.feed import Feed, open_feeds
 from ..data.reading import data_home, read_data
 from ..judge.change import as_change, paired_loss, step_of
 from ..judge.choice import choice_of
+from ..judge.curve import GENERAL_ALLOWANCE
 from ..judge.scale import metric_figure
 from ..judge.verdict import standing
-from ..model.starting import Start, from_run, model_gives, starting_model, takes_texts
-from ..setup.reach import clock_for
+from ..language.comparison import InFile
+from ..language.serving import to_evaluate
+from ..model.starting import Start, from_run, model_gives, starting_model, takes_texts, writes_text
+from ..setup.reach import check_serving, clock_for
 from ..setup.reopening import reopened
 from ..setup.task import task_for, with_reference
 from ..tasks import TASKS
 from ..tasks.evaluation import Evaluation, Forward, evaluate
+from ..tasks.generate import Generate
 from ..tasks.task import Task
 from ..workers.group import Workers, joined
 from ..workers.seeds import Draw, seed_globals
@@ -59,9 +63,9 @@ def main(arguments: Namespace) -> None:
         (f"latency in {facts['runtime']}, batch {facts['latency_batch']}", f"{facts['latency_ms']:.2f} ms"),
     ]
     if facts["int8"]:
-        name = next(iter(metrics))
-        rows.append((f"{name} before int8", _figure(facts["float_" + name.replace("-", "")])))
-        rows.append(("latency before int8", f"{facts['float_latency_ms']:.2f} ms"))
+        name, kind = next(iter(metrics)), files and files.run().quantisation
+        rows.append((f"{name} before {kind}", _figure(facts["float_" + name.replace("-", "")])))
+        rows.append((f"latency before {kind}", f"{facts['float_latency_ms']:.2f} ms"))
     print(table((f"{facts['split']} {facts['inputs']}", f"{facts['samples']:,}"), rows))
     if "accuracy" in facts:
         print(f"\nVerdict on these {facts['inputs']}: {facts['accuracy']}. {facts['reason']}")
@@ -158,7 +162,13 @@ def _measure(
     arguments: Namespace, config: Config, files: RunFiles | None, workers: Workers
 ) -> tuple[dict[str, float], dict[str, Any]]:
     """The task's metrics, and all other facts."""
-    if files and "data" not in arguments.settings:
+    task: Task
+    check_serving(config.serving, bool(files and files.run().generation))
+    if files and files.run().generation:
+        start, task, feeds = to_evaluate(files, arguments.stage, config, arguments.settings, workers)
+    elif writes_text(config.source.model):
+        raise InputError("A language model is measured against a run's stage 0. Give the run's folder.")
+    elif files and "data" not in arguments.settings:
         start, task, feeds = _on_own_data(arguments, config, files, workers)
     else:
         start, task, feeds = _on_other_data(arguments, config, files, workers)
@@ -166,7 +176,9 @@ def _measure(
     model, split = start.model.to(workers.device), _reported(feeds)
     feed = feeds[split].at(start.preprocessing) if feeds[split].image_size else feeds[split]
     is_judged = bool(files and arguments.stage and {"data", "val", "test"} & arguments.settings.keys())
-    if files and (is_judged or task.reads == "none"):
+    if isinstance(task, Generate):
+        whole, original = feed, task.comparison.original
+    elif files and (is_judged or task.reads == "none"):
         first = from_run(files, 0, config.source, None, None)
         whole, original = (
             feed.at(first.preprocessing) if feed.image_size else feed,
@@ -176,7 +188,7 @@ def _measure(
         feed = replace(feed, split=whole.split)
     measured, clock = (
         evaluate(model, task, feed, workers, "Evaluating"),
-        clock_for(config.serving, model, feed.example()),
+        clock_for(config.serving, model, feed.example(), start.preprocessing),
     )
     task.warn_of_start(measured.metric)
     facts = {
@@ -196,7 +208,7 @@ def _measure(
         and (result := chosen_result(files, arguments.stage)).int8
         and clock.runtime == files.run().config["runtime"]
     ):
-        served = Served(files.read(result.stage, str(result.file)), clock.batch_like(clock.example))
+        served = Served(files.served(result), clock.batch_like(clock.example))
         facts |= {
             f"float_{task.metric.replace('-', '')}": measured.metric,
             "float_latency_ms": facts["latency_ms"],
@@ -205,8 +217,12 @@ def _measure(
             "int8": True,
             "latency_ms": workers.on_first(lambda: clock.time_served([served], 0.5).ms[0]),
         }
-        forward = Forward.of_file(clock.backend, served.content, Logits(model, task.graph.squashed))
-        measured = evaluate(forward, task, feed, workers, "In int8")
+        forward: Any = (
+            InFile(clock.backend.open(served.content, None), model)  # type: ignore[arg-type]
+            if isinstance(task, Generate)
+            else Forward.of_file(clock.backend, served.content, Logits(model, task.graph.squashed))
+        )
+        measured = evaluate(forward, task, feed, workers, "Quantised")
     if files:
         facts["stage"] = arguments.stage
     if files and is_judged:
@@ -225,6 +241,9 @@ def _judged(
     word, reason = standing(loss, choice.limit, scale, len(feed), "such", run.noun)
     if fingerprint in (run.fingerprints.get("train"), run.fingerprints.get("val")):
         word, reason = "unproven", "The run has trained or picked on them. Fresh ones would settle it."
+    rise = 100 * (after.metrics[GENERAL] / before.metrics[GENERAL] - 1) if GENERAL in after.metrics else 0
+    if rise > GENERAL_ALLOWANCE * choice.limit and word != "fails":
+        word, reason = "fails", f"On general text its perplexity rises by {rise:.3g}%."
     if failure := task.failure(after.answers, before.answers, feed.targets):
         word, reason = "fails", failure
     change, interval = as_change(loss, run)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from infoprune.backends import BACKENDS
+from infoprune.backends import BACKENDS, LANGUAGE_DEPLOYED
 from infoprune.backends.clock import Clock, Served
 from infoprune.errors import InputError, suggestion
 from infoprune.forward.inputs import example_of
@@ -20,6 +20,7 @@ from ..console import warn
 from ..data.images.preprocessing import taken_by
 from ..export.hf_folder import check_exportable, export_folder
 from ..export.model_file import checked_export
+from ..language.exporting import checked_gguf, export_causal_folder
 from ..model.starting import own_architecture
 from ..store.atomic import write_atomically
 from .choosing import chosen_stage
@@ -34,13 +35,17 @@ def main(arguments: Namespace) -> None:
     stage = chosen_stage(arguments, files, print)
     if form == "hf":
         return _export_folder(files, stage, path)
-    if form not in BACKENDS or BACKENDS[form].suffix != form:
-        forms = [name for name in BACKENDS if BACKENDS[name].suffix == name]
+    forms = (
+        ["gguf"] if files.run().generation else [name for name in BACKENDS if BACKENDS[name].suffix == name]
+    )
+    if form not in forms:
         raise InputError(f"--format must be {', '.join(forms)} or hf, not {form!r}.{suggestion(form, forms)}")
     if path.is_dir():
         raise InputError(f"--to {path} is a folder. Name a file, such as {path / f'model.{form}'}.")
     if path.exists() and path.suffix != f".{form}":
         raise InputError(f"{path} exists and is no .{form} file, so it is not overwritten.")
+    if form == "gguf":
+        return _export_gguf(files, stage, path)
     given = make_config(arguments.settings)
     run, runtime = files.run(), BACKENDS[form]()
     architecture = (
@@ -97,12 +102,28 @@ def _write_tokenizer(files: RunFiles, taken: Signature, path: Path) -> None:
             print(f"Put {taken.prompt!r} before each text, or before the first of a pair.")
 
 
+def _export_gguf(files: RunFiles, stage: int | None, path: Path) -> None:
+    result = chosen_result(files, stage)
+    if result.file:
+        content, note = files.checked(result.stage, result.file), "it is the file that the run measured"
+    else:
+        (backend := BACKENDS[LANGUAGE_DEPLOYED]()).check()
+        content, error = checked_gguf(load_unwrapped(files, result, None), backend)
+        note = f"llama.cpp gives PyTorch's tokens, and its log-probabilities within {error:.1e}"
+    write_atomically(path, content)
+    print(f"Wrote {path} ({path.stat().st_size / 1e6:.1f} MB), with its tokenizer; {note}.")
+
+
 def _export_folder(files: RunFiles, stage: int | None, folder: Path) -> None:
     check_exportable(files.run(), folder)
-    result = chosen_result(files, stage)
+    result, kind = chosen_result(files, stage), files.run().quantisation
     if result.int8:
-        warn(f"An hf folder holds the float model. For the int8 one, export to a name like {result.file}.")
-    error, has_own_code = export_folder(load_unwrapped(files, result, None), files, folder)
+        warn(f"An hf folder holds the float model. For the {kind} one, export to a name like {result.file}.")
+    model = load_unwrapped(files, result, None)
+    is_language = bool(files.run().generation)
+    error, has_own_code = (
+        export_causal_folder(model, folder) if is_language else export_folder(model, files, folder)
+    )
     print(f"Wrote {folder}; its output is within {error:.1e} of the run's model.")
     print(
         "Its layers are in modeling_pruned.py there, so from_pretrained needs trust_remote_code=True."

@@ -22,7 +22,7 @@ _COMMANDS = {
     "inspect": "show a run's status, stages and scores, or several runs side by side",
     "time": "time a run's stages on this machine, and pick again; needs no data",
     "report": "write a run's report.html",
-    "export": "write a checked ONNX or torch.export file, or a folder for transformers",
+    "export": "write a checked ONNX, torch.export or GGUF file, or a folder for transformers",
 }
 _MEASURING = ["task", "seed", "device", "latency_batch", "runtime", "latency_threads"]
 _SETTINGS = {  # Of the commands that do not take them all.
@@ -88,10 +88,17 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
             "evaluate export predict time", flag(name), text, dest=f"pick_{name}", type=float, metavar=metavar
         )
     add("plan units evaluate inspect predict time", "--json", "print only JSON", action="store_true")
+    add(
+        "predict",
+        "--new-tokens",
+        "the most that a language model writes (default: 128)",
+        type=int,
+        metavar="N",
+    )
     add("report", "--samples", "add texts or thumbnails whose answer changed", action="store_true")
     add("inspect", "--csv", "print the unit tables as CSV", action="store_true")
     add("inspect", "--remove", "preview ckmeans' and rank's choice", dest="preview", type=int, metavar="N")
-    add("export", "--format", "(default: from the file's suffix)", metavar="onnx|pt2|hf")
+    add("export", "--format", "(default: from the file's suffix)", metavar="onnx|pt2|gguf|hf")
     add("export", "--to", required=True, metavar="PATH")
     add("run", "--launched", argparse.SUPPRESS)  # A worker's settings, under --nproc.
     for name, settings in _SETTINGS.items():

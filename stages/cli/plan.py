@@ -25,14 +25,15 @@ def main(arguments: Namespace) -> None:
 def _in_words(found: Outlook) -> str:
     run = RunFolder(found.folder).run()
     rows = [(f"{each.speedup:.2f}×", f"{each.loss:#.3g}", each.moves) for each in found.options]
-    form = ", in int8" if run.config["quantize"] == "int8" else ""
+    form = f", in {kind}" if run.config["quantize"] == (kind := run.quantisation) else ""
+    unit = "a layer" if run.generation else "a residual block, or a transformer's attention or MLP"
     lines = [
         f"Timed in {run.clock}, at a batch of {run.config['latency_batch']}{form}:",
         table(("speed-up", "price", "moves"), rows, left=(2,))
         if rows
         else "No move makes this model faster.",
         "",
-        "A unit is a residual block, or a transformer's attention or MLP. The price compares the rows:",
+        f"A unit is {unit}. The price compares the rows:",
         "it is the information lost before retraining, and only a run shows what comes back.",
     ]
     if aim := run.config["speedup"]:
@@ -46,7 +47,7 @@ def _in_words(found: Outlook) -> str:
             "Stage 0 will train the model first, so the run may choose other moves for the same speed."
         )
     if found.int8_alone:
-        lines.append(f"int8 alone gives {found.int8_alone:.2f}× when served: --remove 0 --quantize int8")
+        lines.append(f"{kind} alone gives {found.int8_alone:.2f}× when served: --remove 0 --quantize {kind}")
     lines.append(f"With these settings, the run would take about {in_words(60 * found.minutes)} here.")
     lines.append(
         f"Start it, also with another target or --minutes: infoprune resume {shlex.quote(found.folder)}"

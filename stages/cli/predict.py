@@ -13,6 +13,7 @@ from infoprune.runs.reader import RunFiles
 
 from ..config.parsing import make_config
 from ..console import as_text, say
+from ..language.serving import Continuer
 from ..model.starting import own_architecture
 from ..serving.predictor import Predictor
 from .choosing import chosen_stage, refuse_own_task
@@ -22,6 +23,8 @@ def main(arguments: Namespace) -> int:
     given, files, out = make_config(arguments.settings), RunFiles(arguments.folder), sys.stdout
     faults: list[InputError] = []
     refuse_own_task(files)
+    if arguments.new_tokens is not None and (arguments.new_tokens < 1 or not files.run().generation):
+        raise InputError("--new-tokens is for a language model, and must be at least 1.")
     stage = chosen_stage(arguments, files, say)
     with redirect_stdout(sys.stderr):  # The user's model may print.
         own = (
@@ -29,7 +32,11 @@ def main(arguments: Namespace) -> int:
             if given.source.architecture
             else None
         )
-        predictor = Predictor(files, stage, own)
+        predictor = (
+            Continuer(files, stage, arguments.new_tokens)
+            if files.run().generation
+            else Predictor(files, stage, own)
+        )
         rows = _rows(predictor, arguments.inputs, given.dataset.input_column, faults)
         if arguments.json:
             print(json.dumps([dict(zip(predictor.columns, row, strict=True)) for row in rows]), file=out)
@@ -43,7 +50,7 @@ def main(arguments: Namespace) -> int:
 
 
 def _rows(
-    predictor: Predictor, inputs: list[str], column: str | None, faults: list[InputError]
+    predictor: Predictor | Continuer, inputs: list[str], column: str | None, faults: list[InputError]
 ) -> Iterator[list[Any]]:
     @contextmanager
     def going_on() -> Iterator[None]:

@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 from torch import nn
 
 from infoprune.backends import BACKENDS
-from infoprune.backends.clock import Clock, Served
+from infoprune.backends.clock import Served
 from infoprune.errors import InputError, counted
 from infoprune.forward.inputs import example_of
 from infoprune.moves.attribution import last_size
@@ -27,6 +27,7 @@ from ..judge.choice import choice_of
 from ..model.starting import own_architecture
 from ..report.overview import describe, overview
 from ..report.page import write_report
+from ..setup.reach import check_serving, clock_for
 from ..store.folder import RunFolder
 from ..workers.group import joined
 from .choosing import asked_for, finished_stages
@@ -59,16 +60,19 @@ def _timed(folder: RunFolder, config: Config, device: torch.device) -> tuple[str
     """The clock in words, and each stage timed in turns with stage 0."""
     run, results, serving = folder.run(), finished_stages(folder), config.serving
     backend, source = BACKENDS[serving.runtime](), config.source.architecture
+    check_serving(serving, bool(run.generation))
     backend.check()
     if any(each.int8 and each.file != f"model.{backend.suffix}" for each in results):
-        raise InputError(f"This run's stages are int8 files, which --runtime {serving.runtime} cannot open.")
+        raise InputError(
+            f"This run's stages are {run.quantisation} files, which --runtime {serving.runtime} cannot open."
+        )
     architecture, is_on_gpu = (
         own_architecture(source, run.architecture) if source else None,
         backend.is_on_gpu(device),
     )
     place = device if is_on_gpu and not backend.suffix else torch.device("cpu")
     example = example_of(run.preprocessing, place)
-    clock = Clock(nn.Identity(), example, serving.runtime, serving.latency_batch, serving.latency_threads)
+    clock = clock_for(serving, nn.Identity(), example, run.preprocessing)
 
     def served(result: Result) -> Served:
         if result.file != f"model.{backend.suffix}":
@@ -79,14 +83,16 @@ def _timed(folder: RunFolder, config: Config, device: torch.device) -> tuple[str
         )
         if size and isinstance(taken, Preprocessing):
             taken = replace(taken, size=(size[0], size[1]))
-        return Served(folder.read(result.stage, result.file), clock.batch_like(example_of(taken)))
+        return Served(folder.served(result), clock.batch_like(example_of(taken)))
 
     start = served(results[0])
     stages = [StageTiming(clock.time_served([start], _SECONDS / 2).ms[0], 1, None, False)]
     with progress("Timing the stages", len(results) - 1, "stage") as bar:
         for result in results[1:]:
             timing = clock.time_served([start, served(result)], _SECONDS)
-            stages.append(StageTiming(timing.ms[-1], timing.speedup, timing.interval, timing.is_noisy))
+            stages.append(
+                StageTiming(timing.ms[-1], timing.speedup, timing.interval, timing.is_noisy, timing.phases)
+            )
             bar.update()
     threads = counted(serving.latency_threads, "thread") if serving.latency_threads else "its default threads"
     return f"{backend.title} on {'a GPU' if is_on_gpu else threads}", stages

@@ -7,8 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict
 from typing import Any
 
-from infoprune.moves import MOVES
-from infoprune.moves.depth import Depth
+from infoprune.moves import moves_for
 from infoprune.structure.graph import check_main_output
 from infoprune.units import units_of
 
@@ -23,7 +22,8 @@ def main(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # The user's model may print.
         config = make_config(arguments.settings)
         start = starting_model(config.source, None, data_home(config.dataset))
-        depth = Depth(start.model, start.example())
+        moves = moves_for(start.model)
+        depth: Any = moves["depth"](start.model, start.example())
         check_main_output(depth.structure.graph)
         structure, units = depth.structure, units_of(depth)
         others = [
@@ -34,14 +34,14 @@ def main(arguments: Namespace) -> None:
                 "of": move.full_level(place),
                 "reason": reason,
             }
-            for name in MOVES
+            for name in moves
             if name != "depth"
-            for move in [MOVES[name](start.model, start.example(), structure)]
+            for move in [moves[name](start.model, start.example(), structure)]
             for place, reason in move.candidates().items()
         ]
     graph, removable = structure.graph, [unit.name for unit in units if unit.removable]
     if arguments.json:
-        most = {"units": len(removable), **structure.saving(removable)._asdict()}
+        most = {"units": len(removable), **depth.saving(removable)._asdict()}
         listed = [asdict(unit) for unit in units]
         sizes = {"macs": graph.macs, "params": graph.params}
         print(json.dumps(sizes | {"deepest_cut": most, "units": listed, "places": others}))
@@ -61,7 +61,7 @@ def main(arguments: Namespace) -> None:
         print(table(("unit", "MACs", "share", "params", "removable"), rows, left=(0, 4)))
         shape = "×".join(map(str, graph.ops[0].shape[1:])) + (" tokens" if start.tokenizer else "")
         print(f"\nThe model has {count(graph.macs)} MACs at {shape}, and {count(graph.params)} parameters.")
-        macs, params = structure.saving(removable)
+        macs, params = depth.saving(removable)
         print(most_that_can_go(graph, graph.macs - macs, graph.params - params, len(removable)))
     else:
         print(NO_UNITS)

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from infoprune.errors import InputError, suggestion
-from infoprune.moves import ALL_MOVES, MOVES
+from infoprune.moves import ALL_MOVES, move_names
 from infoprune.runs.reader import RunFiles
 
 from ..data.config import NAMED_DATA
@@ -57,7 +57,7 @@ def make_config(given: Mapping[str, Any]) -> Config:
         raise _refusal(str(fault["loc"][0]), fault["input"], "_than" in fault["type"]) from None
     if moves := checked.get("shrink"):
         checked["shrink"] = tuple(
-            name for name in MOVES if name in moves or ("all" in moves and name in ALL_MOVES)
+            name for name in move_names() if name in moves or ("all" in moves and name in ALL_MOVES)
         )
     checked |= {name: _absolute(name, checked[name]) for name in _PATHS if name in checked}
     if len(classes := checked.get("classes", ())) == 1:

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from pydantic.types import PositiveFloat
 
-from infoprune.backends import DEPLOYED
+from infoprune.backends import DEPLOYED, LANGUAGE_DEPLOYED
 from infoprune.moves import ALL_MOVES
+from infoprune.runs.records import GGUF_TYPES
 
 from ..data.config import DataConfig
 from ..model.config import ModelConfig
@@ -38,7 +39,8 @@ class RunConfig(Component):
     preset: Annotated[str, one_of(*PRESETS)] | None = setting(
         None,
         None,
-        "deploy: all moves, timed in ONNX Runtime, int8, and with no target --max-drop 1; "
+        "deploy: all moves, timed in ONNX Runtime, int8 (q8_0 with --runtime llama.cpp), "
+        "and with no target --max-drop 1; "
         "ped: the published method, as a baseline",
     )
     task: Annotated[str, one_of("auto", "match", *TASKS)] = setting(
@@ -107,4 +109,8 @@ def implied(given: Mapping[str, Any]) -> dict[str, Any]:
         found.pop("shrink", None)
     if given.get("quantize") == "int8":
         found["runtime"] = DEPLOYED
+    if given.get("quantize") in GGUF_TYPES:
+        found["runtime"] = LANGUAGE_DEPLOYED
+    if given.get("runtime") == LANGUAGE_DEPLOYED and "quantize" in found:
+        found["quantize"] = GGUF_TYPES[0]
     return found

@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from infoprune.forward.inputs import Inputs, call, first_tensor, tensors_in
 from infoprune.moves.rank import Factored
+from infoprune.sources.modeling_pruned import restructure
 from infoprune.structure.placeholders import Removed, Unread
-
-from .modeling_pruned import restructure
 
 _DERIVED = ("stage_names", "out_features", "out_indices")
 

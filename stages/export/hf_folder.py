@@ -24,7 +24,7 @@ from infoprune.runs.loading import workable
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Preprocessing, Run
 from infoprune.runs.tokenizers import load_tokenizer
-from infoprune.sources import Request, build
+from infoprune.sources import Request, build, modeling_pruned
 from infoprune.sources.form import Finished, Form
 from infoprune.sources.hugging_face import quiet
 from infoprune.sources.weights import plain_state
@@ -36,7 +36,7 @@ from .describing import as_stock, pruning_of
 from .model_file import trial_batches
 
 _CODE = "modeling_pruned.py"
-_MARK, _FILES = "infoprune_version", "infoprune_files"  # In config.json.
+MARK, _FILES = "infoprune_version", "infoprune_files"  # In config.json.
 _PROBLEMS = {"multilabel": "multi_label_classification", "regress": "regression"}
 _CLASSES = """
 
@@ -57,7 +57,7 @@ class Pruned{model}(transformers.{model}):
 def check_exportable(run: Run, target: Path) -> None:
     if not str(run.architecture.source).startswith("hf:"):
         raise InputError("--format hf is for a run that began from an hf: model. Export to ONNX or pt2.")
-    if _MARK in _config_in(target):
+    if MARK in _config_in(target):
         return
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"{target} exists and is no earlier export, so it is not overwritten.")
@@ -72,7 +72,7 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
     built = workable(build("hf:stored", Request(config=run.architecture.config)).model, None)
     pruned, whole = (each.base if isinstance(each, Finished) else each for each in (model, built))
     config: Any = whole.config
-    config.update({_MARK: infoprune.__version__, "dtype": torch.float32})
+    config.update({MARK: infoprune.__version__, "dtype": torch.float32})
     if run.task == "classify" and config.num_labels > 1 and config.problem_type:
         config.problem_type = "single_label_classification"
     config.problem_type = _PROBLEMS.get(run.task, config.problem_type)
@@ -91,7 +91,7 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
         with quiet(transformers), suppress(Exception):  # Each architecture has its own way to refuse sizes.
             if stock is None and error_of(found := as_stock(pruned, whole, size)) is not None:
                 stock = found
-    with tempfile.TemporaryDirectory() as name, quiet(transformers), _explaining_failure():
+    with tempfile.TemporaryDirectory() as name, quiet(transformers), explaining_failure():
         folder, has_own_code = Path(name), stock is None
         if isinstance(taken, Preprocessing):
             write_image_processor(folder, taken)
@@ -103,12 +103,12 @@ def export_folder(model: nn.Module, files: RunFiles, target: Path) -> tuple[floa
             _write_with_code(folder, pruned, whole, form, run)
         else:
             stock.save_pretrained(folder)
-        with _model_class(folder, type(whole), has_own_code) as kind:
+        with model_class(folder, type(whole), has_own_code) as kind:
             opened, loaded = kind.from_pretrained(folder, output_loading_info=True)
             error = None if loaded["missing_keys"] or loaded["unexpected_keys"] else error_of(opened)
         if error is None:
             raise RunError("The hf export differs from the PyTorch model, so it was not kept.")
-        _replace_export(target, folder)
+        replace_export(target, folder)
     return error, has_own_code
 
 
@@ -118,7 +118,7 @@ def _config_in(folder: Path) -> dict[str, Any]:
     return {}
 
 
-def _replace_export(target: Path, folder: Path) -> None:
+def replace_export(target: Path, folder: Path) -> None:
     """An earlier export's files go, since a loader would take them for this model's. The user's own stay."""
     config = folder / "config.json"
     files = (path for path in folder.rglob("*") if path.is_file() and path != config)
@@ -130,32 +130,35 @@ def _replace_export(target: Path, folder: Path) -> None:
             path.unlink()
     # The config comes last, so that a folder which a kill left unfinished does not open.
     for name in (*names, "config.json"):
-        write_atomically(target / name, (folder / name).read_bytes())
+        write_atomically(target / name, folder / name)
 
 
 def _write_with_code(folder: Path, pruned: Any, whole: Any, form: Form, run: Run) -> None:
     taken, first_size = run.preprocessing, run.architecture.first_size
     taken = replace(taken, size=first_size) if first_size and isinstance(taken, Preprocessing) else taken
-    names = {"config": type(whole.config).__name__, "model": type(whole).__name__}
-    kind, module = whole.config.model_type, _CODE.removesuffix(".py")
-    code = Path(__file__).with_name(_CODE).read_text("utf-8")
-    code = code.replace("import torch\n", "import torch\nimport transformers\n", 1)
-    (folder / _CODE).write_text(code + _CLASSES.format(kind=kind, **names), "utf-8")
-    own = {
-        "model_type": f"pruned-{kind}",
-        "architectures": [f"Pruned{names['model']}"],
-        "auto_map": {
-            "AutoConfig": f"{module}.PrunedConfig",
-            form.factory: f"{module}.Pruned{names['model']}",
-        },
-        "pruning": pruning_of(pruned, whole, example_of(taken)),
+    own = with_own_code(folder, whole, form.factory) | {
+        "pruning": pruning_of(pruned, whole, example_of(taken))
     }
     write_json(folder / "config.json", json.loads(whole.config.to_json_string(use_diff=False)) | own)
     safetensors.torch.save_file(plain_state(pruned), folder / "model.safetensors", {"format": "pt"})
 
 
+def with_own_code(folder: Path, stock: Any, factory: str) -> dict[str, Any]:
+    """Write the code for a model that no config describes. Returns what its config must say of that."""
+    names = {"config": type(stock.config).__name__, "model": type(stock).__name__}
+    kind, module = stock.config.model_type, _CODE.removesuffix(".py")
+    code = Path(modeling_pruned.__file__).read_text("utf-8")
+    code = code.replace("import torch\n", "import torch\nimport transformers\n", 1)
+    (folder / _CODE).write_text(code + _CLASSES.format(kind=kind, **names), "utf-8")
+    return {
+        "model_type": f"pruned-{kind}",
+        "architectures": [f"Pruned{names['model']}"],
+        "auto_map": {"AutoConfig": f"{module}.PrunedConfig", factory: f"{module}.Pruned{names['model']}"},
+    }
+
+
 @contextmanager
-def _model_class(folder: Path, stock: type, has_own_code: bool) -> Iterator[Any]:
+def model_class(folder: Path, stock: type, has_own_code: bool) -> Iterator[Any]:
     """Imported here, since `trust_remote_code` would leave a copy in the user's cache."""
     if not has_own_code:
         yield stock
@@ -172,7 +175,7 @@ def _model_class(folder: Path, stock: type, has_own_code: bool) -> Iterator[Any]
 
 
 @contextmanager
-def _explaining_failure() -> Iterator[None]:
+def explaining_failure() -> Iterator[None]:
     try:
         yield
     except (InputError, RunError, OSError):

@@ -10,6 +10,10 @@ from .pick import SAME_SPEED
 def cautions_for(choice: Choice) -> list[str]:
     run, end = choice.run, choice.end
     notes = [blind_spot(choice.folder.plan(end.stage))]
+    if run.generation and run.generation.is_narrow and choice.folder.plan(end.stage):
+        notes.append(
+            "It was cut and trained for these answers alone. Expect it to have lost its other skills."
+        )
     if end.timing_noisy and choice.goal.kind == "speedup":
         notes.append("Other work disturbed the timing. `infoprune time` times the stages again.")
     notes += [
@@ -37,13 +41,14 @@ def int8_alone(choice: Choice) -> tuple[Result | None, float]:
 
 def _against_int8_alone(choice: Choice) -> str | None:
     (stage, speedup), end, stages = int8_alone(choice), choice.end, choice.curve.stages
+    kind = choice.run.quantisation
     if not choice.folder.plan(end.stage):
         is_forced = (
             end.int8 and choice.goal.max_drop is not None and not choice.goal.is_met_by(end, stages[0])
         )
-        return "No cut did better within --max-drop, so this is int8 alone." if is_forced else None
+        return f"No cut did better within --max-drop, so this is {kind} alone." if is_forced else None
     is_allowed = not stage or choice.goal.allows(choice.curve, stage)
     if end.shift or speedup * SAME_SPEED < end.speedup or not is_allowed:
         return None
-    how = f"it is stage {stage.stage}" if stage else "--remove 0 --quantize int8"
-    return f"int8 alone is about as fast, at {speedup:.2f}× with no cut: {how}."
+    how = f"it is stage {stage.stage}" if stage else f"--remove 0 --quantize {kind}"
+    return f"{kind} alone is about as fast, at {speedup:.2f}× with no cut: {how}."

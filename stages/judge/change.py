@@ -87,6 +87,12 @@ def change_of(folder: RunFiles, stages: list[Result], stage: int) -> Change:
         speedup=end.speedup,
         macs_cut=1 - end.macs / max(1, start.macs),
         params_cut=1 - end.params / start.params,
-        bytes_before=4 * start.params,
-        bytes_after=file.stat().st_size if file and file.exists() else 4 * end.params,
+        bytes_before=_weight_bytes(folder, start),
+        bytes_after=file.stat().st_size if file and file.exists() else _weight_bytes(folder, end),
     )
+
+
+def _weight_bytes(folder: RunFiles, stage: Result) -> int:
+    """A language model keeps the type that it came in."""
+    path = folder.stage_path(stage.stage) / "model.safetensors"
+    return path.stat().st_size if folder.run().generation and path.exists() else 4 * stage.params

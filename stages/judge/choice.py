@@ -1,6 +1,6 @@
 """A stage that is chosen from a run's curve, by whose clock and for what, and why not another."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Result, Run, Timings
@@ -77,7 +77,7 @@ def choice_of(folder: RunFiles, timings: Timings | None) -> Choice:
     if not timings:
         return Choice(folder, run, curve, Goal.of(run), folder.own_result_stage() or 0, None)
     stages = [
-        stage.model_copy(update=asdict(timing))
+        stage.model_copy(update=vars(timing))
         for stage, timing in zip(curve.stages, timings.stages, strict=True)
     ]
     choice = Choice(folder, run, replace(curve, stages=stages), Goal.of(run), 0, timings)

@@ -45,7 +45,10 @@ def collapse_of(folder: RunFiles, start: Result, end: Result, limit: float) -> s
     """Say so if the stage has lost much of what the model knew, overall or in a class."""
     run, damage = folder.run(), end.failure
     share = _COLLAPSED_SHARE_OF_NEIGHBOURS if run.matches == "embedding" else _COLLAPSED_SHARE
-    if run.in_points and start.val - end.val > max(5, limit, share * (start.val - _chance(folder))):
+    has_doubled = run.in_percent and 100 * (end.val / start.val - 1) > max(100, limit)
+    if has_doubled or (
+        run.in_points and start.val - end.val > max(5, limit, share * (start.val - _chance(folder)))
+    ):
         damage = f"On validation, {run.metric} collapsed from {start.val:.1f} to {end.val:.1f}."
     elif end.stage and not damage and folder.has(0, "predictions.npy"):
         (labels, before), (_, after) = (folder.array(each, "predictions.npy").T for each in (0, end.stage))
@@ -57,6 +60,8 @@ def guessing_of(folder: RunFiles, start: Result, end: Result) -> str | None:
     """Say so if there is nothing to keep, or the stage is no better than a constant answer."""
     if (chance := _chance(folder)) and start.val < chance + 0.1 * (100 - chance):
         return "The starting model is hardly better than chance. Check its classes and its input."
+    if folder.run().metric == "exact match" and start.val < 5:
+        return "The starting model gives hardly any of the answers. Train it for longer, with --train-epochs."
     if not folder.has(0, "predictions.npy"):
         return None
     # Each class counts alike, or a model that finds rare defects would lose to one that finds none.

@@ -10,6 +10,7 @@ from infoprune.runs.records import OWN_TASK, Result
 from .estimate import from_parts, from_samples
 from .evidence import EVIDENCE
 
+GENERAL_ALLOWANCE = 2  # A language model may lose this many times the limit on general text.
 _CARE = 0.3  # Standard errors. The fastest stage that seems to hold is more often lucky than not.
 
 
@@ -42,4 +43,6 @@ def curve_of(folder: RunFiles) -> Curve:
         losses, errors = from_samples(stacked("quality"), stacked("steady"))
     else:
         losses, errors = from_parts(stacked("quality"), stacked("answers"))
+    if rises := [rise for each in stages[1:] if (rise := each.general_rise(stages[0])) is not None]:
+        losses = np.maximum(losses, np.array(rises) / GENERAL_ALLOWANCE)
     return Curve(stages, [0.0, *losses.tolist()], [0.0, *errors.tolist()])

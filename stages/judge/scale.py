@@ -11,14 +11,15 @@ class Scale:
     in_points: bool
     sign: int  # Turns a change of the metric into a gain, and back.
     start: float  # On validation.
+    in_percent: bool = False
 
     @classmethod
     def of(cls, run: Run, start: Result) -> "Scale":
-        return cls(run.metric, run.in_points, -1 if run.lower_is_better else 1, start.val)
+        return cls(run.metric, run.in_points, -1 if run.lower_is_better else 1, start.val, run.in_percent)
 
     @property
     def default_limit(self) -> float:
-        return 1.0 if self.in_points else abs(self.start) / 100
+        return 1.0 if self.in_points or self.in_percent else abs(self.start) / 100
 
     @property
     def title(self) -> str:
@@ -28,14 +29,21 @@ class Scale:
     def value(self, value: float) -> str:
         return metric_figure(value, self.in_points)
 
+    def between(self, before: float, after: float) -> str:
+        return self.with_unit(self.change(100 * (after / before - 1) if self.in_percent else after - before))
+
     def change(self, change: float) -> str:
-        return format(change, "+z.2f" if self.in_points else "+z.3g")
+        return format(change, "+z.2f" if self.in_points or self.in_percent else "+z.3g")
 
     def span(self, ends: tuple[float, float]) -> str:
         return " to ".join(map(self.change, ends))
 
     def with_unit(self, figure: str) -> str:
-        return f"{figure} {'point' if figure == '1' else 'points'}" if self.in_points else figure
+        return (
+            f"{figure} {'point' if figure == '1' else 'points'}"
+            if self.in_points
+            else figure + "%" * self.in_percent
+        )
 
     def amount(self, amount: float) -> str:
         return self.with_unit(f"{round(amount, 2):g}" if self.in_points else f"{amount:.3g}")

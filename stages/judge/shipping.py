@@ -33,7 +33,8 @@ def _to_ship(choice: Choice) -> tuple[str, str]:
             else f"{place / 'model.safetensors'}, which that call opens"
         )
         return f"infoprune.load({', '.join(words)}), in Python", file
-    name = end.file or f"model.{DEPLOYED}"
+    name = end.file or ("model" if run.generation else f"model.{DEPLOYED}")
     words = ["infoprune", "export", path, *([] if is_result else ["--stage", str(end.stage)]), "--to", name]
+    words += ["--format", "hf"] * (name == "model")
     words += ["--architecture", source or "FILE.py:FACTORY"] * is_own_code
     return shlex.join(words), str(place / name) if end.file else f"{name}, which that command writes"

@@ -2,13 +2,14 @@
 
 import math
 
-from infoprune.runs.records import OWN_TASK, Accuracy, Verdict
+from infoprune.runs.records import GENERAL, OWN_TASK, Accuracy, Verdict, metric_key
 
 from ..config.forms import flag
-from .cautions import cautions_for
+from .cautions import cautions_for, int8_alone
 from .change import Change, Loss, change_of, loss_of
 from .choice import Choice
 from .collapse import collapse_of, guessing_of
+from .curve import GENERAL_ALLOWANCE
 from .scale import Scale
 from .shipping import next_step
 
@@ -66,6 +67,9 @@ def _accuracy(choice: Choice, change: Change, collapse: str | None) -> tuple[Acc
         return "holds", f"No stage kept within --max-drop.{failures} {cure}"
     loss = loss_of(choice.folder, choice.curve.stages, choice.stage)
     word, reason = standing(loss, choice.limit, choice.scale, change.images, change.split, run.noun)
+    if (rise := _general_rise(choice)) and rise > GENERAL_ALLOWANCE * choice.limit and word != "fails":
+        allowed = f"{GENERAL_ALLOWANCE} times the limit of {choice.scale.amount(choice.limit)}"
+        return "fails", f"On general text its perplexity rises by {rise:.3g}%, which is past {allowed}."
     if run.val_flatters and change.split == "validation":
         seen = f"The validation {run.noun} are cut from data that the starting model was probably trained on."
         word, reason = "unproven", f"{seen} Fresh {run.noun} {_SETTLES}"
@@ -74,6 +78,10 @@ def _accuracy(choice: Choice, change: Change, collapse: str | None) -> tuple[Acc
     if run.task == OWN_TASK:
         return word, f"{reason} Call your metric on them, for this stage and for stage 0."
     return word, f"{reason} Give them to `infoprune evaluate` as --data."
+
+
+def _general_rise(choice: Choice) -> float | None:
+    return choice.end.general_rise(choice.start, "val" if choice.start.test is None else "test")
 
 
 def standing(
@@ -112,15 +120,33 @@ def _facts(choice: Choice, change: Change) -> dict[str, str]:
     where = f", on {choice.timings.machine}" if choice.timings else ""
     changed = f"{scale.with_unit(scale.change(change.top1))} (95% interval {scale.span(change.interval)})"
     before, after = scale.value(choice.start.reported), scale.value(end.reported)
+    timed, general = f"at a batch of {choice.latency_batch}", {}
+    if (request := choice.run.generation) and end.phases:
+        timed = (
+            f"on a prompt of {request.prompt_tokens} tokens ({end.phases.prompt_speedup:.2f}×) and "
+            f"{request.new_tokens} new ones ({end.phases.generation_speedup:.2f}×)"
+        )
+    if (rise := _general_rise(choice)) is not None:
+        general["General text"] = f"perplexity {rise:+.2f}%, on held-out text that the starting model wrote"
     return {
-        "Speed": f"{end.speedup:.2f}× as fast{spread} in {choice.clock}, "
-        f"at a batch of {choice.latency_batch}{where}{part}",
+        "Speed": f"{end.speedup:.2f}× as fast{spread} in {choice.clock}, {timed}{where}{part}",
         scale.title: f"{before} to {after} on {change.images:,} {change.split} {choice.run.noun}: "
         f"{changed}{direction}",
+        **general,
+        **_quantised_alone(choice),
         **({"Also": others} if (others := _other_metrics(choice)) else {}),
         "Size": f"{change.bytes_before / 1e6:.3g} MB to {change.bytes_after / 1e6:.3g} MB, with "
         f"{change.macs_cut:.0%} fewer MACs",
     }
+
+
+def _quantised_alone(choice: Choice) -> dict[str, str]:
+    """For a language model, that is the rival which a cut has to beat."""
+    (stage, speedup), run = int8_alone(choice), choice.run
+    if not (run.generation and speedup) or stage == choice.end:
+        return {}
+    lost = f", at {choice.scale.between(choice.start.reported, stage.reported)}" if stage else ""
+    return {f"{run.quantisation} alone": f"{speedup:.2f}× as fast{lost}, with no cut"}
 
 
 def _other_metrics(choice: Choice) -> str:
@@ -128,6 +154,7 @@ def _other_metrics(choice: Choice) -> str:
     prefix = "val_" if choice.start.test is None else "test_"
     before, after = (each.model_extra or {} for each in (choice.start, choice.end))
     keys = [key for key in before if key.startswith(prefix) and after.get(key) is not None][1:]
+    keys = [key for key in keys if key != metric_key(prefix[:-1], GENERAL)]
     figures = (f"{key.removeprefix(prefix)} {before[key]:.4g} to {after[key]:.4g}" for key in keys)
     return "" if choice.run.task == "classify" else "; ".join(figures)
 

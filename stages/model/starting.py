@@ -12,15 +12,26 @@ from infoprune import sources
 from infoprune.errors import InputError
 from infoprune.forward.inputs import Inputs, example_of
 from infoprune.forward.outputs import select_output
+from infoprune.forward.padding import MASK
 from infoprune.forward.resizing import WHOLE, input_size, shares_seen
+from infoprune.language.notes import notes_of
 from infoprune.runs.loading import chosen_result, load_unwrapped, workable
 from infoprune.runs.reader import RunFiles
-from infoprune.runs.records import Architecture, Origin, Output, Preprocessing, Run, Signature
+from infoprune.runs.records import (
+    Architecture,
+    Generation,
+    InputTensor,
+    Origin,
+    Output,
+    Preprocessing,
+    Run,
+    Signature,
+)
 from infoprune.runs.tokenizers import for_model, load_tokenizer, tokenizer_files
 from infoprune.sources import Built, Request
 from infoprune.sources.form import Form
 from infoprune.sources.hubs import from_torchvision, torchvision_weights
-from infoprune.sources.hugging_face import reads_text, saved_as
+from infoprune.sources.hugging_face import generates, reads_text, saved_as
 from infoprune.sources.request import OUTPUTS, check_takes_labels
 from infoprune.sources.sentence_files import ranking_prompts
 from infoprune.structure.graph import record_graph
@@ -77,6 +88,24 @@ def takes_texts(source: str | None) -> bool:
     if source and RunFiles(source).exists():
         return RunFiles(source).run().noun == "texts"
     return source is not None and source.startswith("hf:") and reads_text(source[3:])
+
+
+def writes_text(source: str | None, stored: Run | None = None) -> bool:
+    """Whether it is a causal language model."""
+    if stored or (source and RunFiles(source).exists()):
+        return bool((stored or RunFiles(str(source)).run()).generation)
+    return source is not None and source.startswith("hf:") and generates(source[3:])
+
+
+def causal_signature(tokenizer: Any, config: dict[str, Any] | None, max_length: int | None) -> Signature:
+    """Its example is short, since recording a pass holds every activation."""
+    if not tokenizer.is_fast:
+        raise InputError("A language model needs a fast tokenizer. Save it with a tokenizer.json.")
+    longest = next(filter(None, map((config or {}).get, ("max_position_embeddings", "n_positions"))), 2048)
+    if max_length and max_length > longest:
+        raise InputError(f"--max-length {max_length} is over the model's {longest} tokens.")
+    tensors = tuple(InputTensor(name, (8,), "int64") for name in ("input_ids", MASK))
+    return Signature(tensors, by_name=True, max_length=max_length or longest, generation=Generation())
 
 
 def model_gives(source: str | None, stored: Run | None = None) -> str | None:
@@ -181,7 +210,9 @@ def _signature(
     """None for images. Refuses the settings that are for another kind of input."""
     tensors = data.any_samples if data and isinstance(data.any_samples, DatasetTensors) else None
     found = tensors.signature if tensors else None
-    if tokenizer:
+    if tokenizer and Form.stored_in(stored).gives == "text":
+        found = causal_signature(tokenizer, stored, config.max_length)
+    elif tokenizer:
         form = Form.stored_in(stored)
         found = replace(signature_of(tokenizer, config.max_length, form.prompt), similarity=form.similarity)
     for name in ("image_size", "mean", "std") if found else ():
@@ -265,6 +296,10 @@ def from_run(
             )
     elif data and data.classes and (output, len(data.classes)) != ("scores", 2):
         check_takes_labels(f"The model of {files.path}", output)
+    if run.generation:
+        return Start(
+            model, "trained", architecture, run.preprocessing, None, "text", notes_of(model).tokenizer
+        )
     tokenizer = load_tokenizer(files) if run.noun == "texts" else None
     signature = _signature(config, tokenizer, architecture.config, data)
     if isinstance(run.preprocessing, Signature):

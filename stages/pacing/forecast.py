@@ -4,19 +4,12 @@ import math
 import time
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 
 from infoprune.errors import InputError
-from infoprune.forward.frozen import Frozen
-from infoprune.forward.inputs import in_layout
 from infoprune.forward.kernels import FastLinear
-from infoprune.moves import MOVES
-from infoprune.structure.layers import find_layers
 
 from ..method import Method
-from ..steps.cut import observed_count
-from ..steps.price import trial_size
 from ..steps.target import USUAL_CUTS
 from ..store.stage import Stage
 from ..training.deadline import FEWEST_STEPS
@@ -31,19 +24,14 @@ _REPORT_SECONDS = 2.0
 
 def measured_rates(method: Method, stage: Stage) -> tuple[float, float]:
     """The seconds that the starting model takes on one worker for a sample, and for a step of retraining."""
-    feed, graph = method.score.feed, method.measure.task.graph
-    frozen, positions = Frozen(method.original, graph, feed.example()), np.arange(len(feed))
-    if (lengths := feed.lengths) is not None:
-        positions = np.argsort(abs(lengths - lengths.mean()), kind="stable")
-    positions, passes = positions[: frozen.chunk], []
-    inputs = in_layout(feed.batch(positions)[0], frozen.layout)
+    (work, samples), passes = method.score.forward_pass(method.original, method.measure.task.graph), []
     for _ in range(3):
         began = time.perf_counter()
         with torch.no_grad(), FastLinear():
-            frozen.logits(inputs)
+            work()
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
-        passes.append((time.perf_counter() - began) / len(positions))
+        passes.append((time.perf_counter() - began) / samples)
     return min(passes), method.recover.step_seconds(stage)
 
 
@@ -73,18 +61,11 @@ class Forecast:
 
     def search(self, effort: float = 1) -> float:
         """Scoring, selection and the cut, for one stage."""
-        method, graph = self.method.with_effort(effort), self.method.measure.task.graph
-        feed, scoring, pricing = method.score.feed, method.score.settings, method.select.price
-        samples = scoring.rounds * min(scoring.round_size, len(feed))
-        if pricing.settings.select != "greedy":
-            return self._passes(samples)
-        layers = list(find_layers(method.original, graph).values())
-        work = [MOVES[name].work(len(method.score.units), layers) for name in scoring.shrink]
-        trials = round(sum(each.trials for each in work))
-        samples += trials * trial_size(min(pricing.settings.round_size, len(feed)), trials)
-        observed, rows = observed_count(feed, pricing.cutter.images)
-        macs = sum(rows * side**2 + each.solving * side**3 for each in work for side in each.channels)
-        return self._passes(samples + 2 * observed + macs / max(graph.macs, 1e6))
+        method = self.method.with_effort(effort)
+        samples, pricing = method.score.passes(), method.select.price
+        if pricing.settings.select == "greedy":
+            samples += pricing.passes(method.original, method.measure.task.graph, len(method.score.units))
+        return self._passes(samples)
 
     @property
     def planned(self) -> float:

@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from infoprune.backends import DEPLOYED
+from infoprune.backends import DEPLOYED, LANGUAGE_DEPLOYED
 from infoprune.backends.clock import Clock
 from infoprune.errors import InputError
 from infoprune.forward.copying import copied
+from infoprune.language.notes import is_causal
 from infoprune.moves.attribution import plan_in_words
 from infoprune.runs.records import INT8_ALONE
 from infoprune.search.knapsack import choose_cut
@@ -102,7 +103,7 @@ def _within_reach(method: Method, stage: Stage, model: nn.Module, aims: list[flo
 def _int8_alone(clock: Clock, first: Stage) -> float | None:
     if clock.backend.quantises:
         return first.timing(INT8_ALONE, clock.int8_alone)
-    clock = replace(clock, runtime=DEPLOYED)
+    clock = replace(clock, runtime=LANGUAGE_DEPLOYED if is_causal(clock.original) else DEPLOYED)
     try:
         clock.backend.check()
     except InputError:

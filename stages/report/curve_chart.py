@@ -65,14 +65,14 @@ def curve_chart(choice: Choice, is_narrow: bool) -> str:
             color=_INT8,
             linestyle=":",
             linewidth=1.6,
-            label=f"int8 alone: {speedup:.2f}×",
+            label=f"{choice.run.quantisation} alone: {speedup:.2f}×",
             zorder=1,
         )
 
     axes.set(xscale="log", xlim=(min(shown) / 1.12, max(shown) * 1.12), xlabel="latency (ms); left is faster")
     axes.set_ylim(*sorted(-scale.sign * np.array([best - margin, worst + margin])))
     unit = " (points)" if scale.in_points else "; lower is better" if scale.sign < 0 else ""
-    axes.set_ylabel(f"change{unit}")
+    axes.set_ylabel(f"change{' (%)' * scale.in_percent}{unit}")
     places = np.geomspace(min(shown), max(shown), 4 if is_narrow else 7)
     ticks = sorted({float(f"{each:.2g}") for each in places})
     axes.set_xticks(ticks, [f"{each:g}" for each in ticks])

@@ -107,7 +107,7 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
 def _notes(choice: Choice, result: Result) -> list[str]:
     """`result` is as the run timed it."""
     run, plan = choice.run, choice.folder.plan(result.stage)
-    notes = [_quantisation_in_words(result, choice.start, choice.scale, bool(plan))]
+    notes = [_quantisation_in_words(result, choice.start, choice.scale, bool(plan), run.quantisation)]
     if any(cut.move != "depth" for cut in plan):
         notes.insert(0, f"The moves: {plan_in_words(plan, len(run.units))}.")
     if run.config.get("quantize") == "int8" and not result.int8:
@@ -115,7 +115,9 @@ def _notes(choice: Choice, result: Result) -> list[str]:
     return [note for note in notes if note]
 
 
-def _quantisation_in_words(result: Result, start: Result, scale: Scale, is_cut: bool) -> str | None:
+def _quantisation_in_words(
+    result: Result, start: Result, scale: Scale, is_cut: bool, kind: str
+) -> str | None:
     if shift := result.shift:
         return (
             f"Weights are zero or powers of two in {counted(len(shift.layers), 'layer')}: {shift.bits} bits "
@@ -126,13 +128,13 @@ def _quantisation_in_words(result: Result, start: Result, scale: Scale, is_cut: 
     first, cut, final = start.val, int8.float_val, result.val
     if int8.float_test is not None:
         first, cut, final = start.reported, int8.float_test, result.reported
-    by_cut, by_int8 = (scale.with_unit(scale.change(each)) for each in (cut - first, final - cut))
+    by_cut, by_int8 = scale.between(first, cut), scale.between(cut, final)
     where = "On validation, the" if int8.float_test is None else "The"
     own = f"{result.speedup / int8.float_speedup:.2f}× and {by_int8}, in {counted(int8.layers, 'layer')}"
     left = f" Left in float: {', '.join(int8.in_float)}." if int8.in_float else ""
     if not is_cut:
-        return f"int8 gives {own}.{left}"
-    return f"{where} cut gives {int8.float_speedup:.2f}× and {by_cut}; int8 a further {own}.{left}"
+        return f"{kind} gives {own}.{left}"
+    return f"{where} cut gives {int8.float_speedup:.2f}× and {by_cut}; {kind} a further {own}.{left}"
 
 
 def _next_work(folder: RunFolder, stage: int) -> str:

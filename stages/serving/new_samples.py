@@ -53,7 +53,7 @@ def texts_in(
     given: str, taken: Signature, column: str | None, tokenizer: Any, ranks: bool
 ) -> Iterator[Sample]:
     """What names no file or folder is a text itself."""
-    found = [each for path in _tables(given) for each in _texts_of(path, column, ranks)]
+    found = [each for path in files_named(given) for each in _texts_of(path, column, ranks)]
     texts: list[tuple[str, ...]] = found or [(given,)]
     takes_pairs = taken.pairs or bool(taken.prompts)
     if any(len(each) != 1 + takes_pairs for each in texts):
@@ -69,7 +69,7 @@ def texts_in(
     return (Sample(name, partial(tokens.padded, own)) for name, own in zip(names, rows, strict=True))
 
 
-def _tables(given: str) -> list[Path]:
+def files_named(given: str) -> list[Path]:
     try:
         path = Path(given).expanduser()
         is_folder, is_file = path.is_dir() and bool(given), path.is_file()

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from infoprune.errors import InputError, some
-from infoprune.moves.depth import Depth
-from infoprune.runs.records import OWN_TASK, Run
+from infoprune.moves import moves_for
+from infoprune.runs.records import GENERATE, OWN_TASK, Run
 from infoprune.sources.hugging_face import without_hub_kernels
 from infoprune.structure.graph import check_main_output
 from infoprune.units import units_of
@@ -20,9 +20,18 @@ from ..config.settings import Config
 from ..console import say
 from ..data.reading import data_home, read_data
 from ..data.splits import Data
+from ..language.setup import language_setup, with_written_text
 from ..loaders.plain import without_plain_loaders
 from ..method import Method
-from ..model.starting import Start, kept_start, model_gives, source_is_gone, starting_model, takes_texts
+from ..model.starting import (
+    Start,
+    kept_start,
+    model_gives,
+    source_is_gone,
+    starting_model,
+    takes_texts,
+    writes_text,
+)
 from ..store.continuity import as_begun, check_contents, stored_run
 from ..store.folder import RunFolder
 from ..tasks.own import OwnTask
@@ -30,7 +39,7 @@ from ..workers.group import Workers
 from ..workers.seeds import Draw, seed_globals
 from .own import Setup, own_setup
 from .own_checks import check_file_serves
-from .reach import clock_for, make_target, read_policy
+from .reach import check_kind, clock_for, make_target, read_policy
 from .record import record_of
 from .samples import prepared
 from .steps import method_for
@@ -63,21 +72,27 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
         raise InputError(
             f"The run in {config.run.out} has your own Task. Give it again, or choose another out=."
         )
-    name, task, start, samples, fingerprints = (
-        own_setup(config, objects, stored, workers)
-        if "task" in objects
-        else _usual_setup(config, objects, stored, kept, workers)
+    is_language = "task" not in objects and (
+        config.run.task == GENERATE or writes_text(config.source.model, stored)
     )
+    check_kind(config, is_language)
+    if "task" in objects:
+        setup = own_setup(config, objects, stored, workers)
+    elif is_language:
+        setup = language_setup(config, stored, kept, workers)
+    else:
+        setup = _usual_setup(config, objects, stored, kept, workers)
+    name, task, start, samples, fingerprints = setup
     frozen = [name for name, each in start.model.named_parameters() if not each.requires_grad]
     model, example = start.model.requires_grad_(), start.example(workers.device)
-    depth = Depth(model, example)
+    depth = moves_for(model)["depth"](model, example)
     units = units_of(depth)
     if start.origin == "new head" and task.graph.head:
         # Zeros keep random values out of the fingerprint. Before the checks, they would hide any fault.
         for parameter in model.get_submodule(task.graph.head).parameters():
             nn.init.zeros_(parameter)
     policy = _policy(config.target.policy, stored, len(units)) if config.target.policy and units else None
-    clock = clock_for(config.serving, model, example)
+    clock = clock_for(config.serving, model, example, start.preprocessing)
     target = make_target(config, units, task.graph, policy, clock)
     run = record_of(config, workers, start, samples, units, policy, name, task, clock)
     run.fingerprints.update(fingerprints)
@@ -95,7 +110,8 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
         say(
             f"Frozen parameters are retrained too, since a cut changes what every layer sees: {some(frozen)}."
         )
-    method = method_for(config, run, task, samples.feeds, target, clock, depth.structure, workers)
+    feeds = with_written_text(config, run, model, samples.feeds, workers) if is_language else samples.feeds
+    method = method_for(config, run, task, feeds, target, clock, depth.structure, workers)
     return Assembled(config, found, run, replace(method, kept_files=start.kept_files()))
 
 

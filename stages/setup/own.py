@@ -38,6 +38,7 @@ from ..model.starting import Start
 from ..tasks.evaluation import answers_of
 from ..tasks.own import OwnTask
 from ..tasks.task import Task
+from ..training.config import USUAL_BATCH_SIZE
 from ..workers.group import Workers
 from ..workers.seeds import Draw, generator
 from .own_checks import check_settings, with_loss_tried
@@ -60,7 +61,7 @@ def own_setup(config: Config, objects: dict[str, Any], stored: Run | None, worke
     model = without_hub_kernels(workable(objects["model"], None, copy=True)).to(device)
     given = replace(given, inputs=partial(_inputs, given.inputs or partial(usual_inputs, objects["model"])))
     loaders = {
-        role: loader_for(_batched(objects[name], role, config.training.batch_size), role)
+        role: loader_for(_batched(objects[name], role, config.training.batch_size or USUAL_BATCH_SIZE), role)
         for role, name in SPLITS.items()
         if name in objects
     }

@@ -8,15 +8,17 @@ from pathlib import Path
 import numpy as np
 from torch import nn
 
-from infoprune.backends import DEPLOYED
+from infoprune.backends import BACKENDS, DEPLOYED, LANGUAGE_DEPLOYED
 from infoprune.backends.clock import Clock
+from infoprune.backends.generation_clock import GenerationClock
 from infoprune.errors import InputError, NoisyTiming, RunError, counted, first_line, suggestion
 from infoprune.forward.inputs import Inputs
 from infoprune.forward.resizing import as_taken
+from infoprune.moves import ALL_MOVES, CAUSAL_MOVES, MOVES
 from infoprune.moves.plans import replay
 from infoprune.moves.size import Margins, Size
 from infoprune.quantise.shift import shift_layers
-from infoprune.runs.records import Cut, Run
+from infoprune.runs.records import GGUF_TYPES, Cut, Preprocessing, Run, Signature
 from infoprune.search.costs import counted_costs
 from infoprune.search.knapsack import choose_cut
 from infoprune.search.landing import with_budget
@@ -28,6 +30,7 @@ from infoprune.units import Unit
 from ..config.settings import Config
 from ..console import warn
 from ..export.model_file import checked_export
+from ..language.exporting import checked_gguf
 from ..steps.config import ServingConfig
 from ..steps.target import Target
 
@@ -35,17 +38,46 @@ NO_UNITS = "This model has no skip connections, so it has no units to remove."
 _DEFAULT_CUT = 0.5
 
 
-def clock_for(config: ServingConfig, model: nn.Module, example: Inputs) -> Clock:
-    clock = Clock(
-        model,
-        example,
-        config.runtime,
-        config.latency_batch,
-        config.latency_threads,
-        config.quantize == "int8",
-    )
+def check_kind(config: Config, is_language: bool) -> None:
+    """Refuse the moves and the ways of serving that are for another kind of model, before any work."""
+    serving, known, moves = config.serving, CAUSAL_MOVES if is_language else MOVES, config.search.shrink
+    others = [name for name in moves if name not in known]
+    if others and not (is_language and {*ALL_MOVES} <= {*moves} and {*others} <= {*ALL_MOVES}):
+        raise InputError(
+            f"--shrink {others[0]} is not for this kind of model. Its moves are {', '.join(known)}."
+        )
+    check_serving(serving, is_language)
+
+
+def check_serving(serving: ServingConfig, is_language: bool) -> None:
+    if not is_language and (serving.runtime == LANGUAGE_DEPLOYED or serving.quantize in GGUF_TYPES):
+        raise InputError("llama.cpp and its quantisation are for causal language models.")
+    if is_language and (
+        serving.runtime not in ("torch", LANGUAGE_DEPLOYED) or serving.quantize in ("int8", "shift")
+    ):
+        raise InputError(
+            "A language model is served by --runtime llama.cpp, with --quantize q8_0, q4_k_m or none; or by "
+            "--runtime torch, with --quantize none."
+        )
+    if is_language and serving.latency_batch > 1:
+        raise InputError("A language model is timed on one request at a time. Leave out --latency-batch.")
+    if is_language:
+        BACKENDS[serving.runtime]().check()
+
+
+def clock_for(
+    config: ServingConfig, model: nn.Module, example: Inputs, taken: Preprocessing | Signature | None = None
+) -> Clock:
+    usual = model, example, config.runtime, config.latency_batch, config.latency_threads
+    clock = Clock(*usual, config.quantize == "int8")
+    if request := getattr(taken, "generation", None):
+        is_quantised = config.quantize in GGUF_TYPES
+        kind = config.quantize if is_quantised else GGUF_TYPES[0]
+        clock = GenerationClock(*usual, is_quantised, request.prompt_tokens, request.new_tokens, kind)
     if clock.int8 and not clock.backend.quantises:
-        raise InputError(f"--runtime {config.runtime} has no int8, so it cannot go with --quantize int8.")
+        raise InputError(
+            f"--runtime {config.runtime} has no {config.quantize}, so it cannot go with that --quantize."
+        )
     clock.backend.check()
     return clock
 
@@ -104,6 +136,8 @@ def _check_shift_layers(present: int, wanted: int | None) -> None:
 
 def can_export(clock: Clock, run: Run) -> bool:
     """Try the export before any training. A model that is timed as such a file is refused if it fails."""
+    if run.generation:
+        return _fits_its_runtime(clock)
     serving = clock if clock.backend.suffix else replace(clock, runtime=DEPLOYED)
     try:
         serving.backend.check()
@@ -118,6 +152,13 @@ def can_export(clock: Clock, run: Run) -> bool:
     if clock.int8:
         serving.backend.quantiser(content).quantised({})
     return True
+
+
+def _fits_its_runtime(clock: Clock) -> bool:
+    try:
+        return not clock.backend.suffix or bool(checked_gguf(clock.original, clock.backend))
+    except RunError as error:
+        raise InputError(f"{error} Time it in PyTorch, with --runtime torch --quantize none.") from error
 
 
 def check_reach(target: Target, config: Config, clock: Clock) -> None:

@@ -61,7 +61,9 @@ def record_of(
         preprocessing=samples.feeds["train"].preprocessing,
         architecture=start.architecture,
         origin=start.origin,
-        val_flatters=data.val_is_cut and start.origin != "new head" and not random and not matches,
+        val_flatters=data.val_is_cut
+        and start.origin != "new head"
+        and not (random or matches or task.in_percent),
         policy=policy,
         units=[UnitRecord(**asdict(unit)) for unit in units],
         task=name,
@@ -70,5 +72,6 @@ def record_of(
         clock=f"{clock.backend.title} on {'a GPU' if clock.backend.is_on_gpu(device) else threads}",
         copies=samples.copies,
         in_points=task.in_points,
+        in_percent=task.in_percent,
         lower_is_better=task.lower_is_better,
     )

@@ -1,5 +1,8 @@
 """The method's steps, each built from the few things that it uses."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 from torch import nn
 
 from infoprune.backends.clock import Clock
@@ -9,6 +12,9 @@ from infoprune.structure.branches import Structure
 
 from ..config.settings import Config
 from ..data.feed import Feed
+from ..language.search import DivergencePricing, LayerScoring, Refitting, RequestSelection
+from ..language.speed import RequestSpeed
+from ..language.training import TokenTrainer
 from ..method import Method
 from ..pacing.budget import Budget
 from ..steps.climb import Climb
@@ -30,6 +36,18 @@ from ..workers.group import Workers
 from .task import for_scoring, with_reference
 
 
+class _Kinds(NamedTuple):
+    scoring: type[Scoring] = Scoring
+    pricing: type[Pricing] = Pricing
+    selection: type[Selection] = Selection
+    cutter: type[Cutter] = Cutter
+    trainer: type[Trainer] = Trainer
+    speed: type[Speed] = Speed
+
+
+_LANGUAGE = _Kinds(LayerScoring, DivergencePricing, RequestSelection, Refitting, TokenTrainer, RequestSpeed)
+
+
 def method_for(
     config: Config,
     run: Run,
@@ -46,13 +64,17 @@ def method_for(
         feeds["train"],
         [unit.name for unit in run.units],
     )
+    kinds = _LANGUAGE if run.generation else _Kinds()
     held_out: dict[str, Feed] = {
         name: with_reference(feeds[name], original, task, workers)
         for name in ("val", "test")
         if name in feeds
     }
-    cutter = Cutter(seed, for_scoring(train, original, task, seed, workers))
-    trainer = Trainer(config.training, seed, task, train, held_out["val"], not run.val_flatters, structure)
+    cutter = kinds.cutter(
+        seed, train if run.generation else for_scoring(train, original, task, seed, workers)
+    )
+    keeps_best = not (run.val_flatters or run.generation)  # A language model has no room for a second copy.
+    trainer = kinds.trainer(config.training, seed, task, train, held_out["val"], keeps_best, structure)
     _check_spreading(trainer, original, workers.count)
     # A given policy only has to be spread over the stages.
     search = config.search.model_copy(update={"select": "rank"}) if run.policy else config.search
@@ -65,16 +87,20 @@ def method_for(
         Probes(original, task, train, seed, workers),
     )
     recover = Recovery(trainer, original, baseline, probes, epochs, config.serving.shift_layers)
-    speed = Speed(
-        clock, target, Quantisation(seed, task, train, clock.backend, recover) if clock.int8 else None
+    calibrates = clock.int8 and not run.generation
+    speed = kinds.speed(
+        clock, target, Quantisation(seed, task, train, clock.backend, recover) if calibrates else None
     )
+    price = kinds.pricing(search, cutter, "crop" in trainer.batches(0).augment)
+    if config.serving.quantize == "q4_k_m" and isinstance(price, DivergencePricing):
+        price = replace(price, multiple=256)  # llama.cpp keeps other widths in a larger type.
     return Method(
         original,
         clock,
         FirstTraining(trainer, run.origin, starting_epochs(trainer, run.origin)),
         Climb(target, budget, shifts),
-        Scoring(search, seed, cutter.feed, names),
-        Selection(Pricing(search, cutter, "crop" in trainer.batches(0).augment), clock, target, names),
+        kinds.scoring(search, seed, cutter.feed, names),
+        kinds.selection(price, clock, target, names),
         cutter,
         recover,
         Measurement(task, held_out, baseline, speed, config.target.max_drop),

@@ -13,7 +13,7 @@ from ..judge.evidence import EVIDENCE
 from ..judge.pick import Goal, pick
 from ..pacing.budget import Budget
 from ..store.stage import History, Stage
-from .target import STRIDE, USUAL_CUTS, Target
+from .target import USUAL_CUTS, Target
 
 REACH = "reach"  # Among a stage's timings: how far its cut was found to go, or 0 if that was not checked.
 _WEAK_GAIN, _LEAST_GAIN = 1.1, 1.02  # In speed: of a cut that its table misled, and of two that stalled.
@@ -104,11 +104,8 @@ class Climb:
         if target.stages:
             return Step("cut", start, base, self.budget, 1 / cuts, cuts - 1, target.aim(reached, made, cuts))
         cuts = max(1, math.floor(min(cuts, self.budget.cuts_within_reach(history))))
-        aim, ascent = target.aim(reached, made, cuts), _ascent(history)
-        if math.isinf(target.amount) and not (
-            made and curve.losses[base.stage] <= (target.max_drop or 0) / 2
-        ):
-            aim = reached * STRIDE  # A longer one may pass over every stage that would hold.
+        has_room = made > 0 and curve.losses[base.stage] <= (target.max_drop or 0) / 2
+        aim, ascent = target.aim(reached, made, cuts, has_room), _ascent(history)
         if target.is_binding:  # The cut that meets it trains twice as long as all before it.
             later, parts = cuts - 1, cuts - 1 + 2 * (made + cuts - 1) if cuts > 1 else 1
         else:  # The pick trains as long as the whole climb.

@@ -6,7 +6,7 @@ from pydantic import Field
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from infoprune.backends import BACKENDS
-from infoprune.moves import MOVES
+from infoprune.moves import move_names
 from infoprune.search import ESTIMATORS
 from infoprune.search.rules import RULES
 
@@ -29,7 +29,8 @@ class TargetConfig(Component):
     max_drop: NonNegativeFloat | None = setting(
         None,
         "selection",
-        "the result stays within this many points of the starting validation accuracy; "
+        "the result stays within this many points of the starting validation accuracy, or percent of its "
+        "perplexity; "
         "with no target, seek the fastest model that holds",
     )
     stages: PositiveInt | None = setting(
@@ -44,11 +45,12 @@ class TargetConfig(Component):
 class SearchConfig(Component):
     """search"""
 
-    shrink: tuple[Annotated[str, one_of(*MOVES, "all")], ...] = setting(
+    shrink: tuple[Annotated[str, one_of(*move_names(), "all")], ...] = setting(
         ("depth",),
         "selection",
         "the moves: smaller images, trimmed images, fewer inner channels or heads, two thin layers for one, "
-        "fewer units; all is every one but margins",
+        "fewer units, and for a language model attentions or MLPs alone and fewer tokens; "
+        "all is size, width, rank and depth",
     )
     keep: tuple[str, ...] | None = setting(
         None, "selection", "protect units or layers by name", metavar="GLOB"
@@ -80,8 +82,11 @@ class ServingConfig(Component):
     latency_threads: PositiveInt | None = setting(
         None, "start", "threads that latency is timed on (default: the runtime's own choice)"
     )
-    quantize: Literal["none", "int8", "shift"] = setting(
-        "none", "selection", "int8 leaves a calibrated ONNX file; shift trains weights that are powers of two"
+    quantize: Literal["none", "int8", "shift", "q8_0", "q4_k_m"] = setting(
+        "none",
+        "selection",
+        "int8 leaves a calibrated ONNX file; shift trains weights that are powers of two; "
+        "the last two are llama.cpp's",
     )
     shift_layers: PositiveInt | None = setting(
         None, "selection", "round only the last N layers (default: all)"

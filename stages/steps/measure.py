@@ -7,8 +7,11 @@ import torch
 from torch import nn
 
 from infoprune.forward.resizing import as_taken
+from infoprune.language.notes import is_causal, round_as_stored
+from infoprune.language.vocabulary import tokenizer_of
 from infoprune.quantise.shift import BITS
 from infoprune.runs.records import INT8_ALONE, Cut, Int8, Result, Shift, metric_key, removed_by
+from infoprune.runs.tokenizers import tokenizer_files
 from infoprune.structure.graph import record_graph
 
 from ..console import count, say
@@ -39,12 +42,14 @@ class Measurement:
         stage.is_at("measuring")
         began = stage.overall.elapsed
         _flush_denormals(model)
-        clock, quantise = self.speed.clock, self.speed.quantise
+        if is_causal(model):
+            round_as_stored(model)
+        clock = self.speed.clock
         feeds = {name: feed.at(taken_by(model, feed.preprocessing)) for name, feed in self.feeds.items()}
         graph = record_graph(model, as_taken(model, feeds["val"].example()))
         timed, int8 = self.speed(stage, model, feeds["val"], step), None
-        if step and quantise and (file := timed.int8):
-            measured = self._evaluated(stage, quantise.forward(file.content), feeds)
+        if step and (file := timed.int8):
+            measured = self._evaluated(stage, self.speed.forward(stage, model, file.content), feeds)
             in_float = _by_key(self._evaluated(stage, model, feeds)) if plan else step.start.model_extra or {}
             facts = {name: getattr(file, name) for name in ("layers", "in_float", "divergence", "fine_tuned")}
             int8 = Int8(
@@ -69,6 +74,7 @@ class Measurement:
             held=True,
             speedup_interval=timed.timing.interval,
             timing_noisy=timed.timing.is_noisy,
+            phases=timed.timing.phases,
             int8=int8,
             shift=_shift_record(model, training.shifted),
             file=f"model.{clock.backend.suffix}" if timed.content else None,
@@ -90,6 +96,8 @@ class Measurement:
         files |= self.task.files(reported.answers, feeds[split].targets) | (
             {result.file: timed.content} if result.file else {}
         )
+        if step and is_causal(model):
+            files |= tokenizer_files(tokenizer_of(model))
         stage.finish(model, training.log, files, result, stage.overall.elapsed - began)
         size = f"{count(graph.macs)} MACs" + f", {result.speedup:.2f}× as fast" * bool(step)
         figure = metric_figure(result.val, self.task.in_points)

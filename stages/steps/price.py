@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from infoprune.forward.copying import copied
 from infoprune.forward.frozen import to_fastest_layout
 from infoprune.forward.inputs import in_layout
 from infoprune.forward.resizing import as_taken
+from infoprune.moves import MOVES
 from infoprune.moves.move import Effect, Move
 from infoprune.moves.plans import replay
 from infoprune.runs.records import Result
@@ -23,6 +25,7 @@ from infoprune.search.options import Menu, Option, moves_on, shapes_in
 from infoprune.search.pricing import price, trial_options
 from infoprune.search.trials import Trials
 from infoprune.structure.graph import Graph
+from infoprune.structure.layers import find_layers
 
 from ..console import progress
 from ..data.images.views import draw_shifts
@@ -31,7 +34,7 @@ from ..store.stage import Stage
 from ..workers.process import return_freed_memory
 from ..workers.seeds import Draw, generator
 from .config import SearchConfig
-from .cut import Cutter
+from .cut import Cutter, observed_count
 
 _TRIALS_AT_FULL_SIZE = 40  # With more, each gets fewer images, so that the time grows with the model's size.
 _FEWEST_IMAGES = 32
@@ -88,34 +91,17 @@ class Pricing:
 
     def __call__(self, stage: Stage, menu: Menu, choose: Callable[[np.ndarray], list[int]]) -> np.ndarray:
         """The losses, as `[rounds, options]`."""
-        feed, workers, rounds = self.cutter.feed, stage.workers, self.settings.rounds
+        workers, rounds = stage.workers, self.settings.rounds
         if not menu.options:
             return np.zeros((rounds, 0))
-        first = next(iter(menu.moves.values()))
-        layout = to_fastest_layout(first.model, first.example)
-        self.cutter.observe(stage, [(menu.moves[move], name) for move, name in menu.places], layout)
-        rng, count = generator(self.cutter.seed, Draw.TRIALS, stage.number), len(trial_options(menu))
-        positions = rng.permutation(draw_round(feed.labels, trial_size(self.settings.round_size, count), rng))
-        if _gives_maps(first.structure.graph) and feed.lengths is None:
-            positions = rng.permutation(len(feed))[: min(len(positions), _IMAGES_WITH_MAPS)]
-        size = feed.image_size if self.shifts else None
-        inputs, labels = feed.batch(
-            positions, draw_shifts(len(positions), size, False, rng) if size else None
-        )
-        sample = in_layout(as_taken(first.model, inputs), layout), labels
         checkpoints = stage.checkpoints("pricing")
         done: dict[str, torch.Tensor] = checkpoints.latest() or {}
-        latest: dict[tuple[Option, ...], Trials] = {}
+        make, latest = self._trials(stage, menu), dict[tuple[Option, ...], Any]()
 
-        def trials_after(taken: tuple[Option, ...]) -> Trials:
+        def trials_after(taken: tuple[Option, ...]) -> Any:
             if taken not in latest:
                 latest.clear()
-                moves = menu.moves
-                if taken:
-                    model = replay(first.model, menu.cuts(map(menu.options.index, taken)), first.example)
-                    to_fastest_layout(model, first.example)
-                    moves = moves_on(model, first.example, [name for name in moves if moves[name].interacts])
-                latest[taken] = Trials(moves, sample, ESTIMATORS[self.settings.score], rounds)
+                latest[taken] = make(taken)
             return latest[taken]
 
         def measure(taken: Sequence[Option], options: Sequence[Option]) -> np.ndarray:
@@ -139,3 +125,39 @@ class Pricing:
         stage.is_at("pricing")
         with progress(f"Stage {stage.number}: pricing", None, "trial", len(done)) as bar:
             return price(menu, measure, choose)
+
+    def passes(self, model: nn.Module, graph: Graph, units: int) -> float:
+        """Its work for a stage, with the cut's, in forward passes of one sample."""
+        layers, feed = list(find_layers(model, graph).values()), self.cutter.feed
+        work = [MOVES[name].work(units, layers) for name in self.settings.shrink]
+        trials = round(sum(each.trials for each in work))
+        observed, rows = observed_count(feed, self.cutter.images)
+        macs = sum(rows * side**2 + each.solving * side**3 for each in work for side in each.channels)
+        tried = trials * trial_size(min(self.settings.round_size, len(feed)), trials)
+        return tried + 2 * observed + macs / max(graph.macs, 1e6)
+
+    def _trials(self, stage: Stage, menu: Menu) -> Callable[[tuple[Option, ...]], Any]:
+        """Give the moves their moments. Returns what makes the trials once some options are taken."""
+        feed = self.cutter.feed
+        first = next(iter(menu.moves.values()))
+        layout = to_fastest_layout(first.model, first.example)
+        self.cutter.observe(stage, [(menu.moves[move], name) for move, name in menu.places], layout)
+        rng, count = generator(self.cutter.seed, Draw.TRIALS, stage.number), len(trial_options(menu))
+        positions = rng.permutation(draw_round(feed.labels, trial_size(self.settings.round_size, count), rng))
+        if _gives_maps(first.structure.graph) and feed.lengths is None:
+            positions = rng.permutation(len(feed))[: min(len(positions), _IMAGES_WITH_MAPS)]
+        size = feed.image_size if self.shifts else None
+        inputs, labels = feed.batch(
+            positions, draw_shifts(len(positions), size, False, rng) if size else None
+        )
+        sample = in_layout(as_taken(first.model, inputs), layout), labels
+
+        def after(taken: tuple[Option, ...]) -> Trials:
+            moves = menu.moves
+            if taken:
+                model = replay(first.model, menu.cuts(map(menu.options.index, taken)), first.example)
+                to_fastest_layout(model, first.example)
+                moves = moves_on(model, first.example, [name for name in moves if moves[name].interacts])
+            return Trials(moves, sample, ESTIMATORS[self.settings.score], self.settings.rounds)
+
+        return after

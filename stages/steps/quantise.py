@@ -40,10 +40,10 @@ _BEARABLE = 4.0  # Times the tolerance. Past that, sparing a layer is worth miss
 
 
 class Int8File(NamedTuple):
-    content: bytes
+    content: Any
     layers: int  # That run in integers.
     in_float: dict[str, float]  # The layers left so, each with what quantising it alone would lose.
-    divergence: float
+    divergence: float | None
     fine_tuned: bool
 
 

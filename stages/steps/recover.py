@@ -8,6 +8,7 @@ from torch import nn
 
 from infoprune.errors import counted
 from infoprune.forward.resizing import as_taken
+from infoprune.language.notes import is_causal
 from infoprune.quantise.shift import shift_layers, trained_as_shifts
 from infoprune.runs.records import LogRow, Result
 from infoprune.structure.graph import record_graph
@@ -67,7 +68,8 @@ class Recovery:
     ) -> list[LogRow]:
         """Train at this share of the usual rate, or with no epochs refit in closed form."""
         if not epochs:
-            Refit(self.trainer, self.original)(stage, model)
+            if not is_causal(model):  # Its cut has refitted it.
+                Refit(self.trainer, self.original)(stage, model)
             return []
         trainer = self._informed()
         log = trainer.train(stage, model, self._schedule(epochs, rate, deadline), self._teacher())

@@ -1,15 +1,19 @@
 """Each unit's own score, shared among workers and saved round by round."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import torch
 from torch import nn
 
+from infoprune.forward.frozen import Frozen
+from infoprune.forward.inputs import in_layout
 from infoprune.forward.resizing import as_taken
 from infoprune.search import ESTIMATORS
 from infoprune.search.unit_scores import Scorer
+from infoprune.structure.graph import Graph
 
 from ..console import progress
 from ..data.feed import Feed
@@ -32,13 +36,28 @@ class Scoring:
         if "scores.npy" in stage.manifest().files:
             return stage.array("scores.npy")
         stage.is_at("scoring")
-        scorer = Scorer(model, as_taken(model, self.feed.example()), ESTIMATORS[self.settings.score])
         scores = np.full((self.settings.rounds, len(self.units)), np.nan)
-        if not scorer.names:
-            return scores
-        scores[:, [self.units.index(name) for name in scorer.names]] = self._rounds(stage, scorer)
-        stage.add({"scores.npy": scores})
+        names, found = self._scored(stage, model)
+        if names:
+            scores[:, [self.units.index(name) for name in names]] = found
+            stage.add({"scores.npy": scores})
         return scores
+
+    def passes(self) -> float:
+        """Its work for a stage, in forward passes of one sample."""
+        return self.settings.rounds * min(self.settings.round_size, len(self.feed))
+
+    def forward_pass(self, model: nn.Module, graph: Graph) -> tuple[Callable[[], object], float]:
+        """A usual pass to time, and the number of its samples."""
+        frozen, positions = Frozen(model, graph, self.feed.example()), np.arange(len(self.feed))
+        if (lengths := self.feed.lengths) is not None:
+            positions = np.argsort(abs(lengths - lengths.mean()), kind="stable")
+        positions = positions[: frozen.chunk]
+        return partial(frozen.logits, in_layout(self.feed.batch(positions)[0], frozen.layout)), len(positions)
+
+    def _scored(self, stage: Stage, model: nn.Module) -> tuple[list[str], np.ndarray]:
+        scorer = Scorer(model, as_taken(model, self.feed.example()), ESTIMATORS[self.settings.score])
+        return scorer.names, self._rounds(stage, scorer) if scorer.names else np.empty(0)
 
     def _rounds(self, stage: Stage, scorer: Scorer) -> np.ndarray:
         feed, rounds, workers = self.feed, self.settings.rounds, stage.workers

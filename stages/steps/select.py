@@ -13,13 +13,14 @@ from torch import nn
 
 from infoprune.backends.clock import Clock
 from infoprune.forward.resizing import as_taken
+from infoprune.moves.move import Effect, Move
 from infoprune.moves.plans import replay
 from infoprune.runs.reader import checksum
 from infoprune.runs.records import Cut, Price, Result, removed_by
-from infoprune.search.costs import counted_costs
+from infoprune.search.costs import Costs, counted_costs
 from infoprune.search.knapsack import choose_cut
 from infoprune.search.landing import Window, land, with_budget
-from infoprune.search.options import Menu, open_effects
+from infoprune.search.options import Menu, Option, open_effects
 from infoprune.search.pricing import channel_scores
 from infoprune.search.rules import RULES
 from infoprune.structure.graph import record_graph
@@ -73,7 +74,7 @@ class Selection:
         moves, kind = self.price.moves_on(model), self.target.kind
         effects, move = open_effects(moves, self.price.settings.keep or ()), next(iter(moves.values()))
         if kind == "speedup":
-            costs, now = measured_costs(stage, self.clock, model, move, effects, step and step.base)
+            costs, now = self._timed_costs(stage, model, move, effects, step and step.base)
         else:
             costs = counted_costs(move.structure.graph, "macs" if kind == "units" else kind)
             now = 0 if kind == "units" or not step else getattr(step.start, kind) / max(1, costs.whole)
@@ -97,6 +98,11 @@ class Selection:
         return stage.timing(
             f"{clock.conditions} with {digest}", lambda: max(each.speedup for each in clock.timings(cut()))
         )
+
+    def _timed_costs(
+        self, stage: Stage, model: nn.Module, move: Move, effects: dict[Option, Effect], base: Result | None
+    ) -> tuple[Costs, float]:
+        return measured_costs(stage, self.clock, model, move, effects, base)
 
     def _window(self, aim: float) -> Window:
         return Window(*(aim * each for each in (_TIMED if self.target.kind == "speedup" else _COUNTED)))

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -25,7 +25,7 @@ _LEAST_INT8_GAIN = 1.02
 
 class Timed(NamedTuple):
     timing: Timing
-    content: bytes | None = None  # The file to serve.
+    content: Any = None  # The file to serve.
     int8: Int8File | None = None
     float_speedup: float = 0
 
@@ -44,8 +44,13 @@ class Speed:
         if self.quantise:
             return self._in_int8(self.quantise, stage, model, val, step)
         if step.work == "train":
-            return Timed(_timing_of(step.base))
+            return Timed(timing_of(step.base))
         return Timed(on_first(lambda: self._timing(clock.serve(model))))
+
+    def forward(self, stage: Stage, model: nn.Module, content: Any) -> Any:
+        """A quantised file of this model, in the form that its task evaluates."""
+        assert self.quantise
+        return self.quantise.forward(content)
 
     def _in_int8(
         self, quantise: Quantisation, stage: Stage, model: nn.Module, val: Feed, step: Step
@@ -65,7 +70,7 @@ class Speed:
         least = base.speedup / _NEAR if step.work == "train" else least
         content, file = quantise(stage, model, val, SpeedLimits(speedup_of, wanted, least), step)
         if step.work == "train" and base.int8 and base.int8.in_float.keys() == file.in_float.keys():
-            return Timed(_timing_of(base), file.content, file, base.int8.float_speedup)
+            return Timed(timing_of(base), file.content, file, base.int8.float_speedup)
         before, after = stage.workers.on_first(
             lambda: [self._timing(Served(each, inputs)) for each in (content, file.content)]
         )
@@ -83,7 +88,9 @@ class Speed:
         return timing
 
 
-def _timing_of(stage: Result) -> Timing:
+def timing_of(stage: Result) -> Timing:
     """The same shapes take the same time. Timing them again would only add the clock's noise."""
     interval = stage.speedup_interval or (stage.speedup, stage.speedup)
-    return Timing([stage.latency_ms * stage.speedup, stage.latency_ms], interval, stage.timing_noisy)
+    return Timing(
+        [stage.latency_ms * stage.speedup, stage.latency_ms], interval, stage.timing_noisy, stage.phases
+    )

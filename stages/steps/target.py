@@ -30,10 +30,12 @@ class Target:
         cuts = (self.stages or USUAL_CUTS) - made
         return max(1, min(cuts, round(self.amount - reached)) if self.kind == "units" else cuts)
 
-    def aim(self, reached: float, made: int, cuts: int) -> float:
-        """What the first of so many more cuts should reach."""
+    def aim(self, reached: float, made: int, cuts: int, has_room: bool = True) -> float:
+        """What the first of so many more cuts should reach. Quality `has_room` far from its limit."""
         if self.kind == "units":
             return reached + math.ceil((self.amount - reached) / cuts)
+        if math.isinf(self.amount) and not has_room:
+            return reached * STRIDE  # A longer one may pass over every stage that would hold.
         if math.isinf(self.amount):
             return reached * min(max(STRIDE ** (USUAL_CUTS / (made + cuts)), STRIDE), _LONGEST_STRIDE)
         if cuts == 1:

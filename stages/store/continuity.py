@@ -11,6 +11,7 @@ from ..config.forms import DEFAULTS, FIELDS, as_record, flag, shown
 from ..config.settings import Config
 from ..console import warn
 from ..steps.config import TARGETS
+from ..training.config import USUAL_BATCH_SIZE
 from ..training.recipes import recipe_for
 from .folder import RunFolder
 
@@ -80,6 +81,7 @@ def stored_run(folder: RunFolder, config: Config) -> Run | None:
     stored, now = as_record(DEFAULTS) | run.config, as_record(as_begun(config, run))
     for settings in (stored, now):
         settings["optimizer"] = settings["optimizer"] or recipe_for(run.preprocessing).optimizer
+        settings["batch_size"] = settings["batch_size"] or (None if run.generation else USUAL_BATCH_SIZE)
     _refuse(
         folder,
         [

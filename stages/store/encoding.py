@@ -3,6 +3,7 @@
 import io
 import json
 import zipfile
+from os import PathLike
 from pathlib import PurePath
 from typing import Any
 
@@ -11,16 +12,20 @@ from pydantic_core import to_jsonable_python
 
 from infoprune.runs.records import LogRow, Result
 
+from .atomic import Content
 
-def encoded(files: dict[str, Any]) -> dict[str, bytes]:
-    """Each by its name's suffix, unless it is bytes already."""
+
+def encoded(files: dict[str, Any]) -> dict[str, Content]:
+    """Each by its name's suffix, unless it can be written as it is."""
     forms: dict[str, Any] = {
         ".npy": array_bytes,
         ".npz": _arrays_bytes,
         ".json": json_bytes,
     }
     return {
-        name: content if isinstance(content, bytes) else forms[PurePath(name).suffix](content)
+        name: content
+        if isinstance(content, (bytes, PathLike)) or callable(content)
+        else forms[PurePath(name).suffix](content)
         for name, content in files.items()
     }
 

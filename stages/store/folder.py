@@ -11,14 +11,14 @@ from typing import Any
 import filelock
 
 from infoprune.errors import InputError
-from infoprune.runs.reader import DamagedError, RunFiles, checksum, seal_of
+from infoprune.runs.reader import DamagedError, RunFiles, seal_of
 from infoprune.runs.records import Manifest, Run, Status, Summary, Timings
 
 from ..config.urls import without_secrets
 from ..console import warn
 from ..judge.pick import pick_to_store
 from ..judge.summary import summary_of
-from .atomic import PARTIAL, write_atomically
+from .atomic import PARTIAL, Content, write_atomically
 from .encoding import json_bytes
 
 _LOCK = ".lock"
@@ -79,12 +79,11 @@ class RunFolder(RunFiles):
                 warn(f"{self.path / 'units.json'} was damaged, and is written anew.")
             write_atomically(self.path / "units.json", self._units_bytes())
 
-    def add(self, stage: int, files: dict[str, bytes], **entries: Any) -> None:
+    def add(self, stage: int, files: dict[str, Content], **entries: Any) -> None:
         """Write the files, and then the manifest that makes them count."""
         manifest = replace(self.manifest(stage), **entries)
         for name, content in files.items():
-            write_atomically(self.stage_path(stage) / name, content)
-            manifest.files[name] = checksum(content)
+            manifest.files[name] = write_atomically(self.stage_path(stage) / name, content)
         self.write_sealed(self.stage_path(stage) / "stage.json", manifest)
 
     def progress_path(self, stage: int) -> Path:

@@ -3,14 +3,14 @@
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
-import safetensors.torch
 from torch import nn
 
 from infoprune.runs.records import Cut, LogRow, Manifest, Result
-from infoprune.sources.weights import plain_state
+from infoprune.runs.weights_file import read_weights, take_weights, write_weights
 
 from ..pacing.progress import Overall
 from ..workers.group import Workers
@@ -104,8 +104,9 @@ class Stage:
         return seconds
 
     def load_weights(self, model: nn.Module) -> None:
-        content = self.workers.on_first(lambda: self.folder.read(self.number, "model.safetensors"))
-        model.load_state_dict(safetensors.torch.load(content))
+        path = self.workers.on_first(lambda: self.folder.checked(self.number, "model.safetensors"))
+        tensors = read_weights(path)
+        take_weights(model, iter(lambda: self.workers.on_first(lambda: next(tensors, None)), None))
 
     def finish(
         self, model: nn.Module, log: list[LogRow], files: dict[str, Any], result: Result, measuring: float
@@ -114,7 +115,7 @@ class Stage:
 
         def write() -> None:
             own = {
-                "model.safetensors": safetensors.torch.save(plain_state(model)),
+                "model.safetensors": partial(write_weights, model),
                 "train_log.csv": log_bytes(log, result),
             }
             times = {ENDED_AT: self.overall.elapsed, MEASURING_SECONDS: measuring}

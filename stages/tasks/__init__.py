@@ -16,6 +16,7 @@ TASKS: "Registry[type[Task]]" = Registry(
         "regress": "regress:Regress",
         "rank": "rank:Rank",
         "tag": "tag:Tag",
+        "generate": "generate:Generate",
         "match-classes": "match:MatchClasses",
         "match-outputs": "match:MatchOutputs",
         "match-labels": "match:MatchLabels",

@@ -15,6 +15,7 @@ from infoprune.errors import InputError, RunError, users_code
 from infoprune.forward.copying import copied
 from infoprune.forward.frozen import to_default_layout
 from infoprune.forward.inputs import Inputs, example_of, tensors_in
+from infoprune.forward.logits import Lent
 from infoprune.forward.padding import pooled
 from infoprune.forward.whole import answered_by, whole
 from infoprune.runs.records import Preprocessing
@@ -54,6 +55,8 @@ class OwnTask(Task):
     layout: torch.memory_format = torch.contiguous_format  # The fastest that the user's loss can take.
     # By split: how far the starting model's metric on each part lies from their mean.
     spreads: dict[str, np.ndarray] = field(default_factory=dict)
+
+    entry = Lent
 
     def __post_init__(self) -> None:
         given = self.given

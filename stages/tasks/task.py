@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from infoprune.errors import InputError, some
+from infoprune.forward.logits import Logits
 from infoprune.runs.records import Output, Preprocessing, Signature
 from infoprune.structure.graph import Graph
 
@@ -28,12 +29,14 @@ class Task(ABC):
 
     metric: ClassVar[str]  # The name of the one that decides.
     in_points: ClassVar[bool] = True  # Whether that counts out of 100.
+    in_percent: ClassVar[bool] = False  # Whether its changes count in percent.
     lower_is_better: ClassVar[bool] = False
     reads: ClassVar[Literal["classes", "raw", "none"]] = "raw"
     output: ClassVar[Output] = "classes"
     matches: ClassVar[Output | None] = None
     goal: ClassVar[str] = ""  # In words, for the start of a run.
     gives_logits: ClassVar[bool] = False  # Then a last softmax is passed by, and one logit stands for two.
+    entry: ClassVar[type[Logits]] = Logits  # What training calls the model through.
     every_output: ClassVar[bool] = False
     augments: ClassVar[bool] = False  # Whether a label outlives cropping and mixing of its image.
     swaps: ClassVar[bool] = False  # Whether retraining swaps the rare tokens of a text.

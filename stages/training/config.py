@@ -7,6 +7,8 @@ from pydantic.types import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from ..config.fields import Component, Share, setting
 
+USUAL_BATCH_SIZE = 64
+
 
 class TrainingConfig(Component):
     """training"""
@@ -40,7 +42,12 @@ class TrainingConfig(Component):
         "or 6 from 64 pixels up, 0 with trained weights)",
     )
     train_lr: PositiveFloat | None = setting(None, "stage 0 training", "peak rate of stage 0")
-    batch_size: Annotated[int, Field(ge=2)] = setting(64, "training", "samples per step, over all workers")
+    batch_size: Annotated[int, Field(ge=2)] | None = setting(
+        None,
+        "training",
+        f"samples per step, over all workers (default: {USUAL_BATCH_SIZE}; for a language model, "
+        "about 1,000 tokens, or 8,000 on GPUs)",
+    )
     accumulate: PositiveInt = setting(1, "training", "passes that each step is split into, to save memory")
     parallel: Literal["ddp", "fsdp"] = setting(
         "ddp", "training", "whether each worker holds the whole model in training, or a slice of it"

@@ -12,15 +12,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils import _pytree as pytree
 
+from infoprune.forward.copying import has_plain_weight
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout, map_tensors, tensors_in
-from infoprune.forward.logits import Lent, Logits
+from infoprune.forward.logits import Logits
 from infoprune.forward.modes import head_inputs
 from infoprune.forward.padding import Padded, mask_of, real_rows
 from infoprune.forward.resizing import WHOLE, Shares, shares_seen
 from infoprune.structure.branches import Structure
 
-from ..tasks.own import OwnTask
 from ..tasks.task import Task
 
 _CACHED_BYTES = 2**31
@@ -58,8 +58,7 @@ class Teacher(Frozen):
         self.head = structure.graph.head if self.recipe.head_input else None
         self.weights |= {self.head: self.recipe.head_input} if self.head else {}
         super().__init__(original, structure.graph, example, watched=self.places)
-        if isinstance(task, OwnTask):
-            self.logits = Lent(self.model, False)
+        self.logits = task.entry(self.model, structure.graph.squashed)
         self.student_maps: dict[str, Tensor] = {}
         self.sides, self.student_sees = first_tensor(example).shape[2:], WHOLE
         self.cache: dict[bytes, list[Any]] = {}
@@ -69,6 +68,12 @@ class Teacher(Frozen):
         """For sharding: from now on it makes one pass for every batch, as on each other worker."""
         self.chunk, self.layout, self.room = sys.maxsize, torch.contiguous_format, 0
         return self.logits
+
+    def round_weights(self, kind: torch.dtype) -> None:
+        """Autocast would do so anew in each step."""
+        for layer in (each for each in self.model.modules() if type(each) is nn.Linear):
+            if has_plain_weight(layer):
+                layer.weight = nn.Parameter(layer.weight.to(kind), requires_grad=False)
 
     @contextmanager
     def watching(self, student: nn.Module) -> Iterator[None]:

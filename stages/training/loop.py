@@ -19,6 +19,7 @@ from ..console import progress, say
 from ..store.checkpoints import Checkpoints
 from ..store.stage import Stage
 from ..tasks.evaluation import Evaluation
+from ..workers.parallel import local
 from ..workers.seeds import Draw, seed_globals
 from ..workers.signals import Interrupted
 from .config import TrainingConfig
@@ -87,6 +88,7 @@ class Loop:
         if saved:
             self.history = _History(**saved["history"])
             self.stepper.restore(saved)
+            saved.clear()  # It is as large as all that trains.
             stage.overall.set_elapsed(self.history.saved_at or stage.overall.elapsed)
             total = "" if deadline else f" of {steps}"
             say(f"Stage {stage.number}: resuming at step {len(self.history.losses)}{total}")
@@ -169,10 +171,13 @@ class Loop:
     def _save(self) -> None:
         state, taken = self.stepper.state(), len(self.history.losses)
         trained = {name for name, _ in self.stepper.parallel.model.named_parameters()}
-        for name, tensor in state["model"].items():
-            # A buffer may hold infinities on purpose, as an attention mask does.
-            if not tensor.isfinite().all() if name in trained else tensor.isnan().any():
-                raise self._diverged(taken, "weights became")
+        # A buffer may hold infinities on purpose, as an attention mask does.
+        is_broken = any(
+            not local(each).isfinite().all() if name in trained else local(each).isnan().any()
+            for name, each in state["model"].items()
+        )
+        if self.stage.workers.agree(is_broken)[1]:
+            raise self._diverged(taken, "weights became")
         self.history.saved_at = self.stage.overall.elapsed
         self.checkpoints.save(taken, state | {"history": vars(self.history)})
         self.saved_at = time.monotonic()

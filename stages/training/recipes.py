@@ -38,9 +38,10 @@ SMALL_IMAGES = Recipe(1, 4, 150, 30, 0, "crop", lead_of_best=0, bf16_on_cpu=Fals
 PHOTOS = Recipe(0.3, 2, 20, 20, 6, "zoom", rate_follows_cut=True, new_head_epochs=6)
 # On a batch of short texts, Muon's own step would take longer than the model's.
 TEXTS = Recipe(0.3, 2, 10, 10, 3, optimizer="adamw", rate_share=1 / 30, views=150_000, fewest_epochs=2)
+LANGUAGE = Recipe(0.5, 1, 0, 0, 0, optimizer="adamw", views=4000, fewest_epochs=1)
 
 
 def recipe_for(taken: Preprocessing | Signature) -> Recipe:
     if isinstance(taken, Preprocessing):
         return PHOTOS if min(taken.size) >= SMALLEST_PHOTO else SMALL_IMAGES
-    return TEXTS if taken.max_length else SMALL_IMAGES
+    return LANGUAGE if taken.generation else TEXTS if taken.max_length else SMALL_IMAGES

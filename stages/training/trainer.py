@@ -12,7 +12,6 @@ from torch import nn
 
 from infoprune.forward.frozen import to_default_layout, to_fastest_layout
 from infoprune.forward.inputs import Inputs
-from infoprune.forward.logits import Lent, Logits
 from infoprune.forward.padding import Padded
 from infoprune.forward.whole import dense_part
 from infoprune.runs.records import LogRow
@@ -29,7 +28,7 @@ from ..workers.group import Workers
 from ..workers.parallel import Parallel, spread
 from .adascale import Gain
 from .batches import Batches, TextBatches
-from .config import TrainingConfig
+from .config import USUAL_BATCH_SIZE, TrainingConfig
 from .distill import Teacher
 from .loop import Loop, Stream
 from .optimizers import Schedule, scale_rate
@@ -130,8 +129,9 @@ class Trainer:
             optimizers = schedule.optimizers(parallel.model, head := self.structure.graph.head)
             if head and (scale := self.task.output_scale) != 1:
                 scale_rate(optimizers, parallel.model.get_submodule(head), scale)
-            kind = partial(OwnStepper, self.structure) if self.feed.walk else Stepper
-            stepper = kind(parallel, optimizers, self.task, teacher, workers, self._precision)
+            stepper = self._stepper(parallel, optimizers, self.task, teacher, workers, self._precision)
+            if teacher and stepper.autocast and self.reads_texts and not (self.shards or self.feed.walk):
+                teacher.round_weights(stepper.autocast)
             if not schedule.adascale:
                 yield stepper, layout
                 return
@@ -157,7 +157,7 @@ class Trainer:
         return Stream(swapped if batches.augment == "swap" else of, [share for _, share in parts])
 
     def batches(self, stage: int) -> Batches:
-        feed, size = self.feed, min(self.settings.batch_size, len(self.feed))
+        feed, size = self.feed, min(self.settings.batch_size or self._usual_batch_size, len(self.feed))
         if feed.walk:
             passes = feed.walk.workers * self.settings.accumulate
             return LoaderBatches(len(feed.walk), passes, "none", None, self.seed, stage)
@@ -167,6 +167,18 @@ class Trainer:
         if self.chooses_augment:
             augment = self.task.recipe.augment + "-flip" * self.mirrors
         return Batches(len(feed), size, augment, feed.image_size, self.seed, stage)
+
+    @property
+    def _usual_batch_size(self) -> int:
+        return USUAL_BATCH_SIZE
+
+    @property
+    def _stepper(self) -> Callable[..., Stepper]:
+        return partial(OwnStepper, self.structure) if self.feed.walk else Stepper
+
+    def _blocks(self, model: nn.Module) -> set[str]:
+        """The modules that are sharded one by one."""
+        return {branch.owner.path for branch in self.structure.branches.values()}
 
     @cached_property
     def _swaps(self) -> Swaps | None:
@@ -188,13 +200,12 @@ class Trainer:
         return [*tables, *(each for each in outside if not list(each.children()) and each.state_dict())]
 
     def _spread(self, model: nn.Module, teacher: Teacher | None, workers: Workers) -> Parallel:
-        entry = (Lent if self.feed.walk else Logits)(model, self.structure.graph.squashed)
+        entry = self.task.entry(model, self.structure.graph.squashed)
         if not self.shards or workers.count == 1:
             return spread(entry, workers)
         from ..workers.sharding import Sharded  # Slow to import.
 
-        blocks = {branch.owner.path for branch in self.structure.branches.values()}
-        parallel = Sharded(entry, blocks, workers)
+        parallel = Sharded(entry, self._blocks(model), workers)
         if teacher:
             parallel.shard_too(teacher.in_lockstep(), teacher.original)
         return parallel

@@ -72,9 +72,13 @@ def whole(tensor: Any) -> Tensor:
     return tensor.full_tensor() if is_shard(tensor) else tensor
 
 
+def local(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_shard(tensor) else tensor
+
+
 def sharded_like(values: Any, other: Any) -> Tensor:
     """This worker's slice of `values`, if `other` has their shape and is sharded."""
-    if not is_shard(other) or getattr(values, "shape", None) != other.shape:
+    if is_shard(values) or not is_shard(other) or getattr(values, "shape", None) != other.shape:
         return values
     from torch.distributed.tensor import distribute_tensor  # Slow to import.
 

@@ -30,6 +30,7 @@ class Draw(IntEnum):
     LOADER = 14
     POOL = 15
     SWAPS = 16
+    WRITING = 17
 
 
 def generator(*key: int) -> np.random.Generator:

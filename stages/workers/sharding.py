@@ -5,14 +5,13 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.optim import Optimizer
 
 from infoprune.forward.copying import copied
 from infoprune.forward.frozen import to_default_layout
-from infoprune.forward.inputs import map_tensors
 from infoprune.forward.logits import Logits
 
 from .group import Workers
@@ -50,19 +49,6 @@ class Sharded(Parallel):
             yield
         finally:
             self._release()
-
-    def state(self, optimizers: list[Optimizer]) -> dict[str, Any]:
-        """Whole, so that any number of workers can resume from it. Only the first keeps the optimizers'."""
-
-        def collected(tensor: Tensor) -> Tensor:
-            tensor = whole(tensor)
-            return tensor.cpu() if self.workers.is_first else torch.empty(0)
-
-        weights = {name: whole(each).cpu() for name, each in self.model.state_dict().items()}
-        return {
-            "model": weights,
-            "optimizers": [map_tensors(collected, each.state_dict()) for each in optimizers],
-        }
 
     def restore(self, optimizers: list[Optimizer], state: dict[str, Any]) -> None:
         own = self.model.state_dict()

@@ -116,7 +116,7 @@ def results_of(folder):
     assert summary(folder)["status"] == "finished" and len(paths) >= 6
     untimed = [
         stage
-        | dict.fromkeys(["latency_ms", "speedup", "speedup_interval", "timing_noisy"])
+        | dict.fromkeys(["latency_ms", "speedup", "speedup_interval", "timing_noisy", "phases"])
         | {"int8": stage.get("int8") and stage["int8"] | {"float_speedup": 0}}
         for stage in summary(folder)["stages"]
     ]

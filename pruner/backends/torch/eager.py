@@ -1,12 +1,15 @@
 """PyTorch itself, which serves the module as it is."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from ...forward.inputs import Inputs, call
-from ..backend import Backend, Runner
+from ...language.notes import is_causal
+from ...language.running import InTorch
+from ..backend import Backend
 
 
 class Eager(Backend):
@@ -20,5 +23,5 @@ class Eager(Backend):
     ) -> nn.Module:
         return model
 
-    def open(self, content: nn.Module, threads: int | None) -> Runner:
-        return partial(call, content)
+    def open(self, content: nn.Module, threads: int | None) -> Any:
+        return InTorch(content) if is_causal(content) else partial(call, content)

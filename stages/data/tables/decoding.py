@@ -85,8 +85,8 @@ def _rejoined(words: list[str]) -> list[str]:
     return [" ".join(words[:end]), *label, *split]
 
 
-def json_rows(path: Path, text: str) -> list[Row]:
-    """Read one object from each line, or all from one list. The first row is the header."""
+def json_records(path: Path, text: str) -> dict[int, dict[str, Any]]:
+    """Read one object from each line, or all from one list."""
     records: dict[int, Any] = {}
     is_list = text.lstrip().startswith("[")
     for line, part in enumerate([text] if is_list else text.split("\n"), 1):
@@ -98,6 +98,12 @@ def json_rows(path: Path, text: str) -> list[Row]:
         records |= dict(enumerate(found, 1)) if is_list else {line: found}
     for line in (line for line, each in records.items() if not isinstance(each, dict)):
         raise InputError(f"{path}, line {line}: this is no object. {_JSON_FORM}")
+    return records
+
+
+def json_rows(path: Path, text: str) -> list[Row]:
+    """The first row is the header."""
+    records = json_records(path, text)
     header = list(dict.fromkeys(name for each in records.values() for name in each))
     check_size(path, MAX_TABLE_BYTES, _CELL_BYTES * len(header) * len(records))
     rows = [Row(line, [_text(each.get(name)) for name in header]) for line, each in records.items() if each]

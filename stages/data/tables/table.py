@@ -113,7 +113,7 @@ def _table(
 def _below_header(path: Path, rows: list[Row], titles: set[str], finds_image: FindsImage | None) -> Table:
     keeps_empty = not finds_image and all(len(row.cells) <= 1 for row in rows)  # Then "" is an empty text.
     rows = [row for row in rows if (row.cells if keeps_empty else any(row.cells))]
-    if not (rows := [row for row in rows if not re.fullmatch(r"sep=.?|```\w*", row.cells[0])]):
+    if not (rows := [row for row in rows if not _is_markup(row)]):
         return _table(path, None, [], 0)
     width = Counter(map(_width, rows)).most_common(1)[0][0]
     top = list(enumerate(rows[:_MOST_TITLE_ROWS]))
@@ -132,6 +132,11 @@ def _below_header(path: Path, rows: list[Row], titles: set[str], finds_image: Fi
         for row in (row for row in rows if _swallows_rows(row, finds_image)):
             raise InputError(f"{path}, line {row.line}: a quotation mark runs over other rows. Close it.")
     return _table(path, header, rows[: len(rows) - _ends_in_totals(rows)], width)
+
+
+def _is_markup(row: Row) -> bool:
+    """Whether it is Excel's line that names the separator, or a code fence around a pasted table."""
+    return bool(re.fullmatch(r"sep=.?|```\w*", row.cells[0])) and not any(row.cells[1:])
 
 
 def _ends_in_totals(rows: list[Row]) -> bool:

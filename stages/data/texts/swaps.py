@@ -21,7 +21,7 @@ _HALF_AT = 3  # A token that the texts hold so often is swapped half of the time
 
 class Swaps:
     def __init__(self, tokens: Tokens) -> None:
-        self.ordinary = tokens.ordinary
+        self.ordinary = np.setdiff1d(np.arange(tokens.known), tokens.special)
         counts = np.bincount(tokens.values["input_ids"], minlength=max(tokens.fillers.values()) + 1)
         self.chances = _HALF_AT / (_HALF_AT + counts) * np.isin(np.arange(len(counts)), self.ordinary)
 

@@ -67,8 +67,8 @@ class Tokens(Samples[Signature]):
         self.order = [each.name for each in taken.tensors]
         self.fillers = dict.fromkeys(names, 0) | {"input_ids": padding_id(tokenizer)}
         self.faults = self._faults(tokenizer)
-        embedded = min(len(tokenizer), getattr(tokenizer, "embedded", {}).get("input_ids", len(tokenizer)))
-        self.ordinary = np.setdiff1d(np.arange(embedded), tokenizer.all_special_ids)
+        self.special = tokenizer.all_special_ids
+        self.known = min(len(tokenizer), getattr(tokenizer, "embedded", {}).get("input_ids", len(tokenizer)))
 
     def _faults(self, tokenizer: Any) -> dict[int, str]:
         """By row, what the model has no embedding for."""

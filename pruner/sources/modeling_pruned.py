@@ -23,6 +23,9 @@ class Skipped(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         given, *others = (each for each in (*args, *kwargs.values()) if isinstance(each, Tensor))
+        for cache in (each for each in (*args, *kwargs.values()) if hasattr(each, "get_seq_length")):
+            marks = given.new_zeros(len(given), 1, given.shape[1], 1)  # Masks follow the cache's length.
+            cache.update(marks, marks, self.layer_idx)
         if self.adds:  # The layer was handed the stream, and added to it by itself.
             return others[0]
         if self.channels is not None:

@@ -1,0 +1,44 @@
+"""Timing a causal model as it is used: it reads a prompt, and then writes token by token."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..language.running import Generator
+from ..runs.records import Phases
+from .clock import Clock, Served
+from .timing import Request, Timing, in_turns
+
+
+@dataclass(frozen=True)
+class GenerationClock(Clock):
+    prompt_tokens: int = 64
+    new_tokens: int = 16
+    quantisation: str = "q8_0"  # What `int8` stands for.
+
+    @property
+    def conditions(self) -> str:
+        return "a request" + (f" in {self.quantisation}" if self.int8 else "")
+
+    def in_int8(self, served: Served) -> Served:
+        backend: Any = self.backend
+        return served._replace(content=backend.quantised(served.content, self.quantisation))
+
+    def time_served(self, served: Sequence[Served], seconds: float) -> Timing:
+        requests: list[list[Request]] = [[] for _ in served]
+        prompt = [5 + number % 50 for number in range(self.prompt_tokens)]
+
+        def request(generator: Generator, done: list[Request]) -> Request:
+            done.append(generator.timed(prompt, self.new_tokens))
+            return done[-1]
+
+        with self._running():
+            generators: list[Any] = [self.backend.open(each.content, self.threads) for each in served]
+            timing = in_turns(
+                [partial(request, *each) for each in zip(generators, requests, strict=True)], seconds
+            )
+        before, after = (np.median(each, 0) for each in (requests[0], requests[-1]))
+        return timing._replace(phases=Phases(*(before / after).tolist(), float(after[0] / after.sum())))

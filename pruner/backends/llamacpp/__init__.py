@@ -1,0 +1,1 @@
+"""GGUF files, quantised, run and timed by llama.cpp's own programs."""

@@ -1,0 +1,1 @@
+"""Causal language models. A cut gives the stock architecture again, and work goes one layer at a time."""

@@ -1,0 +1,106 @@
+"""Building a causal model's own class anew from a changed config, around weights that exist already."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..sources.modeling_pruned import restructure
+from ..structure.recording import UnrecordableError
+from .notes import notes_of, set_notes
+
+_RANDOM = {"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_"}
+
+
+class Uninitialised(TorchFunctionMode):
+    """Weights that are about to be replaced stay as they were allocated, and so take no time or memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _RANDOM:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
+
+
+def container_of(model: Any) -> tuple[str, nn.ModuleList]:
+    """The list of layers, with its path."""
+    return next(
+        (path, each)
+        for path, each in model.named_modules()
+        if isinstance(each, nn.ModuleList) and len(each) == model.config.num_hidden_layers
+    )
+
+
+def skipping(model: nn.Module, paths: Sequence[str]) -> dict[str, Any]:
+    """What `restructure` takes. An attention knows its place in the cache, and returns its weights too."""
+    parts = {path: 2 if hasattr(model.get_submodule(path), "layer_idx") else None for path in paths}
+    skipped = {path: {"parts": n, "channels": None, "stride": 1, "adds": False} for path, n in parts.items()}
+    return {"skipped": skipped, "factored": [], "shapes": {}, "sizes": {}}
+
+
+def rebuilt(
+    model: Any,
+    settings: Mapping[str, Any] | None = None,
+    weights: Mapping[str, Tensor] | None = None,
+    without: Sequence[str] = (),
+    **notes: Any,
+) -> Any:
+    """A model with these settings and weights changed, and these layers gone. It shares all other weights."""
+    (path, layers), config = container_of(model), model.config
+    stays = {name: f"{path}.{name}" not in without for name in layers._modules}
+    fields = {  # Such as `layer_types`.
+        name: [each for each, kept in zip(value, stays.values(), strict=True) if kept]
+        if isinstance(value, list) and len(value) == len(stays) and not name.endswith(("_id", "tectures"))
+        else value
+        for name, value in config.to_dict().items()
+    }
+    changed = {"num_hidden_layers": sum(stays.values())} | dict(settings or {})
+    fields |= {config.attribute_map.get(name, name): value for name, value in changed.items()}
+    with Uninitialised():
+        new = type(model)(type(config).from_dict(fields))
+    new.generation_config = copy.deepcopy(model.generation_config)
+    own = new.get_submodule(path)
+    own._modules = dict(zip(filter(stays.get, stays), own, strict=True))
+    known = replace(notes_of(model), **notes)
+    gone = tuple(f"{each}." for each in without)
+    set_notes(new, known := replace(known, skipped=tuple(p for p in known.skipped if not p.startswith(gone))))
+    restructure(new, skipping(new, known.skipped))
+    state = model.state_dict() | dict(weights or {})
+    for name, tensor in new.state_dict(keep_vars=True).items():
+        if tensor.shape != state[name].shape:
+            raise UnrecordableError("the stock architecture cannot describe that shape")
+        tensor.data = state[name]
+    return new.to(model.device).eval()
+
+
+def as_stock(model: Any) -> Any:
+    """The model as `transformers` would open it: with a cache, and its layers numbered without gaps."""
+    new = rebuilt(model, {"use_cache": True})
+    path, layers = container_of(new)
+    names = {f"{path}.{old}.": f"{path}.{number}." for number, old in enumerate(layers._modules)}
+    layers._modules = {str(number): each for number, each in enumerate(layers)}
+    skipped = [
+        each.replace(old, now, 1)
+        for each in notes_of(new).skipped
+        for old, now in names.items()
+        if each.startswith(old)
+    ]
+    set_notes(new, replace(notes_of(new), skipped=tuple(skipped)))
+    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
+        setattr(new.generation_config, name, renumbered(new, getattr(new.generation_config, name)))
+    for name in ("suppress_tokens", "begin_suppress_tokens") if notes_of(new).kept is not None else ():
+        setattr(new.generation_config, name, renumbered(new, getattr(new.generation_config, name, None)))
+    return new
+
+
+def renumbered(model: nn.Module, ids: int | list[int] | None) -> int | list[int] | None:
+    """A setting that names some of the starting model's tokens, in this one's numbers."""
+    return ids if (kept := notes_of(model).kept) is None else among(kept.tolist(), ids)
+
+
+def among(kept: list[int], ids: int | list[int] | None) -> int | list[int] | None:
+    if isinstance(ids, list):
+        return [kept.index(each) for each in ids if each in kept]
+    return kept.index(ids) if ids in kept else None

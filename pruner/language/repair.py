@@ -1,0 +1,80 @@
+"""Refitting a cut causal model in closed form, layer by layer, so that its stream meets the uncut one's."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..forward.inputs import Inputs
+from ..moves.elimination import regularised
+from .layerwise import Layerwise, Stream, product, token_weights, watching
+from .layout import Layout, Part, as_weight, matrix
+
+_RIDGE = 1.0  # Times the unknowns for each token. Most of what a removed layer added cannot be predicted.
+
+
+def repair(
+    model: nn.Module, layout: Layout, uncut: nn.Module, whole: Layout, batches: Sequence[Inputs]
+) -> Iterator[str]:
+    """Refit the last product of each MLP, and of each narrowed attention. Yields each layer when done.
+
+    An MLP whose output is only added takes over from all that is gone, up to the next layer that stays.
+    Any other product is fitted to its own old output. `uncut` keeps its weights, though it shares them.
+    """
+    own, wanted = Layerwise(model, layout, batches), Layerwise(uncut, whole, batches)
+    stream, goal, names = own.start(), wanted.start(), list(whole.layers)
+    starts = [names.index(each) for each in layout.layers]
+    for layer, start, stop in zip(layout.layers, starts, [*starts[1:], len(names)], strict=True):
+        attention, mlp = layout.attentions.get(layer), layout.mlps.get(layer)
+        parts = [each for each in (attention, mlp) if each and _is_narrower(model, uncut, each)]
+        outputs: dict[str, Stream] = {each.reader.module: [] for each in parts if not each.is_direct}
+        weights = []
+        with watching(uncut, list(outputs)) as seen:
+            for number, before in enumerate(goal):
+                after = wanted.step(layer, number, before)
+                for path, found in outputs.items():
+                    found.append(seen[path][1])
+                for later in names[start + 1 : stop]:
+                    after = wanted.step(later, number, after)
+                goal[number] = after
+                weights.append(token_weights(before, after))
+        for path, found in outputs.items():
+            _refit(own, layer, path, stream, found, weights, is_stream=False)
+        if mlp and mlp.is_direct:
+            stream = _refit(own, layer, mlp.reader.module, stream, goal, weights, is_stream=True)
+        else:
+            stream = own.through([layer], stream)
+        yield layer
+
+
+def _is_narrower(model: nn.Module, uncut: nn.Module, part: Part) -> bool:
+    return matrix(model, part.reader.module).shape != matrix(uncut, part.reader.module).shape
+
+
+def _refit(
+    walk: Layerwise, layer: str, path: str, stream: Stream, goal: Stream, weights: Stream, is_stream: bool
+) -> Stream:
+    """Ridge regression towards the present weights. If the goal `is_stream`, returns the new one."""
+    reads, outputs, errors = [], [], []
+    with watching(walk.model, [path]) as seen:
+        for number, mask in enumerate(walk.masks):
+            outputs.append(walk.step(layer, number, stream[number]))
+            reads.append(seen[path][0])
+            errors.append(
+                ((goal[number] - (outputs[-1] if is_stream else seen[path][1])) * weights[number])[mask]
+            )
+    if not any(each.any() for each in errors):
+        return outputs
+    gram: Tensor = torch.zeros((), device=errors[0].device)
+    cross, count = gram, sum(map(len, errors))
+    for read, weight, mask, error in zip(reads, weights, walk.masks, errors, strict=True):
+        rows = (read * weight)[mask]
+        gram, cross = gram + product(rows, rows), cross + product(rows, error)
+    gram = regularised(gram.double(), count) + (_RIDGE * len(gram) / count * gram.diagonal()).diag()
+    change = torch.cholesky_solve(cross.double(), torch.linalg.cholesky(gram)).float()
+    walk.model.get_parameter(f"{path}.weight").data = as_weight(
+        walk.model, path, matrix(walk.model, path) + change.T
+    )
+    for output, read in zip(outputs, reads, strict=True) if is_stream else ():
+        output += product(read.flatten(0, 1).T, change).view_as(output)
+    return outputs

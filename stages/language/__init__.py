@@ -1,0 +1,1 @@
+"""What a run does otherwise for a causal language model: its data, search, training, timing and files."""

@@ -1,0 +1,133 @@
+"""Text that the starting model writes: general text, against forgetting, and answers to prompts."""
+
+import io
+import json
+import re
+import zipfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from infoprune.errors import RunError
+from infoprune.forward.kernels import FastLinear
+from infoprune.language.notes import notes_of
+from infoprune.language.running import end_tokens, written
+from infoprune.runs.reader import checksum
+from infoprune.runs.records import Signature
+
+from ..console import progress
+from ..data.feed import Feed
+from ..store.atomic import write_atomically
+from ..workers.group import Workers
+from ..workers.seeds import Draw, generator, globals_restored, seed_globals
+from .passages import Passage, chat_opening, encoded, opening
+from .samples import LONGEST_ANSWER, passages_of, with_passages
+
+GENERAL_TOKENS = 128
+_AT_ONCE = 32
+_HELD_OUT = 16  # General texts, for each of the two splits.
+_GENERAL_SHARE = 0.4  # Of the training passages.
+_PARTS = {"val": 0, "test": 1, "train": 2}
+
+
+@dataclass(frozen=True)
+class Writer:
+    """What it writes follows from the weights and the seed, and is kept only in the cache."""
+
+    model: nn.Module
+    weights: str  # Their fingerprint.
+    seed: int
+    workers: Workers
+
+    def completed(self, feeds: dict[str, Feed], count: int) -> dict[str, Feed]:
+        """The feeds with their answers, and with `count` general texts mixed into the training one."""
+        taken = next(iter(feeds.values())).preprocessing
+        assert isinstance(taken, Signature) and taken.generation and taken.max_length
+        if taken.generation.is_narrow:
+            return feeds
+        length, found = min(GENERAL_TOKENS, taken.max_length), {}
+        sizes = {name: count if name == "train" else _HELD_OUT for name in feeds}
+        general = iter(self._general(next(iter(feeds.values())), sizes, length))
+        for name, feed in feeds.items():
+            own, others = passages_of(feed), list(islice(general, sizes[name]))
+            if taken.generation.data == "prompts":
+                order = generator(self.seed, Draw.WRITING).permutation(len(own))[
+                    : 2 * count if name == "train" else None
+                ]
+                prompts = [own[each].ids.tolist() for each in order]
+                answers = self._written(
+                    feed, prompts, LONGEST_ANSWER, taken.max_length, end_tokens(self.model)
+                )
+                own = [Passage.of(*each) for each in zip(prompts, answers, strict=True)]
+            if name == "train":
+                wanted = max(count, round(len(own) * _GENERAL_SHARE / (1 - _GENERAL_SHARE)))
+                own, others = [*own, *islice(cycle(others), wanted)], []
+            found[name] = with_passages(feed, own, others)
+        return found
+
+    def _general(self, feed: Feed, sizes: dict[str, int], length: int) -> list[Passage]:
+        """Each begins with a common word. With a chat template, every other one is a chat."""
+        tokenizer, starts = notes_of(self.model).tokenizer, []
+        chat = chat_opening(tokenizer) if tokenizer.chat_template else []
+        for name, size in sizes.items():
+            for number, word in enumerate(
+                generator(self.seed, Draw.WRITING, _PARTS[name]).choice(self._words, size)
+            ):
+                first = chat if number % 2 and 0 < len(chat) <= length // 2 else opening(tokenizer)
+                starts.append(first + encoded(tokenizer, str(word))["input_ids"][:4])
+        texts = self._written(feed, starts, length, length, [])
+        # Nobody writes a template's own words, so they would only blur the loss.
+        return [Passage.of(*each) for each in zip(starts, texts, strict=True)]
+
+    @cached_property
+    def _words(self) -> list[str]:
+        tokenizer = notes_of(self.model).tokenizer
+        texts = [tokenizer.decode([each]).strip() for each in range(min(len(tokenizer), 12_000))]
+        return sorted({each.capitalize() for each in texts if re.fullmatch(r"[^\W\d_]{3,}", each)}) or ["A"]
+
+    def _written(
+        self, feed: Feed, prompts: Sequence[list[int]], most: int, length: int, ends: list[int]
+    ) -> list[list[int]]:
+        """Up to `most` more tokens for each, within a `length` in all."""
+        key = checksum(json.dumps([self.weights, self.seed, prompts, most, length, ends]).encode())
+        path, workers = feed.cache / "written" / f"{key[:32]}.npz", self.workers
+
+        def cached() -> Any:
+            with suppress(OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile), np.load(path) as file:
+                return file["tokens"]
+
+        if (rows := workers.on_first(cached)) is None:
+            rows, buffer = self._sampled(prompts, most, length, ends), io.BytesIO()
+            np.savez_compressed(buffer, tokens=rows)
+            with suppress(RunError):  # Without the cache, they are written again.
+                if workers.is_first:
+                    write_atomically(path, buffer.getvalue())
+        return [(row[row > 0] - 1).tolist() for row in rows]
+
+    def _sampled(self, prompts: Sequence[list[int]], most: int, length: int, ends: list[int]) -> np.ndarray:
+        """Each token plus 1, and then zeros."""
+        workers, rows = self.workers, np.zeros((len(prompts), most), np.int64)
+        order = sorted(range(len(prompts)), key=lambda each: len(prompts[each]))
+        parts = [order[start : start + _AT_ONCE] for start in range(0, len(order), _AT_ONCE)]
+        own = list(enumerate(parts))[workers.rank :: workers.count]
+        with (
+            globals_restored(),
+            FastLinear(),
+            progress("The starting model writes", len(own), "batch") as bar,
+        ):
+            for number, part in own:
+                seed_globals(self.seed, Draw.WRITING, len(prompts), number)
+                given = [prompts[each] for each in part]
+                room = min(most, length - max(map(len, given)))
+                for each, text in zip(
+                    part, written(self.model, given, room, ends, samples=True), strict=True
+                ):
+                    rows[each, : len(text)] = np.array(text) + 1
+                bar.update()
+        return workers.total(rows)

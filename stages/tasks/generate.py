@@ -1,0 +1,121 @@
+"""The next token. A model's output here is what its head reads, and the head is the starting model's."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from infoprune.language.head import Head, States
+from infoprune.runs.records import GENERAL, Generation, Signature
+
+from ..data.feed import Feed
+from ..language.comparison import Comparison
+from ..language.passages import Passages
+from ..language.samples import passages_of
+from ..training.recipes import LANGUAGE, Recipe
+from ..workers.group import Workers
+from . import pseudo_values
+from .evaluation import Evaluation
+from .task import Task
+
+_WORST = 50  # Nats a token. Any more would overflow.
+_RATE_PER_WEIGHT = 0.5  # Of the optimizer's usual rate, for weights of size 1.
+
+
+@dataclass(frozen=True)
+class Generate(Task):
+    comparison: Comparison
+    heads: dict[object, Head] = field(default_factory=dict)  # By device and type.
+
+    output, entry, columns = "text", States, ("output",)
+
+    def __post_init__(self) -> None:
+        is_narrow = self.generation.is_narrow
+        vars(self).update(
+            metric="exact match" if is_narrow else "perplexity",
+            goal="give each prompt its answer" if is_narrow else "write as the starting model does",
+            in_points=is_narrow,
+            in_percent=not is_narrow,
+            lower_is_better=not is_narrow,
+        )
+
+    @property
+    def generation(self) -> Generation:
+        assert isinstance(self.taken, Signature) and self.taken.generation
+        return self.taken.generation
+
+    @property
+    def recipe(self) -> Recipe:
+        """Learning plain text itself would lower its perplexity without mending the model."""
+        labels = LANGUAGE.labels if "answers" in self.generation.data else 0
+        return replace(LANGUAGE, labels=labels, rate_share=_RATE_PER_WEIGHT * self.generation.weight_size)
+
+    def loss(self, output: Tensor, labels: Tensor) -> Tensor:
+        return self.mixed_loss(output, labels, 1, None)
+
+    def distillation_loss(self, output: Tensor, teacher_output: Tensor, temperature: float) -> Tensor:
+        return self.mixed_loss(output, None, 0, teacher_output)
+
+    def mixed_loss(
+        self, states: Tensor, labels: Tensor | None, share: float, wanted: Tensor | None
+    ) -> Tensor:
+        """So much of the loss on the labels, plus the divergence from the teacher. There is a row a token.
+
+        Each few rows' gradient is taken at once, so that their logits can go.
+        """
+        head, slopes, total = self._head_on(states.device), torch.empty_like(states), states.new_zeros(())
+        for part in head.parts(len(states)):
+            rows = states[part].detach().requires_grad_()
+            logs = head(rows).log_softmax(1)
+            loss = -share * logs.gather(1, labels[part, None]).sum() if labels is not None and share else 0
+            if wanted is not None:
+                theirs = head(wanted[part]).log_softmax(1)
+                loss = loss + nn.functional.kl_div(logs, theirs, reduction="sum", log_target=True)
+            assert isinstance(loss, Tensor)
+            slopes[part], total = torch.autograd.grad(loss, rows)[0], total + loss.detach()
+        return (total + ((states - states.detach()) * slopes).sum()) / len(states)
+
+    def _head_on(self, device: torch.device) -> Head:
+        """As a step's products take it, so that it is moved and rounded once. It never trains."""
+        kind = (
+            torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
+        )
+        if (device, kind) not in self.heads:
+            self.heads[device, kind] = Head.of(self.comparison.original).to(device, kind)
+        return self.heads[device, kind]
+
+    def answers(self, output: Tensor, mask: Tensor | None) -> Tensor:
+        raise AssertionError("It evaluates itself.")
+
+    def quality(self, answers: np.ndarray, labels: Any) -> np.ndarray:
+        """From each passage's sums. A perplexity counts in percent of the starting model's, negated."""
+        if self.in_points:
+            return 100.0 * (answers["wrong"] == 0)
+        rises = pseudo_values.of_ratio(answers["loss"] - answers["loss before"], answers["tokens"])
+        return -100 * math.exp(min(_WORST, rises.mean())) * (1 + rises - rises.mean())
+
+    def failure(self, answers: np.ndarray, start: np.ndarray, labels: Any) -> None:
+        return None
+
+    def evaluate(self, model: Any, feed: Feed, workers: Workers, description: str, brief: bool) -> Evaluation:
+        assert isinstance(feed.split.samples, Passages)
+        sums = self.comparison(model, passages_of(feed), workers, description)
+        metrics = (
+            {"exact match": 100 * np.mean(sums["wrong"] == 0)} if "answers" in self.generation.data else {}
+        )
+        metrics["perplexity"] = _perplexity(sums)
+        metrics["divergence"] = sums["divergence"].sum() / max(1, sums["compared"].sum())
+        if (general := feed.split.samples.general) and not brief:
+            metrics[GENERAL] = _perplexity(self.comparison(model, general, workers, "General text"))
+        # The pick takes the squared change of a stage's answers for its divergence.
+        answers = np.sqrt(sums["divergence"].clip(0) / sums["compared"].clip(1))[:, None]
+        metrics = {name: float(metrics[name]) for name in (self.metric, *metrics)}
+        return Evaluation(metrics, answers, self.quality(sums, None), lower_is_better=self.lower_is_better)
+
+
+def _perplexity(sums: np.ndarray) -> float:
+    """For each of the starting model's tokens, so that it compares across vocabularies."""
+    return math.exp(min(_WORST, sums["loss"].sum() / sums["tokens"].sum()))

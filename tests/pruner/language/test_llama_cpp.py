@@ -1,0 +1,100 @@
+"""GGUF files in the real llama.cpp, against PyTorch."""
+
+import re
+import subprocess
+
+import pytest
+import torch
+from writers import RARE, example, needs_llama_cpp, sentences, writer
+
+from infoprune.backends import BACKENDS
+from infoprune.errors import RunError
+from infoprune.language.running import InTorch
+from infoprune.language.vocabulary import by_need, tokenizer_of
+from infoprune.moves import CAUSAL_MOVES
+from infoprune.stages.language.exporting import checked_gguf
+
+pytestmark = needs_llama_cpp
+LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA_3 |= {"original_max_position_embeddings": 32, "rope_theta": 1e4}
+CASES = {
+    "llama": ("llama", {}),
+    "llama 2": ("llama", {"pieces": True, "tie_word_embeddings": False}),
+    "llama 3": ("llama", {"rope_scaling": LLAMA_3, "stored": torch.float16}),
+    "qwen2": ("qwen2", {"use_sliding_window": False}),
+    "qwen3": ("qwen3", {}),
+}
+
+
+def cut(model, sublayers):
+    width = CAUSAL_MOVES["width"](model, example())
+    model = width.apply({"neurons": width.change("neurons", 96), "heads": width.change("heads", 1)})
+    model = CAUSAL_MOVES["depth"](model, example()).apply(["model.layers.1"])
+    if sublayers:
+        model = CAUSAL_MOVES["sublayers"](model, example()).apply(
+            ["model.layers.2.mlp", "model.layers.3.self_attn"]
+        )
+    vocabulary, whole = CAUSAL_MOVES["vocabulary"](model, example()), tokenizer_of(model)
+    vocabulary.order, needed = by_need(whole, whole(" ".join(sentences(50)))["input_ids"])
+    return vocabulary.apply({"tokens": vocabulary.change("tokens", needed)})
+
+
+@pytest.mark.parametrize(
+    ("case", "sublayers"), [*((each, False) for each in CASES), ("llama", True), ("qwen2", True)]
+)
+def test_the_file_has_pytorchs_tokens_and_logits(tmp_path, case, sublayers):
+    model, backend = (
+        cut(writer(tmp_path, CASES[case][0], **CASES[case][1]), sublayers),
+        BACKENDS["llama.cpp"](),
+    )
+    file, error = checked_gguf(model, backend)
+    assert error < 0.03
+    served, text = backend.open(file, 1), f"{' '.join(sentences(3))} {RARE[0]} 1234 ü"
+    ids = tokenizer_of(model)(text)["input_ids"]
+    assert served.tokens(text) == ids
+    assert served.generate(ids, 3, [2]) == InTorch(model).generate(ids, 3, [2])
+    rows = torch.tensor([ids])
+    with torch.no_grad():
+        torch.testing.assert_close(
+            served.head(served.states(rows, rows >= 0)), model(rows).logits, atol=0.03, rtol=0
+        )
+
+
+def test_a_quantised_files_perplexity_is_that_of_llama_cpps_own_tool(tmp_path):
+    model, backend = writer(tmp_path, hidden_size=256, intermediate_size=256), BACKENDS["llama.cpp"]()
+    file = backend.quantised(backend.export(model, None, {}), "q4_k_m")
+    (tmp_path / "text").write_text(text := " ".join(sentences(400)))
+    words = [
+        "llama-perplexity",
+        "-m",
+        file,
+        "-f",
+        tmp_path / "text",
+        "-c",
+        "64",
+        "-b",
+        "64",
+        "--chunks",
+        "20",
+        "-t",
+        "1",
+    ]
+    printed = subprocess.run(words, capture_output=True, text=True, check=True)
+    wanted = float(re.search(r"PPL = ([\d.]+)", printed.stdout + printed.stderr)[1])
+    rows = torch.tensor(tokenizer_of(model)(text)["input_ids"][:1280]).view(20, 64)
+
+    def perplexity(generator):  # That tool counts the second half of each chunk.
+        logits = generator.head(generator.states(rows, rows >= 0))[:, 32:-1]
+        return float(torch.nn.functional.cross_entropy(logits.mT, rows[:, 33:]).exp())
+
+    assert abs(perplexity(backend.open(file, 1)) - wanted) < min(
+        0.003 * wanted, abs(perplexity(InTorch(model)) - wanted) / 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "words"), [("gpt2", "cannot describe the gpt2 layout"), ("qwen2", "is off by")]
+)
+def test_what_llama_cpp_would_get_wrong_is_not_kept(tmp_path, family, words):
+    with pytest.raises(RunError, match=words):
+        checked_gguf(writer(tmp_path, family), BACKENDS["llama.cpp"]())
