@@ -43,6 +43,7 @@ def _suits_onednn(values: Tensor, weight: Tensor) -> bool:
         and values.ndim > 1
         and values.numel() > 0
         and not (torch.is_grad_enabled() or torch.is_autocast_enabled("cpu") or values.is_nested)
+        and not values.is_mkldnn  # The mode is in force twice.
         and torch.backends.mkldnn.is_available()
     )
 

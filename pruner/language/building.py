@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..forward.copying import copied
 from ..sources.modeling_pruned import restructure
 from ..structure.recording import UnrecordableError
 from .notes import notes_of, set_notes
@@ -104,3 +105,11 @@ def among(kept: list[int], ids: int | list[int] | None) -> int | list[int] | Non
     if isinstance(ids, list):
         return [kept.index(each) for each in ids if each in kept]
     return kept.index(ids) if ids in kept else None
+
+
+def in_stored_type(model: nn.Module) -> Any:
+    """A copy. Its buffers stay as they are, as in `from_pretrained`."""
+    rounded = copied(model)
+    for weight in rounded.parameters():
+        weight.data = weight.data.to(notes_of(model).stored_type)
+    return rounded

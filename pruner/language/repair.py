@@ -6,11 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ..forward.inputs import Inputs
-from ..moves.elimination import regularised
 from .layerwise import Layerwise, Stream, product, token_weights, watching
 from .layout import Layout, Part, as_weight, matrix
 
-_RIDGE = 1.0  # Times the unknowns for each token. Most of what a removed layer added cannot be predicted.
+_RIDGE = 4.0  # Times the unknowns for each token. Most of what a removed layer added cannot be predicted.
 
 
 def repair(
@@ -70,7 +69,8 @@ def _refit(
     for read, weight, mask, error in zip(reads, weights, walk.masks, errors, strict=True):
         rows = (read * weight)[mask]
         gram, cross = gram + product(rows, rows), cross + product(rows, error)
-    gram = regularised(gram.double(), count) + (_RIDGE * len(gram) / count * gram.diagonal()).diag()
+    gram = gram.double()
+    gram.diagonal().add_(_RIDGE * len(gram) / count * gram.diagonal().mean() + 1e-30)
     change = torch.cholesky_solve(cross.double(), torch.linalg.cholesky(gram)).float()
     walk.model.get_parameter(f"{path}.weight").data = as_weight(
         walk.model, path, matrix(walk.model, path) + change.T

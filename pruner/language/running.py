@@ -74,7 +74,7 @@ def written(
     **more: Any,
 ) -> list[list[int]]:
     """Continue each prompt, up to and with one of `ends`: greedily, or from the model's own distribution."""
-    from transformers import GenerationConfig
+    from transformers import GenerationConfig, LogitsProcessorList
 
     longest = max(map(len, prompts))
     ids = torch.tensor([[0] * (longest - len(each)) + [*each] for each in prompts], device=model.device)
@@ -84,8 +84,8 @@ def written(
         eos_token_id=ends or None,
         pad_token_id=0,
         use_cache=True,
-        **({"do_sample": True, "top_k": 0} if samples else {}),
     )
+    more |= {"logits_processor": LogitsProcessorList([_drawn])} if samples else {}
     # The model's own settings, such as a penalty on repeats, would fill in what these leave open.
     stated, model.generation_config = model.generation_config, plain
     try:
@@ -93,3 +93,10 @@ def written(
     finally:
         model.generation_config = stated
     return [row[: next((n + 1 for n, each in enumerate(row) if each in ends), None)] for row in rows]
+
+
+def _drawn(_ids: Tensor, logits: Tensor) -> Tensor:
+    """Scores whose highest is a draw. `multinomial` takes a random number for every token, which is slow."""
+    sums = logits.float().softmax(1).cpu().cumsum(1)
+    drawn = torch.searchsorted(sums, torch.rand(len(sums), 1) * sums[:, -1:]).to(logits.device)
+    return torch.zeros_like(logits).scatter_(1, drawn, 1)

@@ -15,12 +15,16 @@ from .head import LABELS, UNCOUNTED, Head
 from .layerwise import Layerwise, Stream
 from .vocabulary import Vocabulary
 
-_LIKELIEST = 64  # Tokens that are kept of the model's own distribution. The rest count as one.
+_LIKELIEST = 256  # Tokens that are kept of the model's own distribution. The rest count as one.
 _WORST = 20.0
 
 
 class CausalTrials:
-    """As `Trials`. `surveyed` is the last that `EvenWidth.survey` gave for these batches."""
+    """As `Trials`. `surveyed` is the last that `EvenWidth.survey` gave for these batches.
+
+    Once some options are taken, the next loses what it adds to the divergence from the `uncut` model. Errors
+    of neighbouring layers point the same way, so that is far more than its divergence from the present one.
+    """
 
     def __init__(
         self,
@@ -28,6 +32,7 @@ class CausalTrials:
         batches: Sequence[Inputs],
         rounds: int,
         surveyed: Mapping[tuple[str, int], Stream],
+        uncut: "CausalTrials | None" = None,
     ) -> None:
         first = next(iter(moves.values()))
         assert isinstance(first, CausalMove)
@@ -37,14 +42,9 @@ class CausalTrials:
         self.walk = Layerwise(first.model, first.layout, batches)
         self.stream, self.reached = self.walk.start(), 0
         self.whole = self._rows(self.walk.finish(self.walk.through(self.layers, self.stream)))
-        found = [
-            self._logs(self.whole[part]).topk(min(_LIKELIEST, len(self.head.weight) - 1))
-            for part in self._parts
-        ]
-        self.wanted, self.tokens = (
-            _with_the_rest(torch.cat([n[0] for n in found])),
-            torch.cat([n[1] for n in found]),
-        )
+        self.tokens: Tensor = uncut.tokens if uncut else self._likeliest()
+        self.wanted: Tensor = uncut.wanted if uncut else self._shares(self.whole)
+        self.lost = self._divergences(self.whole)
 
     def position(self, option: Option) -> int:
         move = self.moves[option.place.move]
@@ -75,8 +75,19 @@ class CausalTrials:
             states = self._rows(self.walk.finish(stream))
         else:
             states = self._rows(self.walk.finish(self.surveyed[name, level]))
-        own = torch.cat([self._logs(states[part]).gather(1, self.tokens[part]) for part in self._parts])
-        return (self.wanted.exp() * (self.wanted - _with_the_rest(own))).sum(1)
+        return self._divergences(states) - self.lost
+
+    def _likeliest(self) -> Tensor:
+        count = min(_LIKELIEST, len(self.head.weight) - 1)
+        return torch.cat([self._logs(self.whole[part]).topk(count).indices for part in self._parts])
+
+    def _shares(self, states: Tensor) -> Tensor:
+        """The log-probabilities of the uncut model's likeliest tokens, and then that of all others."""
+        logs = torch.cat([self._logs(states[part]).gather(1, self.tokens[part]) for part in self._parts])
+        return torch.cat([logs, (1 - logs.exp().sum(1, keepdim=True)).clamp(min=1e-6).log()], 1)
+
+    def _divergences(self, states: Tensor) -> Tensor:
+        return (self.wanted.exp() * (self.wanted - self._shares(states))).sum(1)
 
     @property
     def _parts(self) -> list[slice]:
@@ -89,7 +100,3 @@ class CausalTrials:
     def _logs(self, states: Tensor) -> Tensor:
         with FastLinear():
             return self.head(states).log_softmax(1)
-
-
-def _with_the_rest(logs: Tensor) -> Tensor:
-    return torch.cat([logs, (1 - logs.exp().sum(1, keepdim=True)).clamp(min=1e-6).log()], 1)

@@ -10,10 +10,9 @@ import torch
 import infoprune
 from infoprune.backends.backend import Backend
 from infoprune.errors import RunError, import_extra
-from infoprune.forward.copying import copied
 from infoprune.forward.modes import measuring
 from infoprune.forward.outputs import agree, relative_error
-from infoprune.language.building import as_stock, skipping
+from infoprune.language.building import as_stock, in_stored_type, skipping
 from infoprune.language.head import trial_ids
 from infoprune.language.notes import notes_of
 from infoprune.language.vocabulary import tokenizer_of
@@ -65,12 +64,8 @@ def _write_folder(model: Any, folder: Path) -> tuple[float, bool]:
     stock = as_stock(model)
     notes, ids = notes_of(stock), trial_ids(model)
     stock.config.update({MARK: infoprune.__version__})
-    rounded = copied(stock)
-    for weight in rounded.parameters():
-        weight.data = weight.data.to(notes.stored_type)
     # Older names for the weights are renamed again only for a stock class.
-    rounded.save_pretrained(folder, save_original_format=not notes.skipped)
-    del rounded
+    in_stored_type(stock).save_pretrained(folder, save_original_format=not notes.skipped)
     tokenizer_of(model).save_pretrained(folder)
     if notes.skipped:
         own = with_own_code(folder, stock, FACTORY) | {"pruning": skipping(stock, notes.skipped)}

@@ -174,12 +174,16 @@ class DivergencePricing(Pricing):
                     return_freed_memory()
                     bar.update()
 
+        uncut = CausalTrials(menu.moves, batches, self.settings.rounds, surveyed)
+
         def after(taken: tuple[Option, ...]) -> CausalTrials:
-            moves = menu.moves
-            if taken:
-                model = replay(first.model, menu.cuts(map(menu.options.index, taken)), first.example)
-                moves = moves_on(model, first.example, [name for name in moves if moves[name].interacts])
-            return CausalTrials(moves, batches, self.settings.rounds, surveyed)
+            if not taken:
+                return uncut
+            model = replay(first.model, menu.cuts(map(menu.options.index, taken)), first.example)
+            moves = moves_on(
+                model, first.example, [name for name, move in menu.moves.items() if move.interacts]
+            )
+            return CausalTrials(moves, batches, self.settings.rounds, {}, uncut)
 
         return after
 

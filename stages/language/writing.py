@@ -12,10 +12,12 @@ from itertools import cycle, islice
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from infoprune.errors import RunError
 from infoprune.forward.kernels import FastLinear
+from infoprune.language.building import in_stored_type
 from infoprune.language.notes import notes_of
 from infoprune.language.running import end_tokens, written
 from infoprune.runs.reader import checksum
@@ -24,13 +26,14 @@ from infoprune.runs.records import Signature
 from ..console import progress
 from ..data.feed import Feed
 from ..store.atomic import write_atomically
+from ..training.step import cpu_has_bf16
 from ..workers.group import Workers
 from ..workers.seeds import Draw, generator, globals_restored, seed_globals
 from .passages import Passage, chat_opening, encoded, opening
 from .samples import LONGEST_ANSWER, passages_of, with_passages
 
 GENERAL_TOKENS = 128
-_AT_ONCE = 32
+_AT_ONCE = 64
 _HELD_OUT = 16  # General texts, for each of the two splits.
 _GENERAL_SHARE = 0.4  # Of the training passages.
 _PARTS = {"val": 0, "test": 1, "train": 2}
@@ -82,14 +85,15 @@ class Writer:
                 first = chat if number % 2 and 0 < len(chat) <= length // 2 else opening(tokenizer)
                 starts.append(first + encoded(tokenizer, str(word))["input_ids"][:4])
         texts = self._written(feed, starts, length, length, [])
-        # Nobody writes a template's own words, so they would only blur the loss.
         return [Passage.of(*each) for each in zip(starts, texts, strict=True)]
 
     @cached_property
     def _words(self) -> list[str]:
         tokenizer = notes_of(self.model).tokenizer
-        texts = [tokenizer.decode([each]).strip() for each in range(min(len(tokenizer), 12_000))]
-        return sorted({each.capitalize() for each in texts if re.fullmatch(r"[^\W\d_]{3,}", each)}) or ["A"]
+        tokens = tokenizer.convert_ids_to_tokens(range(min(len(tokenizer), 12_000)))
+        # These two marks stand for the space before a word.
+        found = (re.fullmatch(r"[Ġ▁]([A-Za-z]{3,})", each or "") for each in tokens)
+        return sorted({each[1].capitalize() for each in found if each}) or ["A"]
 
     def _written(
         self, feed: Feed, prompts: Sequence[list[int]], most: int, length: int, ends: list[int]
@@ -115,6 +119,10 @@ class Writer:
         workers, rows = self.workers, np.zeros((len(prompts), most), np.int64)
         order = sorted(range(len(prompts)), key=lambda each: len(prompts[each]))
         parts = [order[start : start + _AT_ONCE] for start in range(0, len(order), _AT_ONCE)]
+        is_faster = workers.device.type == "cuda" or (
+            cpu_has_bf16() and notes_of(self.model).stored_type == torch.bfloat16
+        )
+        model = in_stored_type(self.model) if is_faster else self.model
         own = list(enumerate(parts))[workers.rank :: workers.count]
         with (
             globals_restored(),
@@ -125,9 +133,7 @@ class Writer:
                 seed_globals(self.seed, Draw.WRITING, len(prompts), number)
                 given = [prompts[each] for each in part]
                 room = min(most, length - max(map(len, given)))
-                for each, text in zip(
-                    part, written(self.model, given, room, ends, samples=True), strict=True
-                ):
+                for each, text in zip(part, written(model, given, room, ends, samples=True), strict=True):
                     rows[each, : len(text)] = np.array(text) + 1
                 bar.update()
         return workers.total(rows)
