@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from ..language.running import Generator
 from ..runs.records import Phases
@@ -27,6 +28,11 @@ class GenerationClock(Clock):
         backend: Any = self.backend
         return served._replace(content=backend.quantised(served.content, self.quantisation))
 
+    def timings(self, model: nn.Module) -> list[Timing]:
+        """Only as it is to be served."""
+        served = self.serve(model)
+        return [self.against_start(self.in_int8(served) if self.int8 else served)]
+
     def time_served(self, served: Sequence[Served], seconds: float) -> Timing:
         requests: list[list[Request]] = [[] for _ in served]
         prompt = [5 + number % 50 for number in range(self.prompt_tokens)]
@@ -38,7 +44,9 @@ class GenerationClock(Clock):
         with self._running():
             generators: list[Any] = [self.backend.open(each.content, self.threads) for each in served]
             timing = in_turns(
-                [partial(request, *each) for each in zip(generators, requests, strict=True)], seconds
+                [partial(request, *each) for each in zip(generators, requests, strict=True)],
+                seconds,
+                are_long=True,
             )
         before, after = (np.median(each, 0) for each in (requests[0], requests[-1]))
         return timing._replace(phases=Phases(*(before / after).tolist(), float(after[0] / after.sum())))

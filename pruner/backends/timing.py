@@ -43,17 +43,20 @@ class Timing(NamedTuple):
         return self.crowded or self.interval[1] > _WIDEST_INTERVAL * self.interval[0]
 
 
-def in_turns(tasks: Sequence[Callable[[], object]], seconds: float) -> Timing:
-    """The tasks take turns, so that a busy spell meets all alike."""
-    for _ in range(_WARM_UP_TURNS):
+def in_turns(tasks: Sequence[Callable[[], object]], seconds: float, are_long: bool = False) -> Timing:
+    """The tasks take turns, so that a busy spell meets all alike. Those of many passes each need fewer."""
+    spells = _SPELLS - 2 * are_long
+    for _ in range(_WARM_UP_TURNS - are_long):
         _turn(tasks)
     turns: list[list[float]] = []
     before = thread_times()
     for _ in range(_PATIENCE):
-        least, end = len(turns) + _SPELLS, _now() + seconds
+        least, end = len(turns) + spells, _now() + seconds
         while len(turns) < least or _now() < end:
             turns.append(_turn(tasks))
-        timing = _summary(1000 * np.array(turns))._replace(crowded=was_crowded(before, thread_times()))
+        timing = _summary(1000 * np.array(turns), spells)._replace(
+            crowded=was_crowded(before, thread_times())
+        )
         if not timing.is_noisy or not seconds:
             return timing
         if timing.crowded:  # Waiting would not cure it.
@@ -72,11 +75,11 @@ def in_turns(tasks: Sequence[Callable[[], object]], seconds: float) -> Timing:
     return timing
 
 
-def _summary(turns: np.ndarray) -> Timing:
+def _summary(turns: np.ndarray, count: int) -> Timing:
     def undisturbed(part: np.ndarray) -> list[float]:
         return [float(np.median(times[times <= _UNDISTURBED * times.min()])) for times in part.T]
 
-    spells = np.array_split(turns, _SPELLS)
+    spells = np.array_split(turns, count)
     ms, by_spell = undisturbed(turns), [undisturbed(spell) for spell in spells]
     if any((spell.min(0) > _UNDISTURBED * turns.min(0)).any() for spell in spells):
         # Quiet passes are rare, and the shorter task would get more of them.

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..forward.inputs import Inputs
 from .layerwise import Layerwise, Stream, product, token_weights, watching
@@ -54,21 +54,19 @@ def _refit(
     walk: Layerwise, layer: str, path: str, stream: Stream, goal: Stream, weights: Stream, is_stream: bool
 ) -> Stream:
     """Ridge regression towards the present weights. If the goal `is_stream`, returns the new one."""
-    reads, outputs, errors = [], [], []
+    reads, outputs, count = [], [], 0
+    gram = cross = torch.zeros((), device=stream[0].device)
     with watching(walk.model, [path]) as seen:
-        for number, mask in enumerate(walk.masks):
+        for number, (mask, weight) in enumerate(zip(walk.masks, weights, strict=True)):
             outputs.append(walk.step(layer, number, stream[number]))
-            reads.append(seen[path][0])
-            errors.append(
-                ((goal[number] - (outputs[-1] if is_stream else seen[path][1])) * weights[number])[mask]
-            )
-    if not any(each.any() for each in errors):
+            read, written = seen[path]
+            reads.append(read.bfloat16())  # Only the change is applied to these.
+            errors = ((goal[number] - (outputs[-1] if is_stream else written)) * weight)[mask]
+            if errors.any():
+                rows, count = (read * weight)[mask], count + len(errors)
+                gram, cross = gram + product(rows, rows), cross + product(rows, errors)
+    if not count:
         return outputs
-    gram: Tensor = torch.zeros((), device=errors[0].device)
-    cross, count = gram, sum(map(len, errors))
-    for read, weight, mask, error in zip(reads, weights, walk.masks, errors, strict=True):
-        rows = (read * weight)[mask]
-        gram, cross = gram + product(rows, rows), cross + product(rows, error)
     gram = gram.double()
     gram.diagonal().add_(_RIDGE * len(gram) / count * gram.diagonal().mean() + 1e-30)
     change = torch.cholesky_solve(cross.double(), torch.linalg.cholesky(gram)).float()
@@ -76,5 +74,5 @@ def _refit(
         walk.model, path, matrix(walk.model, path) + change.T
     )
     for output, read in zip(outputs, reads, strict=True) if is_stream else ():
-        output += product(read.flatten(0, 1).T, change).view_as(output)
+        output += product(read.flatten(0, 1).float().T, change).view_as(output)
     return outputs

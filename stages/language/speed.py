@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from infoprune.backends.clock import DECISION_SECONDS
 from infoprune.runs.records import Result
 
 from ..console import say
@@ -42,4 +43,5 @@ class RequestSpeed(Speed):
         file = Int8File(served.content, layers, {}, None, False)
         if alike and alike.int8:
             return Timed(timing_of(alike), served.content, file, alike.int8.float_speedup)
-        return Timed(self._timing(served), served.content, file, clock.against_start(exact, 0).speedup)
+        timing = clock.time_served([clock.start, exact, served], DECISION_SECONDS)
+        return Timed(timing, served.content, file, timing.ms[0] / timing.ms[1])

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from infoprune.language.head import Head, States
 from infoprune.runs.records import GENERAL, Generation, Signature
@@ -69,13 +69,19 @@ class Generate(Task):
         head, slopes, total = self._head_on(states.device), torch.empty_like(states), states.new_zeros(())
         for part in head.parts(len(states)):
             rows = states[part].detach().requires_grad_()
-            logs = head(rows).log_softmax(1)
-            loss = -share * logs.gather(1, labels[part, None]).sum() if labels is not None and share else 0
-            if wanted is not None:
-                theirs = head(wanted[part]).log_softmax(1)
-                loss = loss + nn.functional.kl_div(logs, theirs, reduction="sum", log_target=True)
-            assert isinstance(loss, Tensor)
-            slopes[part], total = torch.autograd.grad(loss, rows)[0], total + loss.detach()
+            logits = head(rows)
+            with torch.no_grad():  # By hand, this takes half as many passes over the logits.
+                logs, slope = logits.log_softmax(1), logits.softmax(1)
+                slope *= share + (wanted is not None)
+                if labels is not None:
+                    places = torch.arange(len(rows)), labels[part]
+                    total -= share * logs[places].sum()
+                    slope[places] -= share
+                if wanted is not None:
+                    theirs = head(wanted[part])
+                    slope -= (chances := theirs.softmax(1))
+                    total += theirs.log_softmax(1).sub_(logs).mul_(chances).sum()
+            slopes[part] = torch.autograd.grad(logits, rows, slope)[0]
         return (total + ((states - states.detach()) * slopes).sum()) / len(states)
 
     def _head_on(self, device: torch.device) -> Head:

@@ -181,9 +181,9 @@ def test_units_needs_no_data(tmp_path, cli):
 
 @pytest.mark.parametrize(
     "config",
-    [transformers.GPT2Config, transformers.T5Config, transformers.BartConfig, transformers.WhisperConfig],
+    [transformers.T5Config, transformers.BartConfig, transformers.WhisperConfig],
 )
-def test_generative_models_are_refused(tmp_path, topics, refused, config):
+def test_models_with_an_encoder_and_a_decoder_are_refused(tmp_path, topics, refused, config):
     config().save_pretrained(tmp_path)
     assert "is a generative model" in refused("run", "--model", f"hf:{tmp_path}", "--data", topics)
 

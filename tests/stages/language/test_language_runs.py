@@ -9,11 +9,16 @@ import pytest
 import torch
 import transformers
 from harness import differences, finish, flags, start, summary, torchrun, wait
-from writers import RARE, needs_llama_cpp, questions, save_writer, sentences, write_lines
+from torch.nn import functional
+from writers import RARE, needs_llama_cpp, questions, save_writer, sentences, write_lines, writer
 
 import infoprune
+from infoprune.language.head import Head
+from infoprune.runs.records import Generation, Signature
 from infoprune.stages import run, session
+from infoprune.stages.language.comparison import Comparison
 from infoprune.stages.setup.reach import can_export
+from infoprune.stages.tasks.generate import Generate
 
 QUICK = {"rounds": 2, "round_size": 40, "epochs": 1, "max_length": 48, "device": "cpu", "precision": "fp32"}
 HARMED = "import victim; from infoprune.stages.cli import main; raise SystemExit(main({}))"
@@ -146,6 +151,21 @@ def test_deploying_in_llama_cpp(tmp_path, hub, texts, cli, monkeypatch):
     assert measured["perplexity"] == pytest.approx(last["test_perplexity"], rel=1e-6)
     answers = [cli("predict", tmp_path / "run", "A sky", "--new-tokens", 2, "--stage", n).out for n in (0, 1)]
     assert answers[0] == answers[1] and cli("time", tmp_path / "run").code == 0
+
+
+@pytest.mark.parametrize("family", ["phi", "gemma2"])
+def test_the_loss_in_parts_has_the_gradient_of_the_whole(tmp_path, family):
+    model = writer(tmp_path, family, vocab_size=70_000)
+    taken = Signature((), True, generation=Generation())
+    states, wanted, labels = torch.randn(150, 64, requires_grad=True), torch.randn(150, 64), torch.arange(150)
+    own = Generate([], taken, None, Comparison(model)).mixed_loss(states, labels, 0.5, wanted)
+    logs, theirs = (Head.of(model)(each).log_softmax(1) for each in (states, wanted))
+    plain = functional.kl_div(
+        logs, theirs, reduction="batchmean", log_target=True
+    ) + 0.5 * functional.nll_loss(logs, labels)
+    torch.testing.assert_close(
+        *((each, *torch.autograd.grad(each, states)) for each in (own, plain)), rtol=1e-4, atol=1e-6
+    )
 
 
 def test_a_kill_changes_no_bit(tmp_path, pruned, hub, texts):

@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 import torch
 from encoders import save_encoder, write_topics
-from harness import (
+from harness import flip_bit, (
     QUICK,
     ROOT,
     VICTIM,
@@ -64,12 +64,17 @@ def test_a_sharded_run_ends_where_a_replicated_one_does(trained, tmp_path, kind,
 
 def test_kills_under_fsdp_and_adascale(digits, tmp_path):
     settings = {"nproc": 2, "parallel": "fsdp", "optimizer": "sgd", "stages": 1, "rounds": 2}
-    settings |= {"train_epochs": 0.5, "epochs": 1}
+    settings |= {"train_epochs": 0.5, "epochs": 1, "accumulate": 2, "checkpoint_steps": 2}
     unbroken, words = ([*victim_run(digits, tmp_path / name, **settings), "--adascale"] for name in "ab")
     finish(unbroken)
     for place in ("0:training 6 1", "1:training 6 0"):
         assert wait(start(words, HARM=f"SIGKILL {place}"))[0] != 0
     moved = shutil.copytree(tmp_path / "b", tmp_path / "moved")
+    *_, shards = sorted((moved / "stage_01/progress").glob("shards-*"))
+    assert {each.name for each in shards.glob("*.distcp")} == {"__0_0.distcp", "__1_0.distcp"}
+    alone = shutil.copytree(moved, tmp_path / "alone")
+    flip_bit(alone / shards.relative_to(moved) / "__1_0.distcp")
+    assert "is damaged" in finish(["resume", alone, "--nproc", 1])
     assert "resuming at step" in finish(words)
     assert differences(tmp_path / "b", tmp_path / "a") == []
     assert "resuming at step" in finish(["resume", moved, "--nproc", 3])
