@@ -7,13 +7,14 @@ import torch
 from torch import nn
 from toys import classify
 
+from infoprune.forward.inputs import map_tensors
 from infoprune.forward.logits import Logits
 from infoprune.stages.tasks.classify import Classify
 from infoprune.stages.training.adascale import Gain
 from infoprune.stages.training.optimizers import OPTIMIZERS, Schedule
 from infoprune.stages.training.step import Stepper
 from infoprune.stages.workers.group import joined
-from infoprune.stages.workers.parallel import spread
+from infoprune.stages.workers.parallel import spread, whole
 from infoprune.stages.workers.sharding import Sharded
 
 
@@ -66,7 +67,9 @@ def trained(start, kind, name, precision, workers):
         batches = ((each, (each[:, 0] > 0).long()) for each in inputs)
         for _ in range(2):
             step(batches, [1 / (2 * workers.count)] * 2, 1)
-        state = workers.on_first(lambda state=step.state(): state)  # noqa: B008
+        state = map_tensors(
+            lambda each: whole(each).clone(), step.state()
+        )  # As a folder that is not shared has it.
         step.parallel.gather()
         step.parallel.close()
     return model.state_dict()
@@ -80,7 +83,7 @@ def main(_words):
         torch.manual_seed(0)
         start = nn.Sequential(nn.Linear(17, 19), nn.PReLU(), nn.Linear(19, 2))  # No size divides evenly.
         for name, precision in [*((each, "fp32") for each in OPTIMIZERS), ("sgd", "bf16"), ("sgd", "fp16")]:
-            whole, sharded = (trained(start, kind, name, precision, workers) for kind in ("ddp", "fsdp"))
-            assert not torch.equal(whole["0.weight"], start[0].weight), (name, precision)
-            torch.testing.assert_close(sharded, whole, msg=lambda text, name=name: f"{name}: {text}")
+            replicated, sharded = (trained(start, kind, name, precision, workers) for kind in ("ddp", "fsdp"))
+            assert not torch.equal(replicated["0.weight"], start[0].weight), (name, precision)
+            torch.testing.assert_close(sharded, replicated, msg=lambda text, name=name: f"{name}: {text}")
     print("All alike")

@@ -7,13 +7,14 @@ import pytest
 import safetensors.torch
 import torch
 from encoders import save_encoder, write_topics
-from harness import flip_bit, (
+from harness import (
     QUICK,
     ROOT,
     VICTIM,
     differences,
     finish,
     flags,
+    flip_bit,
     free_port,
     start,
     summary,
