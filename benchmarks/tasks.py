@@ -25,7 +25,7 @@ from tokenizers import Encoding, Tokenizer
 from infoprune.stages.cli import main as infoprune
 
 FIELDS = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
-TIMED_SAMPLES = 24
+TIMED_SAMPLES = 100
 ARTICLES = {"test": slice(10), "val": slice(10, 14), "train": slice(14, None)}
 CANDIDATES = {"test": 10, "val": 10, "train": 4}
 

@@ -11,6 +11,7 @@ from encoders import samples, save_encoder, write_csv
 from harness import ROOT, VICTIM, summary, write_stripes
 from torch.distributed.run import get_args_parser
 from torch.utils.data import DataLoader
+from writers import needs_llama_cpp
 
 import infoprune
 from infoprune.stages.cli.parser import make_parser
@@ -84,6 +85,18 @@ def test_the_readmes_walk_throughs(tmp_path, monkeypatch, cli, walk):
             line = re.sub(pattern, stand_in, line)
         own = ["--architecture", VICTIM] if walk == 1 and "--model" not in line else []
         result = cli(*shlex.split(line, comments=True)[1:], *own)
+        assert result.code == 0 and result.out, (line, result.err)
+
+
+@needs_llama_cpp
+@pytest.mark.sweep
+def test_the_page_on_language_models(tmp_path, monkeypatch, cli):
+    """With the real SmolLM2, a short text, and one untrained cut in place of the minutes."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my-texts").mkdir()
+    (tmp_path / "my-texts/manual.md").write_text((ROOT / "docs/method.md").read_text("utf-8"))
+    for line in blocks("docs/language-models.md", "sh")[0].replace("\\\n", " ").splitlines():
+        result = cli(*shlex.split(line.replace("--minutes 60", "--epochs 0 --stages 1 --round-size 48"))[1:])
         assert result.code == 0 and result.out, (line, result.err)
 
 
