@@ -24,6 +24,7 @@ from infoprune.backends.generation_clock import GenerationClock
 from infoprune.forward.kernels import FastLinear
 from infoprune.language.notes import round_as_stored
 from infoprune.moves.plans import replay
+from infoprune.runs.loading import load_unwrapped
 from infoprune.runs.records import Cut
 from infoprune.stages.language.exporting import export_causal_folder
 from infoprune.stages.language.samples import drawn
@@ -91,7 +92,7 @@ def rival(options: argparse.Namespace) -> None:
 
 
 def untrained(options: argparse.Namespace) -> None:
-    """Our first cut again, with its refit and no training."""
+    """Our cut again, with its refit and no training."""
     run, bench = ours(options), Workbench(inputs_of(options) | settings_of(options))
     cutter = bench.method.with_effort(0).cut
     model = cutter(bench.stage, bench.original, run.files.plan(run.result.stage))
@@ -166,7 +167,7 @@ def table(options: argparse.Namespace) -> None:
 def quantised(options: argparse.Namespace) -> None:
     """The start and our result in llama.cpp. Perplexity is the file's, on the same WikiText-2 windows."""
     run, tokenizer = ours(options), transformers.AutoTokenizer.from_pretrained(MODEL)
-    start, cut = (infoprune.load(run.files.path, each) for each in (0, run.result.stage))
+    start, cut = (load_unwrapped(run.files, each, None) for each in (run.start, run.result))
     rows = windows((options.data / "wikitext2/test.txt").read_text("utf-8"), tokenizer, 8)
     clock, served = GenerationClock(start, torch.zeros(1, 1), "llama.cpp", threads=1), {}
     for title, model, kind in (

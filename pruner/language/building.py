@@ -11,7 +11,8 @@ from torch.overrides import TorchFunctionMode
 from ..forward.copying import copied
 from ..sources.modeling_pruned import restructure
 from ..structure.recording import UnrecordableError
-from .notes import notes_of, set_notes
+from ..structure.surgery import refuse_to_save
+from .notes import drop_notes, notes_of, set_notes
 
 _RANDOM = {"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_"}
 
@@ -94,6 +95,15 @@ def as_stock(model: Any) -> Any:
     for name in ("suppress_tokens", "begin_suppress_tokens") if notes_of(new).kept is not None else ():
         setattr(new.generation_config, name, renumbered(new, getattr(new.generation_config, name, None)))
     return new
+
+
+def handed_over(model: Any) -> Any:
+    """The same as a model of the user's own, which nothing here knows from any other."""
+    stock = as_stock(model)
+    if notes_of(stock).skipped:
+        vars(stock)["save_pretrained"] = refuse_to_save
+    drop_notes(stock)
+    return stock
 
 
 def renumbered(model: nn.Module, ids: int | list[int] | None) -> int | list[int] | None:

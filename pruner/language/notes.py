@@ -24,6 +24,10 @@ def set_notes(model: nn.Module, notes: Notes) -> None:
     vars(model)[_NOTES] = notes
 
 
+def drop_notes(model: nn.Module) -> None:
+    del vars(model)[_NOTES]
+
+
 def notes_of(model: nn.Module) -> Notes:
     return vars(model)[_NOTES]
 

@@ -15,7 +15,7 @@ from ..forward.copying import bare, copied
 from ..forward.inputs import call, example_of, set_free_axes
 from ..forward.outputs import select_output, selected_output
 from ..forward.whole import whole
-from ..language.building import as_stock
+from ..language.building import handed_over
 from ..language.notes import notes_of, set_notes
 from ..moves.plans import replay
 from ..sources import Request, build, is_own_code
@@ -48,7 +48,7 @@ def load(run_dir: str | Path, stage: int | None = None, *, model: nn.Module | No
     if files.run().task == OWN_TASK:
         return whole(pruned)
     if files.run().generation:
-        return as_stock(pruned)
+        return handed_over(pruned)
     with torch.no_grad():
         output = call(pruned, example_of(files.run().preprocessing))
     if not isinstance(output, Tensor) and isinstance(selected_output(pruned, output), Tensor):

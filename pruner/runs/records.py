@@ -16,7 +16,7 @@ Status = Literal["running", "paused", "interrupted", "failed", "finished"]
 FORMAT_VERSION = 3
 EVERY_OUTPUT = "*"  # In place of the main output's name, where all that a model returns counts.
 OWN_TASK = "own"  # In place of a task's name, where the user has given a Task.
-GENERATE, GENERAL = "generate", "general perplexity"  # A language model's task, and one of its metrics.
+GENERATE, GENERAL = "generate", "general rise"  # A language model's task, and one of its metrics.
 NEIGHBOURS = 10  # That an embedding's agreement counts.
 INT8_ALONE = "int8 alone"  # Among stage 0's timings: the speed-up of the uncut model in int8.
 
@@ -288,10 +288,9 @@ class Result(_Measured):
     def reported(self) -> float:
         return self.val if self.test is None else self.test
 
-    def general_rise(self, start: "Result", split: str = "val") -> float | None:
+    def general_rise(self, split: str = "val") -> float | None:
         """Of a language model's perplexity on general text, in percent, if that was measured."""
-        before, after = (getattr(each, metric_key(split, GENERAL), None) for each in (start, self))
-        return 100 * (after / before - 1) if before and after else None
+        return getattr(self, metric_key(split, GENERAL), None)
 
     def drop_from(self, start: "Result") -> float:
         """The loss on validation, or that of the task's steadier metric if both have one and it is more."""

@@ -1,8 +1,8 @@
 """Trying options on a sample: what the head's input then tells less, and how distorted it is."""
 
 import math
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import numpy as np
 import torch
@@ -50,7 +50,7 @@ class Trials:
         dealt = np.argsort(np.argsort(labels, kind="stable")) % rounds  # Each class is spread over them.
         self.views = [_View(labels, dealt, rounds)]
         if first.structure.graph.logits_shape[2:] or not self.head:
-            with measuring(self.model), batch_statistics(self.model), FastLinear():
+            with _trying(self.model):
                 positions = Positions([self.segments.finish(each, 0) for each in self.states], self.masks)
             if positions.is_dense:
                 self.positions = positions
@@ -89,15 +89,13 @@ class Trials:
 
         For dense outputs, their values at the drawn positions.
         """
-        with measuring(self.model), batch_statistics(self.model), FastLinear():
+        with _trying(self.model):
             self._advance(self.position(option) if option else 0)
         change = self.moves[option.place.move].tried(option.place.name, option.level) if option else None
         with (
             change or nullcontext(Trial(self.model)) as trial,
-            measuring(trial.model),
-            batch_statistics(trial.model),
+            _trying(trial.model),
             head_inputs(trial.model, self.head) as seen,
-            FastLinear(),
         ):
             outputs = (self._output(trial.model, option, chunk) for chunk in range(len(self.chunks)))
             if self.positions:
@@ -124,7 +122,7 @@ class Trials:
         cache = BlockCache(self.model, structure)
 
         def output_from(op: int) -> Tensor:
-            with measuring(self.model), batch_statistics(self.model), FastLinear(), cache.before(op, 0):
+            with _trying(self.model), cache.before(op, 0):
                 return joined(self.segments.finish(self.states[0], 0))
 
         try:
@@ -145,6 +143,12 @@ class Trials:
             for state in self.states:
                 self.segments.advance(state, index)
         self.reached = step
+
+
+@contextmanager
+def _trying(model: nn.Module) -> Iterator[None]:
+    with measuring(model), batch_statistics(model), FastLinear():
+        yield
 
 
 def distortion(changed: Tensor, whole: Tensor) -> float:

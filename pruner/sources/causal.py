@@ -27,6 +27,8 @@ def from_folder(transformers: Any, folder: HubFolder, config: Any, tokenizer: An
             )
     else:
         model = factory.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    if not all(torch.equal(each, each.to(_stored_type(stored)).float()) for each in model.parameters()):
+        stored["dtype"] = "float32"  # A config may name the type that the model was trained in.
     settings = {key: value for key, value in model.generation_config.to_diff_dict().items() if key[0] != "_"}
     form = Form(FACTORY, "text", revision=folder.revision, files={_SETTINGS: settings})
     set_notes(model, Notes(_stored_type(stored), tokenizer))

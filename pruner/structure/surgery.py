@@ -51,10 +51,10 @@ def mark_as_cut(
     remember(model, survivors, renamed or {})
     for module in model.modules():
         if hasattr(module, "save_pretrained"):
-            vars(module)["save_pretrained"] = _refuse_to_save
+            vars(module)["save_pretrained"] = refuse_to_save
 
 
-def _refuse_to_save(*_args: Any, **_options: Any) -> NoReturn:
+def refuse_to_save(*_args: Any, **_options: Any) -> NoReturn:
     raise InputError(
         "A pruned model's config still describes every layer, so from_pretrained would fill the removed ones "
         "with random weights. Keep the run folder for infoprune.load, or use `infoprune export`."

@@ -241,8 +241,7 @@ def _judged(
     word, reason = standing(loss, choice.limit, scale, len(feed), "such", run.noun)
     if fingerprint in (run.fingerprints.get("train"), run.fingerprints.get("val")):
         word, reason = "unproven", "The run has trained or picked on them. Fresh ones would settle it."
-    rise = 100 * (after.metrics[GENERAL] / before.metrics[GENERAL] - 1) if GENERAL in after.metrics else 0
-    if rise > GENERAL_ALLOWANCE * choice.limit and word != "fails":
+    if (rise := after.metrics.get(GENERAL, 0)) > GENERAL_ALLOWANCE * choice.limit and word != "fails":
         word, reason = "fails", f"On general text its perplexity rises by {rise:.3g}%."
     if failure := task.failure(after.answers, before.answers, feed.targets):
         word, reason = "fails", failure

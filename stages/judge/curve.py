@@ -43,6 +43,6 @@ def curve_of(folder: RunFiles) -> Curve:
         losses, errors = from_samples(stacked("quality"), stacked("steady"))
     else:
         losses, errors = from_parts(stacked("quality"), stacked("answers"))
-    if rises := [rise for each in stages[1:] if (rise := each.general_rise(stages[0])) is not None]:
+    if rises := [rise for each in stages[1:] if (rise := each.general_rise()) is not None]:
         losses = np.maximum(losses, np.array(rises) / GENERAL_ALLOWANCE)
     return Curve(stages, [0.0, *losses.tolist()], [0.0, *errors.tolist()])

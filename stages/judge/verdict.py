@@ -81,7 +81,7 @@ def _accuracy(choice: Choice, change: Change, collapse: str | None) -> tuple[Acc
 
 
 def _general_rise(choice: Choice) -> float | None:
-    return choice.end.general_rise(choice.start, "val" if choice.start.test is None else "test")
+    return choice.end.general_rise("val" if choice.start.test is None else "test")
 
 
 def standing(

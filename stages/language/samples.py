@@ -59,17 +59,14 @@ def prepared_passages(
     first, length, copies = documents["train"][0], taken.max_length or LONGEST_CHAT, {}
     if isinstance(first, str):
         documents, copies = (documents, {}) if config.keep_copies else _without_copies(documents)
-        tokens = len(
-            packed(
-                [str(each)[: 8 * _FEWEST_WINDOWS * length] for each in documents["train"][:4096]], tokenizer
-            )
-        )
-        if tokens < _FEWEST_WINDOWS * _SHORTEST_WINDOW:
+        ids = {name: packed([*map(str, each)], tokenizer) for name, each in documents.items()}
+        if (tokens := len(ids["train"])) < _FEWEST_WINDOWS * _SHORTEST_WINDOW:
             raise InputError(f"{config.data} has only {tokens} tokens. Give at least a few pages of text.")
         length = min(length if is_length_given else min(length, WINDOW), tokens // _FEWEST_WINDOWS)
-    elif not is_length_given:
-        length = min(length, LONGEST_CHAT)
-    lists = {name: as_passages(each, tokenizer, length, name) for name, each in documents.items()}
+        lists = {name: windows(each, tokenizer, length) for name, each in ids.items()}
+    else:
+        length = length if is_length_given else min(length, LONGEST_CHAT)
+        lists = {name: as_passages(each, tokenizer, length, name) for name, each in documents.items()}
     if len(lists["train"]) < 3:
         raise InputError(f"{config.data} has only {len(lists['train'])} prompts. Give at least a few dozen.")
     taken = replace(taken, max_length=length, generation=_generation(first, lists["train"], length))

@@ -100,7 +100,8 @@ def to_evaluate(
         name = "test" if "test" in feeds else "val"
     original = first.model.to(workers.device)
     writer = Writer(original, run.fingerprints["weights"], config.run.seed, workers)
-    feeds = writer.completed({name: replace(feeds[name], preprocessing=taken)}, 0)
+    role = "test" if name == "train" else name  # Nothing is mixed into it.
+    feeds = {name: writer.completed({role: replace(feeds[name], preprocessing=taken)}, 0)[role]}
     return (
         start,
         Generate(

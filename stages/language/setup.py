@@ -38,11 +38,12 @@ _HARDLY_ANY = 0.05  # Of the answers.
 def language_setup(config: Config, stored: Run | None, kept: RunFiles | None, workers: Workers) -> Setup:
     _check_settings(config)
     documents, source, training = read_documents(config.dataset), str(config.source.model), config.training
+    parameters = kept.results()[0].params if kept else causal_parameters(source[3:])
+    trains = training.epochs != 0 or bool(training.train_epochs)
+    check_memory(parameters, trains, training.parallel == "fsdp", workers)
     if kept:
         start = kept_start(kept, config.source, None)
     else:
-        trains = training.epochs != 0 or bool(training.train_epochs)
-        check_memory(causal_parameters(source[3:]), trains, training.parallel == "fsdp", workers)
         built = sources.build(
             source, sources.Request(pretrained=True, begun=stored and stored.architecture.config)
         )

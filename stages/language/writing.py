@@ -36,7 +36,6 @@ GENERAL_TOKENS = 128
 _AT_ONCE = 64
 _HELD_OUT = 16  # General texts, for each of the two splits.
 _GENERAL_SHARE = 0.4  # Of the training passages.
-_PARTS = {"val": 0, "test": 1, "train": 2}
 
 
 @dataclass(frozen=True)
@@ -54,11 +53,11 @@ class Writer:
         assert isinstance(taken, Signature) and taken.generation and taken.max_length
         if taken.generation.is_narrow:
             return feeds
-        length, found = min(GENERAL_TOKENS, taken.max_length), {}
-        sizes = {name: count if name == "train" else _HELD_OUT for name in feeds}
-        general = iter(self._general(next(iter(feeds.values())), sizes, length))
+        length, found, first = min(GENERAL_TOKENS, taken.max_length), {}, next(iter(feeds.values()))
+        held_out = self._general(first, 2 * _HELD_OUT, length, 0)  # The same, whatever else is asked for.
+        general = {"val": held_out[:_HELD_OUT], "test": held_out[_HELD_OUT:]}
         for name, feed in feeds.items():
-            own, others = passages_of(feed), list(islice(general, sizes[name]))
+            own, others = passages_of(feed), general.get(name) or self._general(feed, count, length, 1)
             if taken.generation.data == "prompts":
                 order = generator(self.seed, Draw.WRITING).permutation(len(own))[
                     : 2 * count if name == "train" else None
@@ -74,16 +73,13 @@ class Writer:
             found[name] = with_passages(feed, own, others)
         return found
 
-    def _general(self, feed: Feed, sizes: dict[str, int], length: int) -> list[Passage]:
+    def _general(self, feed: Feed, count: int, length: int, draw: int) -> list[Passage]:
         """Each begins with a common word. With a chat template, every other one is a chat."""
         tokenizer, starts = notes_of(self.model).tokenizer, []
         chat = chat_opening(tokenizer) if tokenizer.chat_template else []
-        for name, size in sizes.items():
-            for number, word in enumerate(
-                generator(self.seed, Draw.WRITING, _PARTS[name]).choice(self._words, size)
-            ):
-                first = chat if number % 2 and 0 < len(chat) <= length // 2 else opening(tokenizer)
-                starts.append(first + encoded(tokenizer, str(word))["input_ids"][:4])
+        for number, word in enumerate(generator(self.seed, Draw.WRITING, draw).choice(self._words, count)):
+            first = chat if number % 2 and 0 < len(chat) <= length // 2 else opening(tokenizer)
+            starts.append(first + encoded(tokenizer, str(word))["input_ids"][: min(4, length // 4)])
         texts = self._written(feed, starts, length, length, [])
         return [Passage.of(*each) for each in zip(starts, texts, strict=True)]
 

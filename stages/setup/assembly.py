@@ -72,9 +72,9 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
         raise InputError(
             f"The run in {config.run.out} has your own Task. Give it again, or choose another out=."
         )
-    is_language = "task" not in objects and (
-        config.run.task == GENERATE or writes_text(config.source.model, stored)
-    )
+    is_language = config.run.task == GENERATE or writes_text(config.source.model, stored)
+    if is_language and objects:
+        raise InputError("A language model takes its name as hf:NAME and its texts as paths, and no Task.")
     check_kind(config, is_language)
     if "task" in objects:
         setup = own_setup(config, objects, stored, workers)

@@ -115,13 +115,14 @@ class Generate(Task):
         metrics["perplexity"] = _perplexity(sums)
         metrics["divergence"] = sums["divergence"].sum() / max(1, sums["compared"].sum())
         if (general := feed.split.samples.general) and not brief:
-            metrics[GENERAL] = _perplexity(self.comparison(model, general, workers, "General text"))
+            others = self.comparison(model, general, workers, "General text")
+            metrics[GENERAL] = 100 * (_perplexity(others) / _perplexity(others, "loss before") - 1)
         # The pick takes the squared change of a stage's answers for its divergence.
         answers = np.sqrt(sums["divergence"].clip(0) / sums["compared"].clip(1))[:, None]
         metrics = {name: float(metrics[name]) for name in (self.metric, *metrics)}
         return Evaluation(metrics, answers, self.quality(sums, None), lower_is_better=self.lower_is_better)
 
 
-def _perplexity(sums: np.ndarray) -> float:
+def _perplexity(sums: np.ndarray, loss: str = "loss") -> float:
     """For each of the starting model's tokens, so that it compares across vocabularies."""
-    return math.exp(min(_WORST, sums["loss"].sum() / sums["tokens"].sum()))
+    return math.exp(min(_WORST, sums[loss].sum() / sums["tokens"].sum()))

@@ -14,7 +14,9 @@ from writers import RARE, needs_llama_cpp, questions, save_writer, sentences, wr
 
 import infoprune
 from infoprune.language.head import Head
+from infoprune.language.notes import notes_of
 from infoprune.runs.records import Generation, Signature
+from infoprune.sources import Request, build
 from infoprune.stages import run, session
 from infoprune.stages.language.comparison import Comparison
 from infoprune.stages.setup.reach import can_export
@@ -54,7 +56,7 @@ def test_the_verdict_gives_perplexity_in_percent_and_general_text(pruned, cli):
     assert last["params"] <= 0.7 * first["params"] and first["val_divergence"] == 0 < last["val_divergence"]
     facts = found["verdict"]["facts"]
     assert f"{100 * (last['test_perplexity'] / first['test_perplexity'] - 1):+.2f}%" in facts["Perplexity"]
-    rise = 100 * (last["test_general_perplexity"] / first["test_general_perplexity"] - 1)
+    rise = last["test_general_rise"]
     assert f"{rise:+.2f}%" in facts["General text"] and "new ones" in facts["Speed"]
     assert rise > 2 and found["verdict"]["accuracy"] == "fails"
     assert "--format hf" in found["verdict"]["next_command"]
@@ -78,6 +80,9 @@ def test_the_export_is_the_model_that_was_measured(pruned, cli, tmp_path):
     assert measured["perplexity"] == pytest.approx(math.exp(total / count), rel=1e-4)
     again = json.loads(cli("evaluate", pruned, "--json").out)
     assert again["perplexity"] == pytest.approx(summary(pruned)["stages"][-1]["test_perplexity"], rel=1e-6)
+    assert again["general rise"] == pytest.approx(
+        summary(pruned)["stages"][-1]["test_general_rise"], rel=1e-6
+    )
     (row,) = json.loads(cli("predict", pruned, "The sky is", "--new-tokens", 6, "--json").out)
     assert row == {"input": "The sky is", "output": asked(model, tokenizer, "The sky is", 6)}
     assert asked(infoprune.load(pruned), tokenizer, "The sky is", 6) == row["output"]
@@ -106,7 +111,7 @@ def test_a_narrow_job_is_judged_by_exact_match(tmp_path, hub, cli, refused):
     result = cli("run", *settings, *more.split())
     assert result.code == 0 and "answers alone" in result.out, result.err
     first, last = summary(tmp_path / "run")["stages"]
-    assert first["val_exact_match"] > 80 and "val_general_perplexity" not in last
+    assert first["val_exact_match"] > 80 and "val_general_rise" not in last
     assert cli("export", tmp_path / "run", "--format", "hf", "--to", tmp_path / "model").code == 0
     model, tokenizer = opened(tmp_path / "model")
     assert len(tokenizer) == model.config.vocab_size < 512
@@ -125,11 +130,18 @@ def test_a_narrow_job_is_judged_by_exact_match(tmp_path, hub, cli, refused):
     assert math.log(measured["perplexity"]) == pytest.approx(min(50, total / count), rel=1e-3)
 
 
+def test_weights_finer_than_the_config_says_stay_as_they_are(tmp_path):
+    save_writer(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    assert notes_of(build(f"hf:{tmp_path}", Request(pretrained=True)).model).stored_type == torch.float32
+
+
 def test_prompts_get_their_answers_from_the_model_and_stay_out_of_the_folder(tmp_path, hub):
     data = write_lines(tmp_path / "data.jsonl", [{"prompt": f"Secret {n}"} for n in sentences(40)])
     folder = run(hub, data, out=tmp_path / "run", remove=1, **QUICK | {"epochs": 0, "max_length": 64})
     first, last = summary(folder)["stages"]
-    assert last["val_perplexity"] > first["val_perplexity"] and last["val_general_perplexity"]
+    assert last["val_perplexity"] > first["val_perplexity"] and last["val_general_rise"]
     assert not any(b"Secret" in each.read_bytes() for each in folder.rglob("*") if each.is_file())
 
 
@@ -179,6 +191,7 @@ def test_a_kill_changes_no_bit(tmp_path, pruned, hub, texts):
     assert differences(tmp_path / "run", pruned) == []
 
 
+@pytest.mark.sweep
 def test_sharded_workers_price_alike_and_train_the_same_model(tmp_path, pruned, hub, texts):
     settings = flags(
         model=hub, data=texts, out=tmp_path / "run", shrink="all", cut_params=0.3, stages=2, **QUICK
