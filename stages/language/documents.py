@@ -9,7 +9,7 @@ from infoprune.errors import InputError, some
 from ..console import say
 from ..data.config import NAMED_DATA, DataConfig
 from ..data.images.listing import entries
-from ..data.names import CONLL_SUFFIXES, TABLE_SUFFIXES, split_mentioned, split_named
+from ..data.names import CONLL_SUFFIXES, TABLE_SUFFIXES, likeness, split_mentioned, split_named
 from ..data.tables.decoding import MAX_TABLE_BYTES, NESTED, json_records
 from ..data.tables.table import Table, read_table
 from ..text import read_text
@@ -20,7 +20,8 @@ _TEXTS = ("text", "content", "document", "body")
 _PROMPTS = ("prompt", "instruction", "question", "query", "input")
 _ANSWERS = ("answer", "completion", "response", "output", "target")
 _CHATS = ("messages", "conversations", "conversation")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant"}
+_ROLES = {each: each for each in ("system", "developer", "user", "assistant", "tool")}
+_ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant"}
 _CHAT_FORM = 'A chat is a list such as [{"role": "user", "content": "…"}, {"role": "assistant", …}].'
 
 
@@ -116,7 +117,9 @@ def _chat(messages: Any, place: str) -> Chat:
         role, content = each.get("role", each.get("from")), each.get("content", each.get("value"))
         if not (isinstance(role, str) and isinstance(content, str)):
             raise InputError(f"{place}: a message needs a role and a text. {_CHAT_FORM}")
-        turns.append(Turn(_ROLES.get(role.lower(), role.lower()), content.strip()))
+        if not (known := _ROLES.get(likeness(role).strip("."))):
+            raise InputError(f"{place}: the role {role!r} is none of {', '.join(_ROLES)}.")
+        turns.append(Turn(known, content.strip()))
     return Chat(tuple(turns))
 
 
@@ -124,6 +127,9 @@ def _from_table(table: Table, input_column: str | None, label_column: str | None
     def first(titles: tuple[str, ...]) -> list[int]:
         return next((found[:1] for each in titles if (found := table.titled(each))), [])
 
+    top = [] if table.header else [*map(likeness, table.columns[0][:10])]
+    for row in (row for row, cell in enumerate(top) if cell in (*_TEXTS, *_PROMPTS)):
+        raise table.fault(row, "this looks like the column's title. Delete the rows above it.")
     answers = [table.chosen(label_column, "--label-column")] if label_column else first(_ANSWERS)
     inputs = [
         table.chosen(each.strip(), "--input-column") for each in (input_column or "").split(",") if each

@@ -43,7 +43,7 @@ def read(path, **settings):
                 json.dumps(
                     {
                         "Conversations": [
-                            {"from": "human", "value": p.content},
+                            {"from": " Human.", "value": p.content},
                             {"from": "gpt", "value": a.content},
                         ]
                     }
@@ -82,6 +82,7 @@ def test_other_columns_are_answers_only_if_named(tmp_path):
         ([{"messages": [{"role": "user"}]}], "line 1: a message needs a role and a text"),
         ([{"messages": [{"role": "user", "content": "a"}]}, {"text": "b"}], "line 2: this is no chat"),
         ([{"messages": [n._asdict() for n in TALK.turns[:count]]} for count in (2, 3)], "mixes prompts with"),
+        ([{"messages": [{"role": "asistant", "content": "a"}]}], "the role 'asistant' is none of"),
         ([{"left": "a", "right": "b"}], "--input-column"),
         ([{"text": ""}], "holds no text"),
     ],
@@ -89,6 +90,17 @@ def test_other_columns_are_answers_only_if_named(tmp_path):
 def test_unclear_data_is_refused(tmp_path, records, message):
     with pytest.raises(InputError, match=message):
         read(write_lines(tmp_path / "a.jsonl", records))
+
+
+def test_a_heading_above_a_single_column_is_not_taken_for_text(tmp_path):
+    (tmp_path / "a.csv").write_text("Our questions\n\nprompt\nIs grass green\n")
+    with pytest.raises(InputError, match="line 3: this looks like the column's title"):
+        read(tmp_path)
+
+
+def test_a_prompt_that_is_a_code_fence_stays(tmp_path):
+    (tmp_path / "a.csv").write_text("```csv\nprompt,answer\n```python,code\nsky,blue\n```\n")
+    assert read(tmp_path)["train"] == [Chat.of("```python", "code"), Chat.of("sky", "blue")]
 
 
 def test_only_the_answers_count_and_the_template_is_the_models_own():
