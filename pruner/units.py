@@ -1,6 +1,6 @@
 """Finding a model's units, and removing them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import nn
 
 from .forward.inputs import Inputs
 from .moves.depth import Depth
+from .structure.branches import Cost
 from .structure.graph import check_main_output
 
 
@@ -58,4 +59,5 @@ def _depth(model: nn.Module, example: Inputs) -> Depth:
 
 
 def units_of(move: Any) -> list[Unit]:
-    return [Unit(name, *move.saving([name]), not why, why) for name, why in move.candidates().items()]
+    saving: Callable[[list[str]], Cost] = move.saving
+    return [Unit(name, *saving([name]), not why, why) for name, why in move.candidates().items()]

@@ -49,4 +49,5 @@ class GenerationClock(Clock):
                 are_long=True,
             )
         before, after = (np.median(each, 0) for each in (requests[0], requests[-1]))
-        return timing._replace(phases=Phases(*(before / after).tolist(), float(after[0] / after.sum())))
+        reading, writing = (before / after).tolist()
+        return timing._replace(phases=Phases(reading, writing, float(after[0] / after.sum())))

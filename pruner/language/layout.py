@@ -1,6 +1,7 @@
 """A causal model's layers, and the attention and the MLP in each, as its forward pass shows them."""
 
 from dataclasses import dataclass
+from typing import Any, cast
 
 from torch import Tensor, nn
 
@@ -37,7 +38,7 @@ def layout_of(model: nn.Module, graph: Graph) -> Layout:
         for path, module in model.named_modules()
         if isinstance(module, nn.ModuleList)
     }
-    count = model.config.num_hidden_layers  # type: ignore[union-attr]
+    count = cast(Any, model).config.num_hidden_layers
     found = [path for path, own in lists.items() if [graph.calls[each] for each in own] == [1] * count]
     if not found:
         raise InputError(f"{type(model).__name__} does not run one list of layers, which is not supported.")

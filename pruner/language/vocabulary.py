@@ -40,7 +40,7 @@ def by_need(tokenizer: Any, used: Iterable[int]) -> tuple[list[int], int]:
     order of their merges, which is that of their frequency in the tokenizer's own training.
     """
     found = description(tokenizer) or {}
-    numbers, sources = found["model"]["vocab"], defaultdict(list)
+    numbers, sources = found["model"]["vocab"], defaultdict[int, list[int]](list)
     for left, right in found["model"]["merges"]:
         sources[numbers[left + right]] += numbers[left], numbers[right]
     order: dict[int, None] = {}

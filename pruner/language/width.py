@@ -73,7 +73,7 @@ class EvenWidth(CausalMove):
         }
 
     def apply(self, changes: Changes) -> nn.Module:
-        settings, weights, state = {}, {}, self.model.state_dict()
+        settings, weights, state = dict[str, int](), {}, self.model.state_dict()
         for name, kept in changes.items():
             settings |= self._settings(name, len(next(iter(kept.values()))))
             for layer, part in self.places[name].items():
@@ -207,7 +207,7 @@ class EvenWidth(CausalMove):
             mask = torch.zeros(self.layers[part.reader].inputs, device=ids.device)
             mask[self._columns(name, part, kept)] = 1
             reader = ignoring.get_submodule(part.reader.module)
-            reader.register_forward_pre_hook(lambda _, args, mask=mask: (args[0] * mask,))  # type: ignore[misc]
+            reader.register_forward_pre_hook(lambda _, args, mask=mask: (args[0] * mask,))
         with measuring(ignoring):
             if not agree(states_of(narrowed, ids), states_of(ignoring, ids)):
                 raise UnrecordableError("the model's code mixes or reorders them")

@@ -21,9 +21,7 @@ from ..workers.group import Workers
 from .passages import Passage, batch_of, grouped, respelt
 
 # In nats, and counts of tokens: those that are not the likeliest, that have a divergence, and that count.
-SUMS = np.dtype(
-    [(name, "f8") for name in ("loss", "wrong", "loss before", "divergence", "compared", "tokens")]
-)
+SUMS = ("loss", "wrong", "loss before", "divergence", "compared", "tokens")
 
 
 class InFile(NamedTuple):
@@ -66,7 +64,7 @@ class Comparison:
                 bar.update()
         if not np.isfinite(sums := workers.total(sums)).all():
             raise RunError("The model puts out NaN or infinite logits.")
-        return sums.view(SUMS)[:, 0]
+        return sums.view([(name, "f8") for name in SUMS])[:, 0]
 
     def _sums(
         self,
@@ -94,19 +92,19 @@ class Comparison:
             ]
         after = before if is_original else _rows(generator, passages, device)
 
-        def add(rows: _Rows, column: int, values: Tensor) -> None:
-            sums[:, column].index_add_(0, rows.owners, values.double().cpu())
+        def add(rows: _Rows, name: str, values: Tensor) -> None:
+            sums[:, SUMS.index(name)].index_add_(0, rows.owners, values.double().cpu())
 
         def own_logs(rows: _Rows) -> Tensor:
             logs, labels = own_head(rows.states.to(device)).log_softmax(1), rows.labels.to(device)
-            add(rows, 0, -logs.gather(1, labels[:, None])[:, 0])
-            add(rows, 1, logs.argmax(1) != labels)
+            add(rows, "loss", -logs.gather(1, labels[:, None])[:, 0])
+            add(rows, "wrong", logs.argmax(1) != labels)
             return logs
 
         def first_logs(rows: _Rows, logs: Tensor | None = None) -> Tensor:
             logs = head(rows.states.to(device)).log_softmax(1) if logs is None else logs
-            add(rows, 2, -logs.gather(1, rows.labels[:, None].to(device))[:, 0])
-            add(rows, 5, torch.ones(len(logs)))
+            add(rows, "loss before", -logs.gather(1, rows.labels[:, None].to(device))[:, 0])
+            add(rows, "tokens", torch.ones(len(logs)))
             return logs
 
         for rows, work in ((after, own_logs), (before, first_logs)):
@@ -117,8 +115,8 @@ class Comparison:
             logs = own_logs(rows := after.only(part))
             wanted = first_logs(before.only(part), logs if is_original else None)
             wanted = wanted if notes.kept is None else wanted[:, notes.kept.to(device)].log_softmax(1)
-            add(rows, 3, (wanted.exp() * (wanted - logs)).sum(1))
-            add(rows, 4, torch.ones(len(logs)))
+            add(rows, "divergence", (wanted.exp() * (wanted - logs)).sum(1))
+            add(rows, "compared", torch.ones(len(logs)))
         return sums.numpy()
 
 

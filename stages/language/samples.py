@@ -56,7 +56,7 @@ def prepared_passages(
     """The feeds' signature says how long a passage is, and what kind of request is timed."""
     if "train" not in documents:
         raise InputError(f"{config.data} has no training texts beside its other splits.")
-    first, length, copies = documents["train"][0], taken.max_length or LONGEST_CHAT, {}
+    first, length, copies = documents["train"][0], taken.max_length or LONGEST_CHAT, dict[str, int]()
     if isinstance(first, str):
         documents, copies = (documents, {}) if config.keep_copies else _without_copies(documents)
         ids = {name: packed([*map(str, each)], tokenizer) for name, each in documents.items()}

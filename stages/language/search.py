@@ -166,10 +166,10 @@ class DivergencePricing(Pricing):
         batches = _batches(drawn(feed, self._tokens, rng), feed.device)
         levels = {name: each for (move, name), each in menu.places.items() if move == "width"}
         if levels and isinstance(width := menu.moves["width"], EvenWidth):
-            samples = self.cutter.sample(stage, width.model, width.layout), batches
-            walks = (Layerwise(width.model, width.layout, each) for each in samples)
+            observed = self.cutter.sample(stage, width.model, width.layout)
+            sample, trial = (Layerwise(width.model, width.layout, each) for each in (observed, batches))
             with progress(f"Stage {stage.number}: ranking neurons", len(width.layout.layers), "layer") as bar:
-                for surveyed in width.survey(*walks, levels):  # noqa: B007
+                for surveyed in width.survey(sample, trial, levels):  # noqa: B007
                     stage.workers.stop_if_asked()
                     return_freed_memory()
                     bar.update()

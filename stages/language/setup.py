@@ -45,7 +45,7 @@ def language_setup(config: Config, stored: Run | None, kept: RunFiles | None, wo
         start = kept_start(kept, config.source, None)
     else:
         built = sources.build(
-            source, sources.Request(pretrained=True, begun=stored and stored.architecture.config)
+            source, sources.Request(pretrained=True, begun=stored.architecture.config if stored else None)
         )
         architecture = Architecture(source, None, 0, built.config)
         signature = causal_signature(built.tokenizer, built.config, config.source.max_length)

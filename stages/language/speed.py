@@ -30,7 +30,8 @@ class RequestSpeed(Speed):
         )
 
     def forward(self, stage: Stage, model: nn.Module, content: Any) -> Any:
-        return InFile(self.clock.backend.open(content, None) if stage.workers.is_first else None, model)
+        backend: Any = self.clock.backend
+        return InFile(backend.open(content, None) if stage.workers.is_first else None, model)
 
     def _in_a_file(self, model: nn.Module, alike: Result | None) -> Timed:
         """A stage that is `alike` in its shapes has been timed already."""

@@ -50,9 +50,9 @@ def describe_input(run: Run, config: ModelConfig, task: Task) -> None:
 
 def _input_in_words(given: Preprocessing | Signature) -> str:
     if isinstance(given, Signature) and (request := given.generation):
-        form = {"texts": "plain text, in passages", "prompts": "prompts that the starting model answers,"}
+        forms = {"texts": "plain text, in passages", "prompts": "prompts that the starting model answers,"}
         return (
-            f"{form.get(request.data, f'prompts with {request.data},')} of up to {given.max_length} tokens; "
+            f"{forms.get(request.data, f'prompts with {request.data},')} of up to {given.max_length} tokens; "
             f"timed on a prompt of {request.prompt_tokens} and {request.new_tokens} new ones"
         )
     if isinstance(given, Signature) and given.max_length:
