@@ -10,6 +10,7 @@ import json
 import math
 import random
 import shutil
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -146,8 +147,8 @@ def table(options: argparse.Namespace) -> None:
     questions = [(json.loads(each), int(label)) for each, label in zip(*lines, strict=True)]
     questions = random.Random(0).sample(questions, options.questions)
     minutes, start = training_seconds(run) / 60, infoprune.load(run.files.path, 0)
-    folders = {"shortgpt": "Block influence", "shortgpt-trained": "Block influence, trained as long"}
-    folders["refitted"] = "Our cut, before training"
+    folders = {"refitted": "Our cut, before training", "shortgpt": "Block influence"}
+    folders["shortgpt-trained"] = "Block influence, trained as long"
 
     def models():
         yield "The starting model", start, None
@@ -158,7 +159,7 @@ def table(options: argparse.Namespace) -> None:
             )
             yield title, opened, minutes if "trained" in name else None
 
-    for title, model, trained in models():
+    for title, model, trained in islice(models(), *options.rows):
         row = {"Method": title, "Minutes of training": trained}
         row |= {name: perplexity(model, rows) for name, rows in texts.items()}
         record("language", row | {"PIQA": piqa(model, tokenizer, questions) if questions else None})
@@ -206,6 +207,7 @@ if __name__ == "__main__":
     parser.add_argument("--shrink", nargs="+", default=["all"])
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--questions", type=int, default=1838, help="of PIQA")
+    parser.add_argument("--rows", type=int, nargs=2, default=[0, 5], help="of the table: from, and up to")
     given = parser.parse_args()
     for step in given.steps:
         steps[step](given)

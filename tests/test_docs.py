@@ -67,7 +67,11 @@ def test_the_walk_through_and_what_reads_its_files(tmp_path, monkeypatch, cli):
     assert make_config(read_toml(tmp_path / "example.toml")).target.cut_macs == 0.4
 
 
-@pytest.mark.parametrize("walk", [1, 2, 3], ids=["photos", "texts", "embeddings"])
+@pytest.mark.parametrize(
+    "walk",
+    [1, *(pytest.param(n, marks=pytest.mark.sweep) for n in (2, 3))],
+    ids=["photos", "texts", "embeddings"],
+)
 def test_the_readmes_walk_throughs(tmp_path, monkeypatch, cli, walk):
     """With tiny models in place of the hubs', and no retraining in place of the minutes."""
     monkeypatch.chdir(tmp_path)

@@ -45,7 +45,7 @@ SMALL = {
 
 @pytest.mark.parametrize(
     "name",
-    ["resnet", "vit", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("densenet", "convnext"))],
+    ["vit", *(pytest.param(each, marks=pytest.mark.sweep) for each in ("resnet", "densenet", "convnext"))],
 )
 def test_exports_run_without_infoprune(name, tmp_path):
     model, images = randomise(SMALL[name]()), torch.randn(28, 3, 32, 32)

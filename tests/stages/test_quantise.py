@@ -218,7 +218,9 @@ def test_the_layers_that_lose_most_are_left_in_float(frail, tmp_path, monkeypatc
     ).out
 
 
-@pytest.mark.parametrize(("bearable", "spared", "stages"), [(math.inf, 1, 2), (1, 2, 3)])
+@pytest.mark.parametrize(
+    ("bearable", "spared", "stages"), [(math.inf, 1, 2), pytest.param(1, 2, 3, marks=pytest.mark.sweep)]
+)
 def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, bearable, spared, stages):
     monkeypatch.setattr(Clock, "time_served", timed_by_weights(1.5))
     monkeypatch.setattr(

@@ -191,7 +191,6 @@ def test_a_kill_changes_no_bit(tmp_path, pruned, hub, texts):
     assert differences(tmp_path / "run", pruned) == []
 
 
-@pytest.mark.sweep
 def test_sharded_workers_price_alike_and_train_the_same_model(tmp_path, pruned, hub, texts):
     settings = flags(
         model=hub, data=texts, out=tmp_path / "run", shrink="all", cut_params=0.3, stages=2, **QUICK

@@ -64,7 +64,7 @@ def unfinished(half_done, tmp_path):
     return shutil.copytree(half_done, tmp_path / "moved")
 
 
-@pytest.mark.parametrize("workers", [1, 2, pytest.param(3, marks=sweep)])
+@pytest.mark.parametrize("workers", [1, *(pytest.param(each, marks=sweep) for each in (2, 3))])
 def test_killed_in_every_phase(digits, tmp_path, unbroken, workers):
     out = tmp_path / "run"
     words = victim_run(digits, out, nproc=workers)

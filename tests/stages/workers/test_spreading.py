@@ -38,9 +38,8 @@ def test_the_gain_under_accumulation_alone():
     check_gains("ddp", Workers(torch.device("cpu")), 5)
 
 
-@pytest.mark.parametrize(
-    ("kind", "workers"), [pytest.param("resnet", 3, marks=pytest.mark.sweep), ("transformer", 2)]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize(("kind", "workers"), [("resnet", 3), ("transformer", 2)])
 def test_a_sharded_run_ends_where_a_replicated_one_does(trained, tmp_path, kind, workers):
     settings = trained | {"shrink": "depth,width", "cut_macs": 0.7, "optimizer": "sgd", "accumulate": 2}
     settings |= {"nproc": workers, "batch_size": 180, "epochs": 1}
