@@ -48,6 +48,9 @@ class GenerationClock(Clock):
                 seconds,
                 are_long=True,
             )
-        before, after = (np.median(each, 0) for each in (requests[0], requests[-1]))
-        reading, writing = (before / after).tolist()
-        return timing._replace(phases=Phases(reading, writing, float(after[0] / after.sum())))
+        # The whole follows from its parts, so that the three speed-ups agree. The first request warmed up.
+        medians = np.array([np.median(each[1:], 0) for each in requests])
+        (reading, writing), ms = (medians[0] / medians[-1]).tolist(), (1000 * medians.sum(1)).tolist()
+        ends = (*timing.interval, ms[0] / ms[-1])
+        phases = Phases(reading, writing, float(medians[-1, 0] / medians[-1].sum()))
+        return Timing(ms, (min(ends), max(ends)), timing.crowded, phases)

@@ -74,9 +74,16 @@ def prepared_passages(
     share = min(config.val_share, HELD_OUT_TOKENS["val"] / sum(map(_counted, lists["train"])))
     found = prepared(config.model_copy(update={"val_share": share}), Data([], splits), taken, seed, device)
     feeds = {name: at_most(feed, HELD_OUT_TOKENS.get(name), seed) for name, feed in found.feeds.items()}
+    check_held_out(feeds)
     return Prepared(
         found.data, feeds, {n: copies.get(n, 0) + found.copies.get(n, 0) for n in copies | found.copies}
     )
+
+
+def check_held_out(feeds: dict[str, Feed]) -> None:
+    """One passage has no spread, so any loss on it would look certain."""
+    for name in (name for name, feed in feeds.items() if len(feed) < 2):
+        raise InputError(f"The {name} data makes a single passage. Give more text, or raise --val-share.")
 
 
 def _without_copies(documents: dict[str, list[Document]]) -> tuple[dict[str, list[Document]], dict[str, int]]:

@@ -28,7 +28,7 @@ from ..workers.group import Workers
 from .comparison import Comparison
 from .documents import Chat, Document, read_documents, read_file
 from .passages import Passages, encoded, from_chat, opening
-from .samples import as_passages, prepared_passages
+from .samples import as_passages, check_held_out, prepared_passages
 from .writing import Writer
 
 _NEW_TOKENS = 128
@@ -98,6 +98,7 @@ def to_evaluate(
             dataset, found, first.tokenizer, taken, True, config.run.seed, workers.device
         ).feeds
         name = "test" if "test" in feeds else "val"
+    check_held_out(feeds)
     original = first.model.to(workers.device)
     writer = Writer(original, run.fingerprints["weights"], config.run.seed, workers)
     role = "test" if name == "train" else name  # Nothing is mixed into it.

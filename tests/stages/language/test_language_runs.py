@@ -59,6 +59,8 @@ def test_the_verdict_gives_perplexity_in_percent_and_general_text(pruned, cli):
     rise = last["test_general_rise"]
     assert f"{rise:+.2f}%" in facts["General text"] and "new ones" in facts["Speed"]
     assert rise > 2 and found["verdict"]["accuracy"] == "fails"
+    parts = last["phases"]["prompt_speedup"], last["phases"]["generation_speedup"]
+    assert min(parts) <= last["speedup"] <= max(parts)
     assert "--format hf" in found["verdict"]["next_command"]
     assert "General text" in (pruned / "report.html").read_text() and cli("inspect", pruned).code == 0
     losses, costs = np.load(pruned / "stage_01/losses.npy"), np.load(pruned / "stage_01/costs.npz")
@@ -86,6 +88,11 @@ def test_the_export_is_the_model_that_was_measured(pruned, cli, tmp_path):
     (row,) = json.loads(cli("predict", pruned, "The sky is", "--new-tokens", 6, "--json").out)
     assert row == {"input": "The sky is", "output": asked(model, tokenizer, "The sky is", 6)}
     assert asked(infoprune.load(pruned), tokenizer, "The sky is", 6) == row["output"]
+
+
+def test_one_passage_proves_nothing(pruned, refused, tmp_path):
+    (tmp_path / "short.txt").write_text(sentences(1, 5)[0])
+    assert "a single passage" in refused("evaluate", pruned, "--data", tmp_path / "short.txt")
 
 
 def test_a_finished_run_goes_further_without_its_hub(tmp_path, texts, cli):
