@@ -179,7 +179,7 @@ def quantised(options: argparse.Namespace) -> None:
         exact = clock.serve(model)
         served[title] = exact._replace(content=clock.backend.quantised(exact.content, kind))
     for title, each in served.items():
-        timing, file = clock.time_served([served["q8_0 alone"], each], 3), clock.backend.open(each.content, 1)
+        timing, file = clock.time_served([served["q8_0 alone"], each], 15), clock.backend.open(each.content, 1)
         losses = [
             functional.cross_entropy(file.head(file.states(row[None], row[None] >= 0))[0, :-1], row[1:])
             for row in rows
