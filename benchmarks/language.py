@@ -1,6 +1,7 @@
 """SmolLM2-135M with a fifth of its layers' weights cut on WikiText-2, by infoprune and by block influence.
 
-`infoprune` makes the run, `shortgpt` the rival with the same training, and `table` tests and times them all.
+`infoprune` makes the run, `untrained` its cut alone, and `shortgpt` the rival with the same training.
+`table` tests them all, and `quantised` the GGUF files.
 Each step keeps its result in --out. Every figure comes from `transformers` or llama.cpp, on exported models.
 """
 
@@ -179,17 +180,18 @@ def quantised(options: argparse.Namespace) -> None:
         exact = clock.serve(model)
         served[title] = exact._replace(content=clock.backend.quantised(exact.content, kind))
     for title, each in served.items():
-        timing, file = clock.time_served([served["q8_0 alone"], each], 15), clock.backend.open(each.content, 1)
+        file = clock.backend.open(each.content, 1)
         losses = [
             functional.cross_entropy(file.head(file.states(row[None], row[None] >= 0))[0, :-1], row[1:])
             for row in rows
         ]
-        row = {"Model": title, "MB": each.content.path.stat().st_size // 10**6, "Speed-up": timing.speedup}
-        row |= {
-            "Prompt speed-up": timing.phases.prompt_speedup,
-            "Generation speed-up": timing.phases.generation_speedup,
-        }
-        record("language_files", row | {"WikiText-2": math.exp(sum(losses) / len(losses))})
+        row = {"Model": title, "MB": each.content.path.stat().st_size // 10**6}
+        row["WikiText-2"] = math.exp(sum(losses) / len(losses))
+        if title != "q8_0 alone":
+            timing = clock.time_served([served["q8_0 alone"], each], 8)
+            row |= {"Speed-up": timing.speedup, "Prompt speed-up": timing.phases.prompt_speedup}
+            row["Generation speed-up"] = timing.phases.generation_speedup
+        record("language_files", row)
 
 
 if __name__ == "__main__":
