@@ -1,8 +1,8 @@
 """GGUF files in the real llama.cpp, against PyTorch."""
 
-import re
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 from writers import RARE, example, needs_llama_cpp, sentences, writer
@@ -60,27 +60,24 @@ def test_the_file_has_pytorchs_tokens_and_logits(tmp_path, case, sublayers):
         )
 
 
+def tools_perplexity(file, text, folder):
+    """From the log-probabilities that the tool saves, since it may exit before its log is written out."""
+    (folder / "text").write_text(text)
+    words = ["llama-perplexity", "-m", file, "-f", folder / "text", "--save-all-logits", folder / "saved"]
+    subprocess.run([*words, "-c", "64", "-b", "64", "--chunks", "20", "-t", "1"], check=True)
+    with (folder / "saved").open("rb") as saved:
+        length, vocabulary, chunks = np.fromfile(saved, np.int32, 3, offset=8)
+        ids = np.fromfile(saved, np.int32, chunks * length).reshape(chunks, length)[:, length // 2 + 1 :]
+        rows = np.fromfile(
+            saved, [("step", "f4"), ("least", "f4"), ("steps", "u2", vocabulary + vocabulary % 2)]
+        )
+    return float(np.exp(-np.mean(rows["least"] + rows["step"] * rows["steps"][range(ids.size), ids.ravel()])))
+
+
 def test_a_quantised_files_perplexity_is_that_of_llama_cpps_own_tool(tmp_path):
     model, backend = writer(tmp_path, hidden_size=256, intermediate_size=256), BACKENDS["llama.cpp"]()
-    file = backend.quantised(backend.export(model, None, {}), "q4_k_m")
-    (tmp_path / "text").write_text(text := " ".join(sentences(400)))
-    words = [
-        "llama-perplexity",
-        "-m",
-        file,
-        "-f",
-        tmp_path / "text",
-        "-c",
-        "64",
-        "-b",
-        "64",
-        "--chunks",
-        "20",
-        "-t",
-        "1",
-    ]
-    printed = subprocess.run(words, capture_output=True, text=True, check=True)
-    wanted = float(re.search(r"PPL = ([\d.]+)", printed.stdout + printed.stderr)[1])
+    file, text = backend.quantised(backend.export(model, None, {}), "q4_k_m"), " ".join(sentences(400))
+    wanted = tools_perplexity(file, text, tmp_path)
     rows = torch.tensor(tokenizer_of(model)(text)["input_ids"][:1280]).view(20, 64)
 
     def perplexity(generator):  # That tool counts the second half of each chunk.
