@@ -9,8 +9,6 @@ import csv
 import random
 from pathlib import Path
 
-from common import finish
-
 from infoprune.stages import run
 
 MODEL, HELD_OUT = "HuggingFaceTB/SmolLM2-135M", 800
@@ -24,7 +22,11 @@ def write_data(options: argparse.Namespace) -> None:
             rows[name] = [(text, label.replace("_", " ")) for text, label in list(csv.reader(file))[1:]]
     random.Random(0).shuffle(train := rows["train"])
     (options.out / "data").mkdir(parents=True, exist_ok=True)
-    for name, own in {"data/train": train[HELD_OUT:], "data/val": train[:HELD_OUT], "test": rows["test"]}.items():
+    for name, own in {
+        "data/train": train[HELD_OUT:],
+        "data/val": train[:HELD_OUT],
+        "test": rows["test"],
+    }.items():
         with (options.out / f"{name}.csv").open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([("prompt", "answer"), *own])
 

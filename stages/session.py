@@ -139,7 +139,7 @@ def _work(method: Method, run: Run, config: Config, first: Stage) -> Status:
     if len(results) > run.budget_from:
         overall.set_elapsed(last.manifest().timings.get(ENDED_AT, overall.elapsed))
     overall.seconds = 60 * (config.run.minutes or 0)
-    overall.epochs = method.recover.epochs + method.train.epochs * (not run.budget_from)
+    overall.epochs = method.recover.epochs + method.train.expected_epochs * (not run.budget_from)
     overall.epochs_done = sum(each.epochs for each in results[run.budget_from :])
     if not results and run.origin == "trained" and method.train.epochs:
         # Fine-tuning would hide a mistake in the input.

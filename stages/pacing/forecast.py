@@ -72,7 +72,7 @@ class Forecast:
         """The whole run, with its epochs."""
         train, recover = self.method.train, self.method.recover
         per_epoch = recover.trainer.steps_per_epoch
-        return self._whole(train.epochs * per_epoch, recover.epochs * per_epoch, self.cuts)
+        return self._whole(train.expected_epochs * per_epoch, recover.epochs * per_epoch, self.cuts)
 
     def _whole(self, start_steps: float, steps: float, cuts: int, effort: float = 1) -> float:
         """A run with so many steps in stage 0 and after it."""

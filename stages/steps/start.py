@@ -18,6 +18,7 @@ from ..training.trainer import Trainer
 
 _SCRATCH_EPOCHS = 30.0
 _RATE = {"scratch": 2.0, "new head": 0.5, "trained": 0.5}  # Relative to retraining's, if the recipe has none.
+_EXPECTED_LENGTH = 2  # Until validation stops improving, in times the fewest epochs.
 _MIRRORS = "mirrors"
 
 
@@ -40,6 +41,10 @@ class FirstTraining:
     origin: Origin
     epochs: float
 
+    @property
+    def expected_epochs(self) -> float:
+        return self.epochs * (_EXPECTED_LENGTH if self.trainer.settings.train_epochs is None else 1)
+
     def __call__(self, stage: Stage, model: nn.Module, budget: Budget) -> Training:
         trainer, recipe = self.trainer, self.trainer.task.recipe
         if self.origin == "new head" and not stage.checkpoints("training").latest():
@@ -49,15 +54,17 @@ class FirstTraining:
         if not self.epochs:
             return Training(0, [])
         work = "training from scratch" if self.origin == "scratch" else "fine-tuning"
-        mirrors, is_given = self._mirrors(stage, model), trainer.settings.train_epochs is not None
-        epochs, deadline, _ = Allowance(self.epochs) if is_given else budget.for_start(stage, self.epochs)
-        say(f"Stage 0: {work} for {'up to ' * bool(deadline)}{counted(epochs, 'epoch')} (--train-epochs)")
+        mirrors, is_open = self._mirrors(stage, model), trainer.settings.train_epochs is None
+        epochs, deadline, _ = budget.for_start(stage, self.epochs) if is_open else Allowance(self.epochs)
+        length = "until validation stops improving" if is_open else f"for {counted(epochs, 'epoch')}"
+        say(f"Stage 0: {work} {length} (--train-epochs)")
         rate = default_rate(recipe.optimizer, model, recipe.rate_share) * (
             1 if recipe.rate_share else _RATE[self.origin]
         )
-        schedule = Schedule(epochs, recipe.optimizer, trainer.settings.train_lr or rate, deadline=deadline)
+        rate = trainer.settings.train_lr or rate
+        schedule = Schedule(epochs, recipe.optimizer, rate, deadline=deadline, until_plateau=is_open)
         log = replace(trainer, mirrors=mirrors).train(stage, model, schedule)
-        return Training(len(log) / trainer.steps_per_epoch if deadline else epochs, log)
+        return Training(len(log) / trainer.steps_per_epoch if is_open else epochs, log)
 
     def _mirrors(self, stage: Stage, model: nn.Module) -> bool:
         """Stored, since a resumed run no longer has the weights that were asked. Random ones know nothing."""

@@ -38,8 +38,7 @@ class TrainingConfig(Component):
     train_epochs: NonNegativeFloat | None = setting(
         None,
         "stage 0 training",
-        "epochs of stage 0 (default: 30 from scratch, 3 after a new head "
-        "or 6 from 64 pixels up, 0 with trained weights)",
+        "epochs of stage 0 (default: until validation stops improving, or 0 with trained weights)",
     )
     train_lr: PositiveFloat | None = setting(None, "stage 0 training", "peak rate of stage 0")
     batch_size: Annotated[int, Field(ge=2)] | None = setting(

@@ -25,11 +25,12 @@ from ..workers.signals import Interrupted
 from .config import TrainingConfig
 from .deadline import Deadline, Leg
 from .optimizers import Schedule
+from .plateau import Plateau
 from .step import Stepper
 
 _STEPS_PER_LOSS_READ = 20  # Reading a loss makes a GPU wait.
 _SETTLES_AFTER = 0.8  # Of the schedule.
-_FINE_GRID = 10**9  # In place of the number of steps, where the clock decides that.
+_FINE_GRID = 10**9  # In place of the number of steps, where the clock or validation decides that.
 
 
 class Stream(NamedTuple):
@@ -47,6 +48,7 @@ class _History:
     # how far the schedule then is.
     scaled: list[tuple[float | None, float, float]] = field(default_factory=list)
     leg: list[Any] | None = None  # With a deadline: the present `Leg`.
+    plateau_at: int | None = None  # The step from which a held rate falls.
     seconds: float = 0  # Spent in steps.
     saved_at: float = 0  # On the run's clock.
 
@@ -80,7 +82,7 @@ class Loop:
         settled: Stream | None,
         saved: dict[str, Any] | None,
     ) -> list[LogRow]:
-        """Under AdaScale `steps` is the fewest that it can take, and with a deadline a guess.
+        """Under AdaScale or until a plateau, `steps` is the fewest. With a deadline it is a guess.
 
         The last part of the schedule takes its batches from `settled`, if there is one.
         """
@@ -90,13 +92,19 @@ class Loop:
             self.stepper.restore(saved)
             saved.clear()  # It is as large as all that trains.
             stage.overall.set_elapsed(self.history.saved_at or stage.overall.elapsed)
-            total = "" if deadline else f" of {steps}"
+            total = "" if deadline or schedule.until_plateau else f" of {steps}"
             say(f"Stage {stage.number}: resuming at step {len(self.history.losses)}{total}")
         history, unread = self.history, list[Tensor]()
-        step, length = len(history.losses), _FINE_GRID if deadline else steps * (gain.passes if gain else 1)
+        step = len(history.losses)
+        # A training that began with a fixed length ends with it.
+        plateau = (
+            Plateau(steps, per_epoch) if schedule.until_plateau and len(history.scaled) == step else None
+        )
+        is_open, most = bool(deadline or plateau), plateau.most if plateau else steps
+        length = _FINE_GRID if is_open else steps * (gain.passes if gain else 1)
         done = history.scaled[-1][2] if history.scaled else step / length  # The share of the schedule.
         stage.is_at("training", done * schedule.epochs)
-        end = step + length if gain or deadline else steps
+        end = step + length if gain or is_open else steps
         batches = stream.of(range(step, end))
         with progress(f"Stage {stage.number}: training", None if gain else steps, "step", step) as bar:
             while done < 1:
@@ -105,8 +113,12 @@ class Loop:
                 began = stage.overall.elapsed
                 if settled and done >= _SETTLES_AFTER:
                     batches, settled = settled.of(range(step, end)), None
-                if deadline:
-                    bar.total = (leg := self._leg(deadline, step, steps)).last
+                leg = self._leg(deadline, step, most) if deadline else None
+                last, holds = leg.last if leg else most, False
+                if plateau:
+                    holds = done >= schedule.warmup and self._is_improving(plateau, step, last)
+                    last = min(last, plateau.last_step(step if holds else history.plateau_at))
+                bar.total = last if is_open else bar.total
                 seed_globals(self.seed, Draw.STEP, stage.number, step, stage.workers.rank)
                 factor = schedule.rate_factor(int(done * length + 1e-6), length)
                 unread.append(self.stepper(batches, stream.shares, factor))
@@ -114,8 +126,8 @@ class Loop:
                 if gain:
                     done += gain.value / length + 1e-12
                     history.scaled.append((gain.value, factor * gain.value, done))
-                elif deadline:
-                    done = 1 - (1 - done) * (leg.last - step) / (leg.last - step + 1)
+                elif is_open:
+                    done = done if holds else 1 - (1 - done) * (last - step) / (last - step + 1)
                     history.scaled.append((None, factor, done))
                 else:
                     done = step / length
@@ -125,7 +137,7 @@ class Loop:
                     time.monotonic() - self.saved_at >= settings.checkpoint_seconds
                 )
                 due |= bool(stop) or done >= 1 or step % (settings.checkpoint_steps or length) == 0
-                ends_leg = deadline and step == leg.end  # A GPU must catch up before the clock is read.
+                ends_leg = leg and step == leg.end  # A GPU must catch up before the clock is read.
                 if due or ends_leg or len(unread) == _STEPS_PER_LOSS_READ or step % per_epoch == 0:
                     self._read_losses(unread)
                     bar.set_postfix(loss=f"{history.losses[-1]:.3f}", refresh=False)
@@ -137,6 +149,12 @@ class Loop:
         self._end(model)
         stage.timing(f"seconds of {self.checkpoints.kind}", lambda: history.seconds)
         return self._log(schedule, steps, per_epoch)
+
+    def _is_improving(self, plateau: Plateau, step: int, room: int) -> bool:
+        history = self.history
+        if history.plateau_at is None and plateau.is_reached(step, history.accuracies, room):
+            history.plateau_at = step
+        return history.plateau_at is None
 
     def _leg(self, deadline: Deadline, step: int, planned: int) -> Leg:
         """The first worker's clock decides, and the checkpoints keep what it decided."""

@@ -47,6 +47,7 @@ class Schedule:
     milestones: tuple[float, ...] = ()
     adascale: bool = False  # The epochs and the rate are then those for a batch of one pass.
     deadline: Deadline | None = None  # The epochs are then a first guess.
+    until_plateau: bool = False  # The epochs are then the fewest.
 
     def rate_factor(self, step: int, steps: int) -> float:
         """The share of the peak rate at `step`, counted from 0."""
