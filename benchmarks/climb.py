@@ -148,7 +148,7 @@ class Case:
                 "Minutes": minutes,
                 "Stages": len(later),
                 "In training steps": f"{trained / (60 * minutes - first[ENDED_AT]):.0%}" if trained else None,
-                "Speed-up": bench.clock.against_start(served, 5).speedup,
+                "Speed-up": bench.clock.against_reference(served, 5).speedup,
                 "Test top-1 before": start,
                 "Test top-1": end,
             }

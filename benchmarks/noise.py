@@ -42,7 +42,7 @@ def main(repeats: int) -> None:
         ours, plain = [], []
         try:
             for _ in range(repeats):
-                ours.append(clock.against_start(clock.serve(cut), 1))
+                ours.append(clock.against_reference(clock.serve(cut), 1))
                 plain.append(by_medians([model, cut], example, 1))
         finally:
             for process in others:

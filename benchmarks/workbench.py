@@ -62,7 +62,7 @@ class Workbench:
         served = (
             self.clock.start._replace(content=model) if isinstance(model, bytes) else self.clock.serve(model)
         )
-        return self.clock.against_start(served, seconds).speedup
+        return self.clock.against_reference(served, seconds).speedup
 
 
 def plain_int8(content: bytes, quantize: Callable[..., None], **settings: Any) -> bytes:

@@ -15,6 +15,7 @@ from .steps.climb import Climb
 from .steps.cut import Cutter
 from .steps.measure import Measurement
 from .steps.recover import Recovery
+from .steps.reference import measure_teacher
 from .steps.score import Scoring
 from .steps.select import Selection
 from .steps.start import FirstTraining
@@ -41,6 +42,8 @@ class Method:
         if not (result := stage.manifest().result):
             stage.is_at("training")
             stage.add(self.kept_files)
+            if teacher := self.train.trainer.outside:
+                measure_teacher(stage, teacher, self.measure)
             training = self.train(stage, self.original, self.climb.budget)
             result = self.measure(stage, self.original, [], training, None)
         stage.load_weights(self.original)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
 from operator import itemgetter
@@ -43,6 +43,7 @@ class Clock:
     batch: int = 1
     threads: int | None = None  # None leaves that to the runtime.
     int8: bool = False  # Whether cut models are served in int8, where that is faster.
+    teacher: tuple[nn.Module, Inputs] | None = field(default=None, kw_only=True)  # With its example.
 
     @cached_property
     def backend(self) -> Backend:
@@ -58,6 +59,13 @@ class Clock:
         """The original, exported on first use, which is after stage 0 has its weights."""
         return self.serve(self.original)
 
+    @cached_property
+    def reference(self) -> Served:
+        """What speed-ups count against."""
+        if not self.teacher:
+            return self.start
+        return replace(self, original=self.teacher[0], example=self.teacher[1]).start
+
     def serve(self, model: nn.Module) -> Served:
         inputs = self.batch_like(as_taken(model, self.example))
         with measuring(model):
@@ -67,18 +75,18 @@ class Clock:
         """Uncalibrated, and so good only for timing."""
         return served._replace(content=self.backend.quantiser(served.content).quantised({}))
 
-    def against_start(self, served: Served, seconds: float = DECISION_SECONDS) -> Timing:
-        return self.time_served([self.start, served], seconds)
+    def against_reference(self, served: Served, seconds: float = DECISION_SECONDS) -> Timing:
+        return self.time_served([self.reference, served], seconds)
 
     def timings(self, model: nn.Module) -> list[Timing]:
         """In float; and then in int8, if that is asked for."""
         served = self.serve(model)
-        return list(map(self.against_start, [served, self.in_int8(served)] if self.int8 else [served]))
+        return list(map(self.against_reference, [served, self.in_int8(served)] if self.int8 else [served]))
 
     def int8_alone(self) -> float:
         """The uncut model's speed-up in int8, or 1 if the quantiser cannot take it."""
         try:
-            return self.against_start(self.in_int8(self.start), DECISION_SECONDS / 2).speedup
+            return self.against_reference(self.in_int8(self.start), DECISION_SECONDS / 2).speedup
         except RunError:
             return 1.0
 

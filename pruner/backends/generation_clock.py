@@ -31,7 +31,7 @@ class GenerationClock(Clock):
     def timings(self, model: nn.Module) -> list[Timing]:
         """Only as it is to be served."""
         served = self.serve(model)
-        return [self.against_start(self.in_int8(served) if self.int8 else served)]
+        return [self.against_reference(self.in_int8(served) if self.int8 else served)]
 
     def time_served(self, served: Sequence[Served], seconds: float) -> Timing:
         requests: list[list[Request]] = [[] for _ in served]

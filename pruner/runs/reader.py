@@ -15,7 +15,19 @@ from pydantic import TypeAdapter
 from ..errors import InputError
 from .machine import file_name_for, this_machine
 from .migrations import migrated_files, migrated_manifest, migrated_run
-from .records import ARRAYS, FORMAT_VERSION, Cut, LogRow, Manifest, Price, Result, Run, Summary, Timings
+from .records import (
+    ARRAYS,
+    FORMAT_VERSION,
+    TEACHER,
+    Cut,
+    LogRow,
+    Manifest,
+    Price,
+    Result,
+    Run,
+    Summary,
+    Timings,
+)
 
 T = TypeVar("T")
 _adapter: Any = cache(TypeAdapter)
@@ -53,6 +65,18 @@ class RunFiles:
         if not self.exists():
             raise InputError(f"{self.path} is not a run folder: it has no run.json.")
         return self._record(Run, self.path / "run.json", migrated_run)
+
+    def teacher(self) -> "RunFiles | None":
+        """A run of one stage: the outside teacher, as it was measured on this run's samples."""
+        if not self.run().config.get("teacher"):
+            return None
+        if not (kept := RunFiles(self.path / TEACHER)).manifest(0).result and self.manifest(0).result:
+            raise DamagedError(f"{kept.path} is missing. Restore it from a copy, or start again.")
+        return kept
+
+    def reference(self) -> "RunFiles":
+        """The run whose stage 0 speed and quality count against."""
+        return self.teacher() or self
 
     def manifest(self, stage: int) -> Manifest:
         path = self.stage_path(stage) / "stage.json"
@@ -190,6 +214,9 @@ class RunFiles:
         for stage in range(len(self.results()) + 1):
             for name in self.manifest(stage).files:
                 self.checked(stage, name)
+        if teacher := self.teacher():
+            for name in teacher.manifest(0).files:
+                teacher.checked(0, name)
 
     def _record(self, kind: type[T], path: Path, migrated: Callable[[Any], Any] = dict) -> T:
         try:

@@ -17,6 +17,7 @@ FORMAT_VERSION = 3
 EVERY_OUTPUT = "*"  # In place of the main output's name, where all that a model returns counts.
 OWN_TASK = "own"  # In place of a task's name, where the user has given a Task.
 GENERATE, GENERAL = "generate", "general rise"  # A language model's task, and one of its metrics.
+TEACHER = "teacher"  # The folder in which a run keeps its outside teacher.
 NEIGHBOURS = 10  # That an embedding's agreement counts.
 INT8_ALONE = "int8 alone"  # Among stage 0's timings: the speed-up of the uncut model in int8.
 
@@ -296,10 +297,6 @@ class Result(_Measured):
         """The loss on validation, or that of the task's steadier metric if both have one and it is more."""
         before, after = (getattr(each, "val_steady", None) for each in (start, self))
         return max(start.val - self.val, before - after if before and after is not None else -math.inf)
-
-
-def last_held(results: list[Result]) -> Result:
-    return next(result for result in reversed(results) if result.held)
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ from ..model.starting import Start, from_run, model_gives, starting_model, takes
 from ..setup.reach import check_serving, clock_for
 from ..setup.reopening import reopened
 from ..setup.task import task_for, with_reference
+from ..setup.teacher import open_teacher
 from ..tasks import TASKS
 from ..tasks.evaluation import Evaluation, Forward, evaluate
 from ..tasks.generate import Generate
@@ -175,7 +176,10 @@ def _measure(
     task.check()
     model, split = start.model.to(workers.device), _reported(feeds)
     feed = feeds[split].at(start.preprocessing) if feeds[split].image_size else feeds[split]
-    is_judged = bool(files and arguments.stage and {"data", "val", "test"} & arguments.settings.keys())
+    teacher = files.teacher() if files else None
+    is_judged = bool(
+        files and (arguments.stage or teacher) and {"data", "val", "test"} & arguments.settings.keys()
+    )
     if isinstance(task, Generate):
         whole, original = feed, task.comparison.original
     elif files and (is_judged or task.reads == "none"):
@@ -226,7 +230,13 @@ def _measure(
     if files:
         facts["stage"] = arguments.stage
     if files and is_judged:
-        before = evaluate(original, task, whole, workers, "The starting model")
+        first_model: Any = original
+        if teacher:
+            opened = open_teacher(teacher, teacher.run(), task, feed.split.samples, workers.device)
+            first_model, whole = opened.forward, opened.feed_for(feed)
+        before = evaluate(
+            first_model, task, whole, workers, "The teacher" if teacher else "The starting model"
+        )
         facts |= _judged(files, arguments.pick_max_drop, task, feed, before, measured)
     return {name: value for name, value in measured.metrics.items() if name != "steady"}, facts
 
@@ -246,7 +256,8 @@ def _judged(
     if failure := task.failure(after.answers, before.answers, feed.targets):
         word, reason = "fails", failure
     change, interval = as_change(loss, run)
+    rival = "the teacher" if choice.curve.teacher else "stage 0"
     measured = (
-        f"Against stage 0: {scale.with_unit(scale.change(change))} (95% interval {scale.span(interval)})."
+        f"Against {rival}: {scale.with_unit(scale.change(change))} (95% interval {scale.span(interval)})."
     )
     return {"change": change, "interval": interval, "accuracy": word, "reason": f"{measured} {reason}"}

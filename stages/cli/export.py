@@ -75,7 +75,7 @@ def main(arguments: Namespace) -> None:
         _write_tokenizer(files, preprocessing, path.with_suffix(".tokenizer.json"))
     threads = given.serving.latency_threads or run.config.get("latency_threads")
     clock = Clock(original, example_of(run.preprocessing), form, run.config["latency_batch"], threads)
-    timing = clock.against_start(Served(content, clock.batch_like(example_of(preprocessing))))
+    timing = clock.against_reference(Served(content, clock.batch_like(example_of(preprocessing))))
     (before, after), (low, high) = timing.ms, timing.interval
     print(
         f"In {runtime.title} on this CPU, a batch of {clock.batch} takes {after:.2f} ms against "
@@ -83,9 +83,10 @@ def main(arguments: Namespace) -> None:
     )
     is_alike = run.config.get("runtime") == form and clock.threads == run.config.get("latency_threads")
     is_alike = is_alike and not files.timings_here()
-    if is_alike and not 1 / _SAME_SPEED < timing.speedup / result.speedup < _SAME_SPEED:
+    expected = result.speedup / chosen_result(files, 0).speedup  # The run's may count against a teacher.
+    if is_alike and not 1 / _SAME_SPEED < timing.speedup / expected < _SAME_SPEED:
         warn(
-            f"The run timed it at {result.speedup:.2f}×. If this is another machine, `infoprune time` picks "
+            f"The run timed it at {expected:.2f}×. If this is another machine, `infoprune time` picks "
             "again for it. If not, trust the timing that had it idle."
         )
     return None

@@ -28,6 +28,7 @@ from ..model.starting import own_architecture
 from ..report.overview import describe, overview
 from ..report.page import write_report
 from ..setup.reach import check_serving, clock_for
+from ..setup.teacher import teacher_model
 from ..store.folder import RunFolder
 from ..workers.group import joined
 from .choosing import asked_for, finished_stages
@@ -57,7 +58,7 @@ def main(arguments: Namespace) -> None:
 
 
 def _timed(folder: RunFolder, config: Config, device: torch.device) -> tuple[str, list[StageTiming]]:
-    """The clock in words, and each stage timed in turns with stage 0."""
+    """The clock in words, and each stage timed in turns with stage 0 or the teacher."""
     run, results, serving = folder.run(), finished_stages(folder), config.serving
     backend, source = BACKENDS[serving.runtime](), config.source.architecture
     check_serving(serving, bool(run.generation))
@@ -85,10 +86,14 @@ def _timed(folder: RunFolder, config: Config, device: torch.device) -> tuple[str
             taken = replace(taken, size=(size[0], size[1]))
         return Served(folder.served(result), clock.batch_like(example_of(taken)))
 
-    start = served(results[0])
-    stages = [StageTiming(clock.time_served([start], _SECONDS / 2).ms[0], 1, None, False)]
-    with progress("Timing the stages", len(results) - 1, "stage") as bar:
-        for result in results[1:]:
+    if teacher := folder.teacher():
+        theirs = teacher_model(teacher).to(place), example_of(teacher.run().preprocessing, place)
+        start, stages = replace(clock, teacher=theirs).reference, []
+    else:
+        start = served(results[0])
+        stages = [StageTiming(clock.time_served([start], _SECONDS / 2).ms[0], 1, None, False)]
+    with progress("Timing the stages", len(results) - len(stages), "stage") as bar:
+        for result in results[len(stages) :]:
             timing = clock.time_served([start, served(result)], _SECONDS)
             stages.append(
                 StageTiming(timing.ms[-1], timing.speedup, timing.interval, timing.is_noisy, timing.phases)

@@ -11,7 +11,7 @@ from infoprune.moves import moves_for
 from infoprune.structure.graph import check_main_output
 from infoprune.units import units_of
 
-from ..config.parsing import make_config
+from ..config.parsing import configured
 from ..console import count, say, table
 from ..data.reading import data_home
 from ..model.starting import starting_model
@@ -20,7 +20,7 @@ from ..setup.reach import NO_UNITS, most_that_can_go
 
 def main(arguments: Namespace) -> None:
     with redirect_stdout(sys.stderr):  # The user's model may print.
-        config = make_config(arguments.settings)
+        config = configured(arguments.settings)
         start = starting_model(config.source, None, data_home(config.dataset))
         moves = moves_for(start.model)
         depth: Any = moves["depth"](start.model, start.example())

@@ -23,7 +23,7 @@ from .settings import PRESETS, Config, implied, whole_units_flag
 
 MAX_CONFIG_BYTES = 2**20
 
-_PATHS = ("model", "weights", "architecture", "data", "val", "test", "policy", "data_dir", "out")
+_PATHS = ("model", "weights", "teacher", "architecture", "data", "val", "test", "policy", "data_dir", "out")
 _BOUNDS = {"minimum": "at least", "exclusiveMinimum": "above", "exclusiveMaximum": "below"}
 _KINDS = {"integer": "a whole number", "number": "a number", "string": "text", "boolean": "true or false"}
 
@@ -82,6 +82,10 @@ def _check_conflicts(config: Config) -> None:
         raise InputError(
             f"{given} deals in whole units, so it cannot go with --shrink {' '.join(moves)}. "
             "Leave one of them out; --speedup, --cut-macs, --cut-params and --max-drop suit every move."
+        )
+    if config.source.teacher and not training.distill:
+        raise InputError(
+            "--teacher teaches by distillation, so it cannot go with --no-distill or --preset ped."
         )
     if config.run.minutes and training.epochs is not None:
         raise InputError("Give --minutes or --epochs, not both: the budget sets the epochs.")

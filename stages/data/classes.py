@@ -1,6 +1,7 @@
 """Making the classes of one source agree with those of another, or with a model's."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -24,14 +25,19 @@ def places_by_name(names: list[str], classes: list[str]) -> list[int | None]:
 
 
 def renumbered(split: Split, own: list[str], classes: list[str], what: str) -> Split:
-    """Match classes by name. Labels that are bare numbers count in the order of named classes."""
-    places, present = places_by_name(own, classes), np.unique(split.class_numbers)
+    places = places_among(own, classes, np.unique(split.class_numbers), what)
+    return split.renumbered(np.array(places), len(classes))
+
+
+def places_among(own: list[str], classes: list[str], present: Iterable[int], what: str) -> list[int]:
+    """Match classes by name, or give -1. Labels that are bare numbers count in the order of named classes."""
+    places = places_by_name(own, classes)
     if unknown := [own[label] for label in present if places[label] is None]:
         named = not all(name.isdecimal() for name in classes)
         if not (counted := places_of_numbers(own, classes) if named else None):
             raise InputError(f"{what} has unknown classes: {some(unknown)}. Known are: {some(classes, 5)}.")
         places = list(counted)
-    return split.renumbered(np.array([-1 if place is None else place for place in places]), len(classes))
+    return [-1 if place is None else place for place in places]
 
 
 def in_class_order(data: Data, classes: list[str], origin: str) -> Data:

@@ -24,11 +24,13 @@ def cautions_for(choice: Choice) -> list[str]:
     if run.config.get("keep_copies"):
         notes.append(f"Held-out {run.noun} that are copies of training ones, if any, count in these figures.")
     if run.val_flatters and choice.goal.max_drop is not None and end.test is not None:
-        notes.append(
-            f"The validation {run.noun} are cut from data that the starting model was probably trained on, "
-            "so the pick may be too careful. Give fresh ones with --val."
-        )
+        notes.append(f"{flattery(choice)}, so the pick may be too careful. Give fresh ones with --val.")
     return [each for each in [*notes, _against_int8_alone(choice)] if each]
+
+
+def flattery(choice: Choice) -> str:
+    who = "the teacher or the starting model" if choice.curve.teacher else "the starting model"
+    return f"The validation {choice.run.noun} are cut from data that {who} was probably trained on"
 
 
 def int8_alone(choice: Choice) -> tuple[Result | None, float]:

@@ -1,4 +1,4 @@
-"""What a stage has changed against stage 0, and how sure that is."""
+"""What a stage has changed against stage 0 or the teacher, and how sure that is."""
 
 import math
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ class Loss:
 
 @dataclass(frozen=True)
 class Change:
-    """From stage 0 to the result."""
+    """From the reference to the result."""
 
     split: str
     images: int  # Or other samples.
@@ -59,12 +59,12 @@ def step_of(run: Run, before: np.ndarray, samples: int) -> float:
 
 def loss_of(folder: RunFiles, stages: list[Result], stage: int) -> Loss:
     """On the test samples; or else on validation, where the interval allows for the picking."""
-    if not stage:
+    if (reference := folder.reference()) is folder and not stage:
         return Loss(0, 0, 0, 0)
     run, has_test = folder.run(), stages[0].test is not None
-    before, after = (folder.array(each, "quality.npy") for each in (0, stage))
+    before, after = reference.array(0, "quality.npy"), folder.array(stage, "quality.npy")
     step = step_of(run, before, run.images["test" if has_test else "val"])
-    loss = paired_loss(before, after, step, 1 if has_test else len(stages) - 1)
+    loss = paired_loss(before, after, step, 1 if has_test else len(stages) - (reference is folder))
     return Loss(loss.mean, loss.standard_error, max(loss.low, 0), loss.high) if run.matches else loss
 
 
@@ -76,7 +76,8 @@ def as_change(loss: Loss, run: Run) -> tuple[float, tuple[float, float]]:
 
 
 def change_of(folder: RunFiles, stages: list[Result], stage: int) -> Change:
-    run, start, end, loss = folder.run(), stages[0], stages[stage], loss_of(folder, stages, stage)
+    run, end, loss = folder.run(), stages[stage], loss_of(folder, stages, stage)
+    start = teacher.results()[0] if (teacher := folder.teacher()) else stages[0]
     (change, interval), file = as_change(loss, run), end.file and folder.stage_path(stage) / end.file
     return Change(
         split="validation" if start.test is None else "test",

@@ -25,12 +25,21 @@ class Choice:
         return self.curve.stages[0]
 
     @property
+    def reference(self) -> Result:
+        return self.curve.reference
+
+    @property
+    def is_changed(self) -> bool:
+        """Whether the chosen stage is another model than the reference."""
+        return self.end is not self.reference
+
+    @property
     def end(self) -> Result:
         return self.curve.stages[self.stage]
 
     @property
     def scale(self) -> Scale:
-        return Scale.of(self.run, self.start)
+        return Scale.of(self.run, self.reference)
 
     @property
     def limit(self) -> float:
@@ -54,7 +63,7 @@ class Choice:
     def why_not(self, stage: Result) -> str:
         """Why another stage is not the chosen one."""
         goal, loss, start = self.goal, self.curve.losses[stage.stage], self.start
-        if not stage.stage:
+        if not (stage.stage or self.curve.teacher):
             return "the starting model"
         if stage.failure:
             return "collapsed"

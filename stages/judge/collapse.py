@@ -50,10 +50,15 @@ def collapse_of(folder: RunFiles, start: Result, end: Result, limit: float) -> s
         run.in_points and start.val - end.val > max(5, limit, share * (start.val - _chance(folder)))
     ):
         damage = f"On validation, {run.metric} collapsed from {start.val:.1f} to {end.val:.1f}."
-    elif end.stage and not damage and folder.has(0, "predictions.npy"):
-        (labels, before), (_, after) = (folder.array(each, "predictions.npy").T for each in (0, end.stage))
-        damage = class_failure(labels, before, after, run.classes)
+    elif end is not start and not damage and folder.has(0, "predictions.npy"):
+        damage = class_failure(*answers_around(folder, end.stage), run.classes)
     return damage and f"{damage} Do not ship stage {end.stage}. {_cure(end, run.config['lr'])}."
+
+
+def answers_around(folder: RunFiles, stage: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each reported sample's class, the reference's answer, and the stage's."""
+    labels, after = folder.array(stage, "predictions.npy").T
+    return labels, folder.reference().array(0, "predictions.npy")[:, 1], after
 
 
 def guessing_of(folder: RunFiles, start: Result, end: Result) -> str | None:
@@ -80,6 +85,8 @@ def _chance(folder: RunFiles) -> float:
 
 
 def _cure(stage: Result, rate: float | None) -> str:
+    if not stage.stage:
+        return "This model does not come near its teacher: train it for longer, or start from a larger one"
     if not stage.epochs:
         return "A refit alone cannot repair this cut: raise --epochs, or cut less"
     if rate:

@@ -17,8 +17,19 @@ _CARE = 0.3  # Standard errors. The fastest stage that seems to hold is more oft
 @dataclass(frozen=True)
 class Curve:
     stages: list[Result]
-    losses: list[float]  # Of each stage against stage 0, in the metric's units. Less is better.
+    losses: list[float]  # Of each stage against the reference, in the metric's units. Less is better.
     errors: list[float]  # Their standard errors.
+    teacher: Result | None = None
+
+    @property
+    def reference(self) -> Result:
+        """What speed and quality count against."""
+        return self.teacher or self.stages[0]
+
+    @property
+    def candidates(self) -> list[Result]:
+        """The stages that differ from the reference."""
+        return self.stages if self.teacher else self.stages[1:]
 
     def careful_loss(self, stage: int) -> float:
         """What the pick holds against the limit."""
@@ -30,6 +41,16 @@ class Curve:
 
 
 def curve_of(folder: RunFiles) -> Curve:
+    """A teacher is no small change of stage 0, so the curve starts at stage 0 and is moved by their gap."""
+    curve = _from_stage_0(folder)
+    if not (curve.stages and (teacher := folder.teacher())):
+        return curve
+    gaps = np.subtract(*(each.arrays(0, EVIDENCE)["val_quality"] for each in (teacher, folder)))
+    losses, errors = curve.losses + gaps.mean(), np.hypot(curve.errors, gaps.std() / np.sqrt(len(gaps)))
+    return Curve(curve.stages, losses.tolist(), errors.tolist(), teacher.manifest(0).result)
+
+
+def _from_stage_0(folder: RunFiles) -> Curve:
     run, stages = folder.run(), folder.results()
     evidence = [folder.arrays(each.stage, EVIDENCE) for each in stages]
     if len(stages) < 2 or not all(evidence):  # An earlier release kept only each stage's figure.

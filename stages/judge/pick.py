@@ -56,15 +56,18 @@ class Goal:
 
 def pick(curve: Curve, goal: Goal) -> int:
     """Of the stages within the limit: the best that meets the target, or else the one that goes furthest."""
-    start, *later = curve.stages
-    allowed = [each for each in later if goal.allows(curve, each)]
+    start, allowed = curve.stages[0], [each for each in curve.candidates if goal.allows(curve, each)]
     if not allowed:
-        return 0
+        return _best(curve, curve.stages) if curve.teacher else 0
     allowed = [each for each in allowed if goal.shift and each.shift] or allowed
     if not (finalists := [each for each in allowed if goal.is_met_by(each, start)]):
         furthest = max(allowed, key=lambda each: goal.reached(each, start))
         finalists = [each for each in allowed if goal.is_level_with(each, furthest, start)]
-    return min(finalists, key=lambda each: (bool(each.failure), curve.losses[each.stage], -each.stage)).stage
+    return _best(curve, finalists)
+
+
+def _best(curve: Curve, stages: list[Result]) -> int:
+    return min(stages, key=lambda each: (bool(each.failure), curve.losses[each.stage], -each.stage)).stage
 
 
 def pick_to_store(folder: RunFiles) -> int | None:

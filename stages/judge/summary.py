@@ -12,7 +12,7 @@ def summary_of(folder: RunFiles, status: Status, message: str | None) -> Summary
     if not folder.results():
         return Summary(status, message, metric=folder.run().metric)
     choice = choice_of(folder, None)
-    verdict = verdict_of(choice) if status == "finished" or len(choice.curve.stages) > 1 else None
+    verdict = verdict_of(choice) if status == "finished" or choice.curve.candidates else None
     return Summary(status, message, choice.stage, as_judged(choice), choice.run.metric, verdict)
 
 

@@ -5,7 +5,7 @@ import math
 from infoprune.runs.records import GENERAL, OWN_TASK, Accuracy, Verdict, metric_key
 
 from ..config.forms import flag
-from .cautions import cautions_for, int8_alone
+from .cautions import cautions_for, flattery, int8_alone
 from .change import Change, Loss, change_of, loss_of
 from .choice import Choice
 from .collapse import collapse_of, guessing_of
@@ -18,13 +18,15 @@ _SETTLES = "would settle it."
 
 
 def verdict_of(choice: Choice) -> Verdict:
-    folder, start, end = choice.folder, choice.start, choice.end
+    folder, start, end = choice.folder, choice.reference, choice.end
     change = change_of(folder, choice.curve.stages, end.stage)
     collapse = collapse_of(folder, start, end, choice.limit) or guessing_of(folder, start, end)
     accuracy, reason = _accuracy(choice, change, collapse)
-    shortfall = _shortfall(choice, change)
+    shortfall = _shortfall(choice)
     is_faster = (end.speedup_interval or (end.speedup,))[0] > 1
-    has_gained = bool(end.stage and (is_faster or end.shift or max(change.macs_cut, change.params_cut) > 0))
+    has_gained = bool(
+        choice.is_changed and (is_faster or end.shift or max(change.macs_cut, change.params_cut) > 0)
+    )
     is_past_limit = accuracy == "fails" and choice.goal.max_drop is not None
     is_met, gain = (
         has_gained and not (shortfall or collapse or is_past_limit),
@@ -33,11 +35,11 @@ def verdict_of(choice: Choice) -> Verdict:
     if collapse:
         headline = "Do not ship this."
     elif not has_gained:
-        headline = f"Nothing was gained: the result is {gain if end.stage else 'the starting model'}."
+        headline = f"Nothing was gained: the result is {gain if choice.is_changed else 'the starting model'}."
     else:
         met = "not met" if not is_met else "met, but at a clear loss" if accuracy == "fails" else "met"
         headline = f"The target is {met}. Stage {end.stage} is {gain}."
-    facts = _facts(choice, change) | {"Target": shortfall or _target(choice)} if end.stage else {}
+    facts = _facts(choice, change) | {"Target": shortfall or _target(choice)} if choice.is_changed else {}
     cautions, (command, ship) = cautions_for(choice), next_step(choice, accuracy, bool(collapse))
     rows = [*facts.items(), ("Why", reason), *(("Note", each) for each in cautions)]
     rows += [("Next", command), ("Ship", ship)]
@@ -52,16 +54,17 @@ def _gain(choice: Choice, change: Change, is_faster: bool) -> str:
     part = " in its dense part" if choice.run.architecture.whole_inputs else ""
     macs = f", with {change.macs_cut:.0%} fewer MACs" if change.macs_cut > 0 else ""
     metric = "" if scale.in_points else f" in {scale.name}"
+    part += " as the teacher" * bool(choice.curve.teacher and is_faster)
     return f"{speed}{part}{macs}, at {scale.with_unit(scale.change(change.top1))}{metric}"
 
 
 def _accuracy(choice: Choice, change: Change, collapse: str | None) -> tuple[Accuracy, str]:
-    run, later = choice.run, choice.curve.stages[1:]
+    run, later = choice.run, choice.curve.candidates
     if collapse:
         return "fails", collapse
     if not later:
         return "holds", "Nothing was changed."
-    if not choice.stage:
+    if not choice.is_changed:
         failures = "".join(f" Stage {each.stage}: {each.failure}" for each in later if each.failure)
         cure = "More training or a higher --max-drop may find one."
         return "holds", f"No stage kept within --max-drop.{failures} {cure}"
@@ -71,8 +74,7 @@ def _accuracy(choice: Choice, change: Change, collapse: str | None) -> tuple[Acc
         allowed = f"{GENERAL_ALLOWANCE} times the limit of {choice.scale.amount(choice.limit)}"
         return "fails", f"On general text its perplexity rises by {rise:.3g}%, which is past {allowed}."
     if run.val_flatters and change.split == "validation":
-        seen = f"The validation {run.noun} are cut from data that the starting model was probably trained on."
-        word, reason = "unproven", f"{seen} Fresh {run.noun} {_SETTLES}"
+        word, reason = "unproven", f"{flattery(choice)}. Fresh {run.noun} {_SETTLES}"
     if not reason.endswith(_SETTLES):
         return word, reason
     if run.task == OWN_TASK:
@@ -119,7 +121,7 @@ def _facts(choice: Choice, change: Change) -> dict[str, str]:
     direction = "; lower is better" if choice.run.lower_is_better else ""
     where = f", on {choice.timings.machine}" if choice.timings else ""
     changed = f"{scale.with_unit(scale.change(change.top1))} (95% interval {scale.span(change.interval)})"
-    before, after = scale.value(choice.start.reported), scale.value(end.reported)
+    before, after = scale.value(choice.reference.reported), scale.value(end.reported)
     timed, general = f"at a batch of {choice.latency_batch}", {}
     if (request := choice.run.generation) and end.phases:
         timed = (
@@ -133,11 +135,18 @@ def _facts(choice: Choice, change: Change) -> dict[str, str]:
         scale.title: f"{before} to {after} on {change.images:,} {change.split} {choice.run.noun}: "
         f"{changed}{direction}",
         **general,
+        **_against_teacher(choice),
         **_quantised_alone(choice),
         **({"Also": others} if (others := _other_metrics(choice)) else {}),
         "Size": f"{change.bytes_before / 1e6:.3g} MB to {change.bytes_after / 1e6:.3g} MB, with "
         f"{change.macs_cut:.0%} fewer MACs",
     }
+
+
+def _against_teacher(choice: Choice) -> dict[str, str]:
+    start, change = choice.start, choice.scale.between(choice.reference.reported, choice.start.reported)
+    uncut = f"the figures count against it. Uncut, this model is {start.speedup:.2f}× as fast, at {change}"
+    return {"Teacher": uncut} if choice.curve.teacher else {}
 
 
 def _quantised_alone(choice: Choice) -> dict[str, str]:
@@ -152,7 +161,7 @@ def _quantised_alone(choice: Choice) -> dict[str, str]:
 def _other_metrics(choice: Choice) -> str:
     """Such as a regressor's correlation and error. A classifier's top-5 would add little."""
     prefix = "val_" if choice.start.test is None else "test_"
-    before, after = (each.model_extra or {} for each in (choice.start, choice.end))
+    before, after = (each.model_extra or {} for each in (choice.reference, choice.end))
     keys = [key for key in before if key.startswith(prefix) and after.get(key) is not None][1:]
     keys = [key for key in keys if key != metric_key(prefix[:-1], GENERAL)]
     figures = (f"{key.removeprefix(prefix)} {before[key]:.4g} to {after[key]:.4g}" for key in keys)
@@ -179,11 +188,13 @@ def _target(choice: Choice) -> str:
     return "; ".join(filter(None, given)) or "half the MACs, or the most possible"
 
 
-def _shortfall(choice: Choice, change: Change) -> str | None:
+def _shortfall(choice: Choice) -> str | None:
     goal, end = choice.goal, choice.end
+    if choice.curve.teacher and not goal.allows(choice.curve, end):
+        return f"No stage kept within --max-drop {goal.max_drop:g} of the teacher. This one comes nearest."
     if _asked(choice) and not goal.is_met_by(end, choice.start):
-        shares = {"macs": change.macs_cut, "params": change.params_cut}
-        reached = shares.get(goal.kind, goal.reached(end, choice.start))
+        reached = goal.reached(end, choice.start)
+        reached = 1 - 1 / reached if goal.kind in ("macs", "params") else reached
         return f"The result falls short of {_asked(choice)}, at {math.floor(1000 * reached) / 1000:g}."
     if goal.shift and not end.shift:
         return "The result's weights are not powers of two: no such stage kept within --max-drop."

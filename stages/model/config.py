@@ -20,6 +20,13 @@ class ModelConfig(Component):
     weights: str | None = setting(
         None, "start", "checkpoint file or URL; for a torchvision model also a tag such as DEFAULT"
     )
+    teacher: str | None = setting(
+        None,
+        "start",
+        "a run of a larger model: its stage 0 teaches, and --speedup, --max-drop and the verdict count "
+        "against it",
+        "RUN",
+    )
     allow_pickle: StrictBool = setting(
         False, None, "read a checkpoint of pickled objects, which can run code"
     )

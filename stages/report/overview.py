@@ -32,6 +32,7 @@ class Overview:
     noun: str
     result_stage: int | None = None
     stages: list[Result] = field(default_factory=list)
+    teacher: Result | None = None  # If there is one, speed and quality count against it.
     outcomes: list[str] = field(default_factory=list)  # For each stage: "result", or why it is not.
     scale: Scale | None = None
     change: Change | None = None
@@ -49,10 +50,13 @@ class Overview:
     def stage_cells(self) -> list[tuple[object, ...]]:
         return [self._cells(stage) for stage in self.stages]
 
+    def teacher_cells(self) -> list[tuple[object, ...]]:
+        return [("teacher", None, *self._cells(self.teacher)[2:])] if self.teacher else []
+
     def _cells(self, stage: Result) -> tuple[object, ...]:
         assert self.scale
         # A pruned model is timed in turns with the original, whose time then stands beside it.
-        beside = f" of {stage.latency_ms * stage.speedup:.2f}" if stage.stage else ""
+        beside = f" of {stage.latency_ms * stage.speedup:.2f}" if stage.speedup != 1 or stage.stage else ""
         return (
             stage.stage,
             self.unit_count - len(stage.removed),
@@ -85,7 +89,7 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
         return view
     choice = choice_of(folder, folder.timings_here())
     chosen, end = choice.stage, choice.end
-    collapse = collapse_of(folder, choice.start, end, choice.limit)
+    collapse = collapse_of(folder, choice.reference, end, choice.limit)
     mark = "result" + " so far" * bool(view.next) + ", collapsed" * bool(collapse)
     return replace(
         view,
@@ -93,13 +97,14 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
         clock=choice.clock,
         result_stage=chosen,
         stages=as_judged(choice),
+        teacher=choice.curve.teacher,
         outcomes=[mark if each.stage == chosen else choice.why_not(each) for each in choice.curve.stages],
         scale=choice.scale,
-        change=change_of(folder, choice.curve.stages, chosen) if chosen else None,
+        change=change_of(folder, choice.curve.stages, chosen) if choice.is_changed else None,
         collapse=collapse,
         notes=_notes(choice, results[chosen]) if chosen else [],
         file=str(folder.stage_path(chosen) / end.file) if end.file else None,
-        verdict=verdict_of(choice) if len(results) > 1 or not view.next else None,
+        verdict=verdict_of(choice) if choice.curve.candidates or not view.next else None,
         timings=folder.timings(),
     )
 
@@ -107,7 +112,8 @@ def overview(folder: RunFolder, status: Status | None = None) -> Overview:
 def _notes(choice: Choice, result: Result) -> list[str]:
     """`result` is as the run timed it."""
     run, plan = choice.run, choice.folder.plan(result.stage)
-    notes = [_quantisation_in_words(result, choice.start, choice.scale, bool(plan), run.quantisation)]
+    cause = "smaller model" if choice.curve.teacher else "cut" if plan else None
+    notes = [_quantisation_in_words(result, choice.reference, choice.scale, cause, run.quantisation)]
     if any(cut.move != "depth" for cut in plan):
         notes.insert(0, f"The moves: {plan_in_words(plan, len(run.units))}.")
     if run.config.get("quantize") == "int8" and not result.int8:
@@ -116,7 +122,7 @@ def _notes(choice: Choice, result: Result) -> list[str]:
 
 
 def _quantisation_in_words(
-    result: Result, start: Result, scale: Scale, is_cut: bool, kind: str
+    result: Result, start: Result, scale: Scale, cause: str | None, kind: str
 ) -> str | None:
     if shift := result.shift:
         return (
@@ -132,9 +138,9 @@ def _quantisation_in_words(
     where = "On validation, the" if int8.float_test is None else "The"
     own = f"{result.speedup / int8.float_speedup:.2f}× and {by_int8}, in {counted(int8.layers, 'layer')}"
     left = f" Left in float: {', '.join(int8.in_float)}." if int8.in_float else ""
-    if not is_cut:
+    if not cause:
         return f"{kind} gives {own}.{left}"
-    return f"{where} cut gives {int8.float_speedup:.2f}× and {by_cut}; {kind} a further {own}.{left}"
+    return f"{where} {cause} gives {int8.float_speedup:.2f}× and {by_cut}; {kind} a further {own}.{left}"
 
 
 def _next_work(folder: RunFolder, stage: int) -> str:
@@ -151,6 +157,7 @@ def _next_work(folder: RunFolder, stage: int) -> str:
 def describe(view: Overview) -> str:
     """The verdict comes last, and its last line names the file to ship."""
     rows = [(*cells, outcome) for cells, outcome in zip(view.stage_cells(), view.outcomes, strict=True)]
+    rows[:0] = [(*cells, "") for cells in view.teacher_cells()]
     lines = [table((*view.stage_columns, ""), rows, left=(8,)), ""] if rows else []
     lines += view.notes + [timings_in_words(each) for each in view.timings]
     if not view.next:

@@ -20,6 +20,7 @@ from ..config.forms import DEFAULTS, as_flags
 from ..config.settings import Config
 from ..console import count
 from ..judge.choice import choice_of
+from ..judge.collapse import answers_around
 from ..store.atomic import write_atomically
 from ..store.folder import RunFolder
 from . import charts
@@ -67,7 +68,7 @@ def write_report(folder: RunFolder, status: Status | None = None, changed: Seque
         changed=changed,
         groups=groupby(units, lambda unit: unit[1].rpartition(".")[0]),
         logs={each.stage: log for each in view.stages if (log := folder.log(each.stage))},
-        class_losses=_class_losses(folder, stage, run.classes) if stage else None,
+        class_losses=_class_losses(folder, stage or 0, run.classes) if view.change else None,
         command=_command(config),
     )
     write_atomically(folder.path / "report.html", page.encode("utf-8", "backslashreplace"))
@@ -77,7 +78,7 @@ def write_report(folder: RunFolder, status: Status | None = None, changed: Seque
 def _class_losses(folder: RunFolder, stage: int, classes: list[str]) -> list[tuple[object, ...]] | None:
     if not (folder.has(0, "predictions.npy") and folder.has(stage, "predictions.npy")):
         return None
-    (labels, first), (_, last) = (folder.array(each, "predictions.npy").T for each in (0, stage))
+    labels, first, last = answers_around(folder, stage)
     images = np.bincount(labels, minlength=len(classes))
     before, after = (
         100 * np.bincount(labels, labels == each, len(classes)) / images.clip(1) for each in (first, last)

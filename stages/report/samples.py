@@ -13,6 +13,7 @@ from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Preprocessing
 
 from ..data.feed import Feed
+from ..judge.collapse import answers_around
 from ..setup.reopening import reopened
 
 _MOST = 12
@@ -36,13 +37,13 @@ def changed_samples(folder: RunFiles, places: dict[str, Any]) -> list[Changed]:
     feed = feeds[split := "test" if "test" in feeds else "val"]
     if feed.split.fingerprint() != folder.run().fingerprints.get(split):
         raise InputError(f"The {split} data has changed since the run, so its samples cannot be shown.")
-    before, after = (folder.array(each, "predictions.npy") for each in (0, stage))
-    positions = np.flatnonzero(before[:, 1] != after[:, 1])
+    labels, before, after = answers_around(folder, stage)
+    positions = np.flatnonzero(before != after)
     positions = positions[np.linspace(0, len(positions), min(_MOST, len(positions)), False, dtype=int)]
     found = []
     for position in positions.tolist():
         name = feed.split.samples.describe(int(feed.split.rows[position]))[:_LONGEST_TEXT]
-        (label, first), (_, last) = before[position].tolist(), after[position].tolist()
+        label, first, last = (int(each[position]) for each in (labels, before, after))
         found.append(Changed(name, label, first, last, _thumbnail(feed, position)))
     return found
 

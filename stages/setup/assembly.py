@@ -9,6 +9,7 @@ from torch import nn
 
 from infoprune.errors import InputError, some
 from infoprune.moves import moves_for
+from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import GENERATE, OWN_TASK, Run
 from infoprune.sources.hugging_face import without_hub_kernels
 from infoprune.structure.graph import check_main_output
@@ -43,7 +44,8 @@ from .reach import check_kind, clock_for, make_target, read_policy
 from .record import record_of
 from .samples import prepared
 from .steps import method_for
-from .task import check_fit, check_training, task_for
+from .task import Chosen, check_fit, check_training, task_for
+from .teacher import NEEDS_LABELS, taught_setup, teacher_files
 
 
 class Assembled(NamedTuple):
@@ -76,13 +78,16 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
     if is_language and objects:
         raise InputError("A language model takes its name as hf:NAME and its texts as paths, and no Task.")
     check_kind(config, is_language)
+    if config.source.teacher and (is_language or "task" in objects):
+        raise InputError(NEEDS_LABELS)
     if "task" in objects:
         setup = own_setup(config, objects, stored, workers)
     elif is_language:
         setup = language_setup(config, stored, kept, workers)
     else:
-        setup = _usual_setup(config, objects, stored, kept, workers)
-    name, task, start, samples, fingerprints = setup
+        teaching = teacher_files(given, folder) if (given := config.source.teacher) else None
+        setup = _usual_setup(config, objects, stored, kept, teaching, workers)
+    name, task, start, samples, fingerprints, teacher = setup
     frozen = [name for name, each in start.model.named_parameters() if not each.requires_grad]
     model, example = start.model.requires_grad_(), start.example(workers.device)
     depth = moves_for(model)["depth"](model, example)
@@ -93,9 +98,12 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
             nn.init.zeros_(parameter)
     policy = _policy(config.target.policy, stored, len(units)) if config.target.policy and units else None
     clock = clock_for(config.serving, model, example, start.preprocessing)
+    clock = replace(clock, teacher=(teacher.model, teacher.example)) if teacher else clock
     target = make_target(config, units, task.graph, policy, clock)
     run = record_of(config, workers, start, samples, units, policy, name, task, clock)
     run.fingerprints.update(fingerprints)
+    if teacher and teacher.run.val_flatters:
+        run = replace(run, val_flatters=True)
     if isinstance(task, OwnTask) and clock.int8:
         check_file_serves(task, clock, samples.feeds["val"], workers)
     if stored and kept:
@@ -111,12 +119,17 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
             f"Frozen parameters are retrained too, since a cut changes what every layer sees: {some(frozen)}."
         )
     feeds = with_written_text(config, run, model, samples.feeds, workers) if is_language else samples.feeds
-    method = method_for(config, run, task, feeds, target, clock, depth.structure, workers)
+    method = method_for(config, run, task, feeds, target, clock, depth.structure, teacher, workers)
     return Assembled(config, found, run, replace(method, kept_files=start.kept_files()))
 
 
 def _usual_setup(
-    config: Config, objects: dict[str, Any], stored: Run | None, kept: RunFolder | None, workers: Workers
+    config: Config,
+    objects: dict[str, Any],
+    stored: Run | None,
+    kept: RunFolder | None,
+    teacher: RunFiles | None,
+    workers: Workers,
 ) -> Setup:
     start, data = _model_and_data(config, objects, stored, kept)
     without_hub_kernels(start.model).to(workers.device)
@@ -126,11 +139,16 @@ def _usual_setup(
     check_training(task, config.run.task, config.training, start.origin)
     if not stored:
         check_main_output(task.graph)
-    samples = prepared(config.dataset, data, start.preprocessing, config.run.seed, workers.device)
-    task.check(samples.feeds["train"].targets)
+    if teacher:
+        setup = taught_setup(teacher, config.dataset, Chosen(name, task, start, data), workers.device)
+    else:
+        samples = prepared(config.dataset, data, start.preprocessing, config.run.seed, workers.device)
+        setup = Setup(name, task, start, samples, {})
+    train = setup.samples.feeds["train"]
+    task.check(train.targets)
     if start.origin == "trained" and not (stored or config.training.train_epochs):
-        check_fit(samples.feeds["train"], start.model, task, config.run.seed, workers)
-    return Setup(name, task, start, samples, {})
+        check_fit(train, start.model, task, config.run.seed, workers)
+    return setup
 
 
 def _model_and_data(

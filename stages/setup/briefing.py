@@ -25,6 +25,8 @@ def describe_input(run: Run, config: ModelConfig, task: Task) -> None:
     )
     say(f"  Model:   {model}, with {counted(len(run.units), 'unit')}")
     say(f"  Weights: {weights}")
+    if config.teacher:
+        say(f"  Teacher: stage 0 of {config.teacher}, which speed and quality count against")
     say(f"  {run.noun.title() + ':':9}{sizes}")
     if any(run.copies.values()):
         say(f"  Copies:  {', '.join(f'{n:,} {name}' for name, n in run.copies.items())}, which are left out")
@@ -41,8 +43,9 @@ def describe_input(run: Run, config: ModelConfig, task: Task) -> None:
             if run.config["max_drop"] is None
             else " --max-drop rests on it, so it may stop too early or too late."
         )
+        whose = "the teacher's or the starting" if config.teacher else "the starting"
         warn(
-            f"The validation {run.noun} are cut from the training {run.noun}, which the starting weights "
+            f"The validation {run.noun} are cut from the training {run.noun}, which {whose} weights "
             f"have probably seen, so validation accuracy flatters.{decides} Each stage keeps its final "
             "weights. Pass --val for an honest figure."
         )

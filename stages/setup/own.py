@@ -39,6 +39,7 @@ from ..tasks.evaluation import answers_of
 from ..tasks.own import OwnTask
 from ..tasks.task import Task
 from ..training.config import USUAL_BATCH_SIZE
+from ..training.outside import OutsideTeacher
 from ..workers.group import Workers
 from ..workers.seeds import Draw, generator
 from .own_checks import check_settings, with_loss_tried
@@ -53,6 +54,7 @@ class Setup(NamedTuple):
     start: Start
     samples: Prepared
     fingerprints: dict[str, str]  # Of what else the run rests on.
+    teacher: OutsideTeacher | None = None
 
 
 def own_setup(config: Config, objects: dict[str, Any], stored: Run | None, workers: Workers) -> Setup:

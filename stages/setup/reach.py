@@ -138,6 +138,10 @@ def can_export(clock: Clock, run: Run) -> bool:
     """Try the export before any training. A model that is timed as such a file is refused if it fails."""
     if run.generation:
         return _fits_its_runtime(clock)
+    try:
+        _ = clock.teacher and clock.reference
+    except RunError as error:
+        raise InputError(f"The teacher cannot be timed. {error} Give --runtime torch.") from error
     serving = clock if clock.backend.suffix else replace(clock, runtime=DEPLOYED)
     try:
         serving.backend.check()

@@ -15,7 +15,7 @@ from ..config.settings import Config
 from ..data.feed import Feed
 from ..data.reading import read_data
 from ..data.texts.tokens import tokenised
-from .samples import in_model_order, prepared
+from .samples import as_prepared_by, in_model_order, prepared, prepared_like
 
 
 def reopened(files: RunFiles, places: dict[str, Any], device: torch.device) -> dict[str, Feed]:
@@ -30,4 +30,7 @@ def reopened(files: RunFiles, places: dict[str, Any], device: torch.device) -> d
         data, _ = tokenised(data, load_tokenizer(files), taken)
     if data.classes and not config.dataset.classes:
         data = in_model_order(data, len(run.classes), run.classes, run.classes)
+    if teacher := files.teacher():
+        theirs = as_prepared_by(teacher, config.dataset, data, device)
+        return prepared_like(theirs, config.dataset, data, taken, device).feeds
     return prepared(config.dataset, data, taken, config.run.seed, device).feeds

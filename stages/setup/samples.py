@@ -1,11 +1,15 @@
 """From the data as it was read to the splits that a run trains and measures on."""
 
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Preprocessing, Signature
+from infoprune.runs.tokenizers import load_tokenizer
 
 from ..data.classes import in_class_order, matched_to_model
 from ..data.config import DataConfig
@@ -13,6 +17,7 @@ from ..data.feed import Feed, open_feeds
 from ..data.holding_out import held_out
 from ..data.reading import data_home
 from ..data.splits import Data
+from ..data.texts.tokens import tokenised
 
 
 class Prepared(NamedTuple):
@@ -33,6 +38,30 @@ def prepared(
     readers = {feed.split.samples: feed for feed in feeds.values()}
     feeds = {name: replace(readers[split.samples], split=split) for name, split in data.splits.items()}
     return Prepared(data, feeds, copies)
+
+
+def as_prepared_by(files: RunFiles, config: DataConfig, data: Data, device: torch.device) -> Prepared:
+    """The samples as that run would read them and hold them out."""
+    run = files.run()
+    if isinstance(taken := run.preprocessing, Signature) and taken.max_length:
+        data, taken = tokenised(data, load_tokenizer(files), taken)
+    if data.classes and not config.classes:
+        data = in_model_order(data, len(run.classes), run.classes, run.classes)
+    config = config.model_copy(update={"val_share": run.config["val_share"]})
+    return prepared(config, data, taken, run.config["seed"], device)
+
+
+def prepared_like(
+    other: Prepared, config: DataConfig, data: Data, taken: Preprocessing | Signature, device: torch.device
+) -> Prepared:
+    """With the held-out samples of `other`, so that neither model is judged on what it was trained on."""
+    splits = {}
+    for name, split in other.data.splits.items():
+        own = data.splits["train" if name == "val" and other.data.val_is_cut else name]
+        splits[name] = own.subset(np.isin(own.rows, split.rows))
+    found = prepared(config, replace(data, splits=splits), taken, 0, device)
+    copies = dict(Counter(other.copies) + Counter(found.copies))
+    return Prepared(replace(found.data, val_is_cut=other.data.val_is_cut), found.feeds, copies)
 
 
 def in_model_order(data: Data, outputs: int, names: list[str] | None, stored: list[str] | None) -> Data:

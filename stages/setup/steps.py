@@ -30,6 +30,7 @@ from ..steps.start import FirstTraining, starting_epochs
 from ..steps.target import Target
 from ..tasks.evaluation import Baseline
 from ..tasks.task import Task
+from ..training.outside import OutsideTeacher
 from ..training.probes import Probes
 from ..training.trainer import Trainer
 from ..workers.group import Workers
@@ -56,6 +57,7 @@ def method_for(
     target: Target,
     clock: Clock,
     structure: Structure,
+    teacher: OutsideTeacher | None,
     workers: Workers,
 ) -> Method:
     original, seed, train, names = (
@@ -74,7 +76,9 @@ def method_for(
         seed, train if run.generation else for_scoring(train, original, task, seed, workers)
     )
     keeps_best = not (run.val_flatters or run.generation)  # A language model has no room for a second copy.
-    trainer = kinds.trainer(config.training, seed, task, train, held_out["val"], keeps_best, structure)
+    trainer = kinds.trainer(
+        config.training, seed, task, train, held_out["val"], keeps_best, structure, outside=teacher
+    )
     _check_spreading(trainer, original, workers.count)
     # A given policy only has to be spread over the stages.
     search = config.search.model_copy(update={"select": "rank"}) if run.policy else config.search

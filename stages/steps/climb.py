@@ -69,7 +69,7 @@ class Climb:
         target, start, made = self.target, history.results[0], len(history.cuts)
         limit = target.max_drop
         has_fallen = limit is not None and _shape(top) != _shape(start) and curve.is_past(top.stage, limit)
-        is_met = any(goal.is_met_by(each, start) for each in history.results[1:])
+        is_met = any(goal.is_met_by(each, start) for each in history.results)
         if target.stages == 0 or (is_met and not has_fallen):
             return False
         if has_fallen or self._is_exhausted(history, top):

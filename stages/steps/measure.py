@@ -49,8 +49,8 @@ class Measurement:
         graph = record_graph(model, as_taken(model, feeds["val"].example()))
         timed, int8 = self.speed(stage, model, feeds["val"], step), None
         if step and (file := timed.int8):
-            measured = self._evaluated(stage, self.speed.forward(stage, model, file.content), feeds)
-            in_float = _by_key(self._evaluated(stage, model, feeds)) if plan else step.start.model_extra or {}
+            measured = self.evaluated(stage, self.speed.forward(stage, model, file.content), feeds)
+            in_float = by_key(self.evaluated(stage, model, feeds)) if plan else step.start.model_extra or {}
             facts = {name: getattr(file, name) for name in ("layers", "in_float", "divergence", "fine_tuned")}
             int8 = Int8(
                 **facts,
@@ -58,7 +58,7 @@ class Measurement:
                 **{f"float_{key}": each for key, each in in_float.items()},
             )
         else:
-            measured = self._evaluated(stage, model, feeds)
+            measured = self.evaluated(stage, model, feeds)
         if not step:
             self.baseline.evaluation = measured["val"]
             if clock.backend.quantises:
@@ -79,43 +79,42 @@ class Measurement:
             shift=_shift_record(model, training.shifted),
             file=f"model.{clock.backend.suffix}" if timed.content else None,
             failure=self.baseline.judge()(measured["val"]) if step else None,
-            **_by_key(measured),
+            **by_key(measured),
         )
         if step and self.max_drop is not None:
-            lost = self.baseline.evaluation.quality.mean() - measured["val"].quality.mean()
+            first = stage.workers.on_first(lambda: stage.folder.reference().arrays(0, EVIDENCE))
+            lost = (
+                first.get("val_quality", self.baseline.evaluation.quality).mean()
+                - measured["val"].quality.mean()
+            )
             result = result.model_copy(
                 update={"held": bool(lost <= self.max_drop + 1e-9) and not result.failure}
             )
-        split, reported = list(measured.items())[-1]
-        files: dict[str, Any] = {
-            "plan.json": plan,
-            "layers.json": graph.macs_by_module,
-            "quality.npy": reported.quality,
-            EVIDENCE: evidence_of(measured, feeds),
-        }
-        files |= self.task.files(reported.answers, feeds[split].targets) | (
-            {result.file: timed.content} if result.file else {}
-        )
+        files = {"plan.json": plan, "layers.json": graph.macs_by_module} | self.answer_files(measured, feeds)
+        files |= {result.file: timed.content} if result.file else {}
         if step and is_causal(model):
             files |= tokenizer_files(tokenizer_of(model))
         stage.finish(model, training.log, files, result, stage.overall.elapsed - began)
-        size = f"{count(graph.macs)} MACs" + f", {result.speedup:.2f}× as fast" * bool(step)
+        size = f"{count(graph.macs)} MACs" + f", {result.speedup:.2f}× as fast" * bool(step or clock.teacher)
         figure = metric_figure(result.val, self.task.in_points)
         say(f"Stage {stage.number}: validation {self.task.metric} {figure}, {size}")
         return result
 
-    def _evaluated(
+    def answer_files(self, measured: dict[str, Evaluation], feeds: dict[str, Feed]) -> dict[str, Any]:
+        split, reported = list(measured.items())[-1]
+        files = {"quality.npy": reported.quality, EVIDENCE: evidence_of(measured, feeds)}
+        return files | self.task.files(reported.answers, feeds[split].targets)
+
+    def evaluated(
         self, stage: Stage, model: nn.Module | Forward, feeds: dict[str, Feed]
     ) -> dict[str, Evaluation]:
         return {
-            name: evaluate(
-                model, self.task, feed, stage.workers, f"Stage {stage.number}: {name} {self.task.metric}"
-            )
+            name: evaluate(model, self.task, feed, stage.workers, f"Measuring {name} {self.task.metric}")
             for name, feed in feeds.items()
         }
 
 
-def _by_key(measured: dict[str, Evaluation]) -> dict[str, Any]:
+def by_key(measured: dict[str, Evaluation]) -> dict[str, Any]:
     return {
         metric_key(split, name): measured[split].metrics[name] if split in measured else None
         for name in measured["val"].metrics

@@ -40,7 +40,8 @@ class Speed:
         """With no `step`, it is stage 0."""
         clock, on_first = self.clock, stage.workers.on_first
         if not step:
-            return Timed(on_first(lambda: clock.time_served([clock.start], TIMING_SECONDS)))
+            rivals = [clock.reference] if clock.teacher and stage.workers.is_first else []
+            return Timed(on_first(lambda: clock.time_served([*rivals, clock.start], TIMING_SECONDS)))
         if self.quantise:
             return self._in_int8(self.quantise, stage, model, val, step)
         if step.work == "train":
@@ -81,10 +82,10 @@ class Speed:
 
     def _timing(self, served: Served) -> Timing:
         if self.target.kind != "speedup":
-            return self.clock.against_start(served, TIMING_SECONDS)
-        timing = self.clock.against_start(served, 2 * TIMING_SECONDS)
+            return self.clock.against_reference(served, TIMING_SECONDS)
+        timing = self.clock.against_reference(served, 2 * TIMING_SECONDS)
         if timing.speedup < self.target.amount < _NEAR * timing.speedup:
-            return self.clock.against_start(served, 10 * TIMING_SECONDS)
+            return self.clock.against_reference(served, 10 * TIMING_SECONDS)
         return timing
 
 

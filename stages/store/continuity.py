@@ -5,7 +5,7 @@ from typing import Any
 
 from infoprune.errors import InputError
 from infoprune.runs.loading import version_hint
-from infoprune.runs.records import Run
+from infoprune.runs.records import TEACHER, Run
 
 from ..config.forms import DEFAULTS, FIELDS, as_record, flag, shown
 from ..config.settings import Config
@@ -17,10 +17,12 @@ from .folder import RunFolder
 
 # These name a place. What counts is the content found there, which has a fingerprint.
 _PLACES = {"data", "val", "test", "weights", "policy", "classes", "image_size", "mean", "std", "task"}
+_PLACES |= {"teacher"}
 _KEPT = {"epochs", "keep_copies"}
 # With another of the first, a finished run goes further. The second may then change too.
 _FURTHER, _WITH_FURTHER = ("speedup", "max_drop", "minutes"), (*TARGETS, "stages", "epochs", "shrink")
 _CONTENTS = {"train": "training data", "val": "validation data", "test": "test data", "weights": "weights"}
+_CONTENTS |= {"teacher": "teacher"}
 
 
 def work_begun(folder: RunFolder) -> set[str]:
@@ -73,7 +75,7 @@ def stored_run(folder: RunFolder, config: Config) -> Run | None:
     folder.check_usable()
     if not folder.exists():
         return None
-    for pattern in (".lock", "stage_*", "stage_*/progress"):
+    for pattern in (".lock", "stage_*", "stage_*/progress", TEACHER, f"{TEACHER}/stage_*"):
         if link := next(filter(os.path.islink, folder.path.glob(pattern)), None):
             raise InputError(f"{link} is a link, and a run writes only in its own folder. Replace the link.")
     run, begun = folder.run(), work_begun(folder)

@@ -26,6 +26,7 @@ class Batches:
     stage: int
     blends: bool = False  # Whether it uses mixup.
     settles_at: float = math.inf  # From this step on, photos look as they will when served.
+    cycle: int = 0  # If set, all stages take turns at the same so many epochs.
 
     @property
     def per_epoch(self) -> int:
@@ -57,7 +58,8 @@ class Batches:
         shifts_within = self.image_size if self.image_size and "crop" in self.augment else (0, 0)
         for step in steps:
             epoch, within = divmod(step, self.per_epoch)
-            key = (self.seed, Draw.EPOCH, self.stage, epoch)
+            place = (0, (self.stage + epoch) % self.cycle) if self.cycle else (self.stage, epoch)
+            key = (self.seed, Draw.EPOCH, *place)
             if within == 0 or step == steps.start:
                 rng = generator(*key)
                 order = rng.permutation(self.images)

@@ -1,4 +1,4 @@
-"""A training that lasts until validation stops improving: the peak rate is held until then, and then falls."""
+"""Training until validation stops improving: the peak rate is held until then, and then falls."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ class Plateau:
         return _LONGEST * self.usual
 
     def is_reached(self, step: int, metrics: Mapping[int, float], room: int) -> bool:
-        """Whether the rate must begin to fall. `metrics` are by step, and `room` is the last step that fits."""
+        """Whether the rate must fall now. `metrics` are by step, and `room` is the last step that fits."""
         patience = max(_PATIENT_EPOCHS * self.per_epoch, _PATIENT_STEPS, _PATIENT_SHARE * self.usual)
         has_stalled = bool(metrics) and max(metrics) - max(metrics, key=metrics.__getitem__) >= patience
         return has_stalled or _WITH_FALL * step >= room

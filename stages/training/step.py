@@ -17,6 +17,7 @@ from ..workers.group import Workers
 from ..workers.parallel import Parallel
 from .adascale import Gain
 from .distill import Teacher
+from .outside import Taught
 
 _CLIPPED_NORM = 5.0
 
@@ -92,6 +93,7 @@ class Stepper:
         return total
 
     def _loss(self, inputs: Inputs, labels: Any) -> Tensor:
+        labels, taught = labels if isinstance(labels, Taught) else (labels, None)
         with self._computing():
             targets = self.teacher.targets(inputs) if self.teacher else []
             with self.teacher.watching(self.parallel.model) if self.teacher else nullcontext():
@@ -102,9 +104,13 @@ class Stepper:
             )
         else:
             loss = self.task.loss(output, labels)
-        if not self.teacher:
+        recipe = self.task.recipe
+        if self.teacher:
+            targets = targets if taught is None else [*targets[:-1], taught]
+            return recipe.labels * loss + self.teacher.loss(output, targets, mask_of(inputs))
+        if taught is None:
             return loss
-        return self.teacher.recipe.labels * loss + self.teacher.loss(output, targets, mask_of(inputs))
+        return recipe.labels * loss + self.task.distillation_loss(output, taught, recipe.temperature)
 
     def _computing(self) -> torch.autocast:
         return torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None)

@@ -40,6 +40,8 @@ def step_seconds(
         pairs: list[tuple[float, float]] = []
         while not pairs or (len(pairs) < _MOST_STEPS and np.sum(pairs) < _SECONDS):
             first = timed(step := next(steps))
-            pairs.append((first, timed(step) if teacher and trainer.reads_texts else first))
+            pairs.append(
+                (first, timed(step) if trainer.outside or (teacher and trainer.reads_texts) else first)
+            )
     first, later = np.median(pairs, 0).tolist()
     return first, later

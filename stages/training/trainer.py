@@ -32,8 +32,12 @@ from .config import USUAL_BATCH_SIZE, TrainingConfig
 from .distill import Teacher
 from .loop import Loop, Stream
 from .optimizers import Schedule, scale_rate
+from .outside import OutsideTeacher, Taught, on_grid_of
 from .own_step import LoaderBatches, OwnStepper
-from .step import Stepper, cpu_has_bf16
+from .step import Stepper, autocast_type, cpu_has_bf16
+
+# An outside teacher is slow, so it sees so many views of the images, or epochs of them, and then they repeat.
+_TAUGHT_VIEWS, _TAUGHT_EPOCHS, _SETTLED_EPOCHS = 24_000, 8, 2
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,7 @@ class Trainer:
     structure: Structure  # Of the starting model.
     mirrors: bool = False  # Under `--augment auto`.
     failure: Callable[[Evaluation], str | None] = lambda _: None  # An epoch that has one is not kept.
+    outside: OutsideTeacher | None = None  # Its outputs are learnt in place of the starting model's.
 
     @property
     def chooses_augment(self) -> bool:
@@ -79,7 +84,7 @@ class Trainer:
         workers, batches, checkpoints = stage.workers, self.batches(stage.number), stage.checkpoints(kind)
         steps = max(1, round(schedule.epochs * batches.per_epoch))
         zooms = "zoom" in batches.augment
-        batches = replace(batches, blends=zooms and bool(teacher))
+        batches = replace(batches, blends=zooms and bool(teacher or self.outside))
         if teacher and self._swaps:
             batches, teacher.room = replace(batches, augment="swap"), 0  # No text will come twice.
         saved = checkpoints.latest()
@@ -93,7 +98,8 @@ class Trainer:
 
         with self.stepping(model, schedule, teacher, workers) as (stepper, layout):
             stream = self.stream(batches, workers, layout)
-            settled = self.stream(replace(batches, settles_at=0), workers, layout) if zooms else None
+            plain = replace(batches, settles_at=0, cycle=min(batches.cycle, _SETTLED_EPOCHS))
+            settled = self.stream(plain, workers, layout) if zooms else None
             loop = Loop(
                 self.settings,
                 self.seed,
@@ -154,7 +160,17 @@ class Trainer:
             for order, (inputs, labels) in zip(batches.orders(steps, positions), of(steps), strict=True):
                 yield self._swaps(cast(Padded, inputs), labels, order.positions, order.key)
 
-        return Stream(swapped if batches.augment == "swap" else of, [share for _, share in parts])
+        def taught(steps: range) -> Iterator[tuple[Inputs, Any]]:
+            assert self.outside
+            feed, autocast = self._teachers_feed, autocast_type(self._precision, workers.device)
+            for order, (inputs, labels) in zip(batches.orders(steps, positions), of(steps), strict=True):
+                yield (
+                    inputs,
+                    Taught(labels, self.outside.output(feed, on_grid_of(feed, self.feed, order), autocast)),
+                )
+
+        source = taught if self.outside else swapped if batches.augment == "swap" else of
+        return Stream(source, [share for _, share in parts])
 
     def batches(self, stage: int) -> Batches:
         feed, size = self.feed, min(self.settings.batch_size or self._usual_batch_size, len(self.feed))
@@ -166,7 +182,8 @@ class Trainer:
         augment: str = "none" if self.settings.augment == "auto" else self.settings.augment
         if self.chooses_augment:
             augment = self.task.recipe.augment + "-flip" * self.mirrors
-        return Batches(len(feed), size, augment, feed.image_size, self.seed, stage)
+        cycle = max(_TAUGHT_EPOCHS, round(_TAUGHT_VIEWS / len(feed))) if self.outside else 0
+        return Batches(len(feed), size, augment, feed.image_size, self.seed, stage, cycle=cycle)
 
     @property
     def _usual_batch_size(self) -> int:
@@ -179,6 +196,11 @@ class Trainer:
     def _blocks(self, model: nn.Module) -> set[str]:
         """The modules that are sharded one by one."""
         return {branch.owner.path for branch in self.structure.branches.values()}
+
+    @cached_property
+    def _teachers_feed(self) -> Feed:
+        assert self.outside
+        return self.outside.feed_for(self.feed)
 
     @cached_property
     def _swaps(self) -> Swaps | None:

@@ -173,7 +173,7 @@ def first_tokens(text: str, words: list[str], tokenizer: Any, taken: Signature) 
 
 
 def _texts_of(split: Split) -> list[tuple[str, ...]]:
-    assert isinstance(split.samples, Texts)
+    assert isinstance(split.samples, (Texts, Tokens))
     return split.samples.texts
 
 

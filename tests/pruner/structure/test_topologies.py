@@ -270,7 +270,7 @@ def test_measuring_leaves_no_trace():
     score_units(model, [(IMAGES, LABELS)])
     pruned = remove_units(model, ["1"], IMAGES)
     clock = Clock(model, IMAGES, batch=2)
-    clock.against_start(clock.serve(model), seconds=0)
+    clock.against_reference(clock.serve(model), seconds=0)
     assert state() == before
     assert torch.equal(torch.get_rng_state(), rng_state)
     assert (pruned.training, pruned[0].training) == (True, False)
