@@ -14,6 +14,7 @@ from infoprune.moves.attribution import plan_in_words
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Result
 from infoprune.stages import run
+from infoprune.stages.store.stage import STEP_SECONDS
 from infoprune.stages.workers.process import keep_freed_memory
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -62,6 +63,12 @@ class Finished:
     def epochs(self) -> float:
         """Of retraining, in the stages that led to the result."""
         return sum(each.epochs for each in self.files.results()[1:] if each.held)
+
+    @property
+    def training_minutes(self) -> float:
+        """Of its steps alone, in all its stages."""
+        stages = (self.files.manifest(each.stage) for each in self.files.results())
+        return sum(each.timings.get(STEP_SECONDS, 0) for each in stages) / 60
 
     @property
     def cut(self) -> str:

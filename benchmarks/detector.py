@@ -23,7 +23,6 @@ from torch.nn import functional
 
 import infoprune
 from infoprune.moves.attribution import last_size
-from infoprune.stages.store.stage import STEP_SECONDS
 
 CRITERIA = ("magnitude, evenly", "magnitude, globally", "Taylor, globally")
 TRIAL_SECONDS = 20
@@ -75,12 +74,6 @@ def ours(options: argparse.Namespace) -> Finished:
         latency_threads=1,
         **settings_of(options),
     )
-
-
-def training_minutes(run: Finished) -> float:
-    """Of its steps alone, in all its stages."""
-    stages = [run.files.manifest(each.stage) for each in run.files.all_results()]
-    return sum(each.timings.get(STEP_SECONDS, 0) for each in stages) / 60
 
 
 def narrowed(start: nn.Module, criterion: str, ratio: float) -> nn.Module:
@@ -150,7 +143,7 @@ def tuned(model: nn.Module, teacher: nn.Module | None, batches, seconds: float) 
 
 def peer(options: argparse.Namespace) -> None:
     """It trains as long as our run did. Free trials on validation choose the criterion, and if to distil."""
-    minutes = training_minutes(ours(options))
+    minutes = ours(options).training_minutes
     torch.manual_seed(0)
     start, train, val = starting_model(options), loader(options.data, "train"), loader(options.data, "val")
     teacher = Dense(copy.deepcopy(start)).eval().to(memory_format=torch.channels_last)
@@ -175,7 +168,7 @@ def peer(options: argparse.Namespace) -> None:
 def control(options: argparse.Namespace) -> None:
     """The uncut model trains as long too, which shows what a cut model owes to more training alone."""
     torch.manual_seed(0)
-    seconds = 60 * training_minutes(ours(options))
+    seconds = 60 * ours(options).training_minutes
     model, epochs = tuned(starting_model(options), None, loader(options.data, "train"), seconds)
     torch.save({"model": model, "epochs": epochs}, options.out / "uncut.pt")
 
@@ -201,7 +194,7 @@ def table(options: argparse.Namespace) -> None:
             "Test mAP": coco_map(model, test),
             "Epochs": epochs,
         }
-        figures |= {"Minutes of training": epochs and training_minutes(run), "Minutes": minutes}
+        figures |= {"Minutes of training": epochs and run.training_minutes, "Minutes": minutes}
         record("detector", {"Method": name, "Cut": cut} | figures)
 
 

@@ -11,7 +11,6 @@ import json
 import math
 import random
 import shutil
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -30,7 +29,6 @@ from infoprune.runs.loading import load_unwrapped
 from infoprune.runs.records import Cut
 from infoprune.stages.language.exporting import export_causal_folder
 from infoprune.stages.language.samples import drawn
-from infoprune.stages.store.stage import STEP_SECONDS
 from infoprune.stages.training.deadline import Deadline
 from infoprune.stages.workers.seeds import generator
 
@@ -56,10 +54,6 @@ def ours(options: argparse.Namespace) -> Finished:
     return finish(options.out / "run", **inputs_of(options), **settings_of(options))
 
 
-def training_seconds(run: Finished) -> float:
-    return sum(run.files.manifest(each.stage).timings.get(STEP_SECONDS, 0) for each in run.files.results())
-
-
 @torch.no_grad()
 def influences(model, passages) -> torch.Tensor:
     """One minus the mean cosine between each layer's input and output (Men et al., arXiv 2403.03853)."""
@@ -80,7 +74,7 @@ def influences(model, passages) -> torch.Tensor:
 
 def rival(options: argparse.Namespace) -> None:
     """It chooses on the same mix of texts, and gets our distillation for as long."""
-    seconds, bench = training_seconds(ours(options)), Workbench(inputs_of(options) | settings_of(options))
+    seconds, bench = 60 * ours(options).training_minutes, Workbench(inputs_of(options) | settings_of(options))
     scores = influences(bench.original, drawn(bench.trainer.feed, 2048, generator(0)))
     cut = Cut.removing([f"model.layers.{each}" for each in scores.argsort()[:LAYERS_CUT].tolist()])
     model = replay(bench.original, [cut], bench.example)
@@ -147,7 +141,7 @@ def table(options: argparse.Namespace) -> None:
     )
     questions = [(json.loads(each), int(label)) for each, label in zip(*lines, strict=True)]
     questions = random.Random(0).sample(questions, options.questions)
-    minutes, start = training_seconds(run) / 60, infoprune.load(run.files.path, 0)
+    minutes, start = run.training_minutes, infoprune.load(run.files.path, 0)
     folders = {"refitted": "Our cut, before training", "shortgpt": "Block influence"}
     folders["shortgpt-trained"] = "Block influence, trained as long"
 
@@ -160,7 +154,7 @@ def table(options: argparse.Namespace) -> None:
             )
             yield title, opened, minutes if "trained" in name else None
 
-    for title, model, trained in islice(models(), *options.rows):
+    for title, model, trained in models():
         row = {"Method": title, "Minutes of training": trained}
         row |= {name: perplexity(model, rows) for name, rows in texts.items()}
         record("language", row | {"PIQA": piqa(model, tokenizer, questions) if questions else None})
@@ -209,7 +203,6 @@ if __name__ == "__main__":
     parser.add_argument("--shrink", nargs="+", default=["all"])
     parser.add_argument("--minutes", type=float, default=60)
     parser.add_argument("--questions", type=int, default=1838, help="of PIQA")
-    parser.add_argument("--rows", type=int, nargs=2, default=[0, 5], help="of the table: from, and up to")
     given = parser.parse_args()
     for step in given.steps:
         steps[step](given)

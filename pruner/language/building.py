@@ -14,6 +14,7 @@ from ..structure.recording import UnrecordableError
 from ..structure.surgery import refuse_to_save
 from .notes import drop_notes, notes_of, set_notes
 
+_TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens")
 _RANDOM = {"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_"}
 
 
@@ -90,9 +91,7 @@ def as_stock(model: Any) -> Any:
         if each.startswith(old)
     ]
     set_notes(new, replace(notes_of(new), skipped=tuple(skipped)))
-    for name in ("bos_token_id", "eos_token_id", "pad_token_id"):
-        setattr(new.generation_config, name, renumbered(new, getattr(new.generation_config, name)))
-    for name in ("suppress_tokens", "begin_suppress_tokens") if notes_of(new).kept is not None else ():
+    for name in _TOKEN_SETTINGS if notes_of(new).kept is not None else ():
         setattr(new.generation_config, name, renumbered(new, getattr(new.generation_config, name, None)))
     return new
 

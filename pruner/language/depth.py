@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..errors import InputError
+from ..forward.intercepting import standing_in
 from ..forward.modes import measuring
 from ..forward.outputs import agree
 from ..moves.move import Effect, Move, Trial, failures
@@ -18,7 +19,6 @@ from ..structure.layers import Layer
 from ..structure.recording import UnrecordableError
 from .building import rebuilt, skipping
 from .head import states_of, trial_ids
-from .layerwise import standing_in
 from .layout import Layout, layout_of, matrix
 from .notes import notes_of
 

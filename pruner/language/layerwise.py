@@ -1,7 +1,6 @@
 """Passing batches through a causal model one layer at a time, so that only the stream is ever held."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,37 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..forward.inputs import Inputs, first_tensor
+from ..forward.intercepting import standing_in
 from ..forward.kernels import FastLinear
 from ..forward.padding import MASK
 from .head import States
 from .layout import Layout
 
 Stream = list[Tensor]  # For each batch, `[samples, length, channels]`.
-
-
-@contextmanager
-def standing_in(model: nn.Module, forwards: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """For a while, the modules at these paths call other functions."""
-    with ExitStack() as stack:
-        for path, forward in forwards.items():
-            own = vars(model.get_submodule(path))
-            own["forward"] = forward
-            stack.callback(own.pop, "forward")
-        yield
-
-
-@contextmanager
-def watching(model: nn.Module, paths: Sequence[str]) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
-    """Gives the latest input and output of each of these modules."""
-    seen: dict[str, tuple[Tensor, Tensor]] = {}
-
-    def keep(path: str, _module: nn.Module, args: Any, output: Tensor) -> None:
-        seen[path] = args[0], output
-
-    with ExitStack() as stack:
-        for path in paths:
-            stack.enter_context(model.get_submodule(path).register_forward_hook(partial(keep, path)))
-        yield seen
 
 
 class Layerwise:

@@ -6,7 +6,7 @@ from typing import Any, cast
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..structure.graph import Graph, Op, ancestors
+from ..structure.graph import Graph, Op, ancestors, common_call
 
 _ATTENTION = ("scaled_dot_product_attention", "softmax")
 _UNCHANGING = {"add", "add_", "view", "reshape", "dropout", "contiguous"}
@@ -24,7 +24,6 @@ class Part:
 
 @dataclass(frozen=True)
 class Layout:
-    container: str
     layers: dict[str, list[Op]]  # A path keeps the number that its layer has in the starting model.
     attentions: dict[str, Part]  # By layer.
     mlps: dict[str, Part]
@@ -57,7 +56,7 @@ def layout_of(model: nn.Module, graph: Graph) -> Layout:
         if (part := _part(model, path, products[split:], ops)) and len(part.writers) <= 2:
             mlps[path] = part
     head = next(op for op in reversed(graph.ops) if op.macs and op.parameters)
-    return Layout(found[0], layers, attentions, mlps, head, gives_tuples)
+    return Layout(layers, attentions, mlps, head, gives_tuples)
 
 
 def _part(model: nn.Module, layer: str, products: list[Op], ops: list[Op]) -> Part | None:
@@ -67,9 +66,7 @@ def _part(model: nn.Module, layer: str, products: list[Op], ops: list[Op]) -> Pa
     sources = ancestors(reader, lambda _, source: source.index < ops[0].index)
     if not sources.issuperset(writers) or len({matrix(model, op.module).shape[1] for op in writers}) > 1:
         return None
-    levels = zip(*(op.stack for op in products), strict=False)
-    module = [calls[0].path for calls in levels if all(each is calls[0] for each in calls)][-1]
-    after = {reader}
+    module, after = common_call(products).path, {reader}
     for op in ops:
         after.update([op] if after.intersection(op.inputs) else [])
     is_direct = all(op.name in _UNCHANGING for op in after - {reader})

@@ -6,7 +6,8 @@ import torch
 from torch import nn
 
 from ..forward.inputs import Inputs
-from .layerwise import Layerwise, Stream, product, token_weights, watching
+from ..forward.intercepting import watching
+from .layerwise import Layerwise, Stream, product, token_weights
 from .layout import Layout, Part, as_weight, matrix
 
 _RIDGE = 4.0  # Times the unknowns for each token. Most of what a removed layer added cannot be predicted.

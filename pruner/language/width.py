@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..forward.copying import copied
+from ..forward.intercepting import watching
 from ..forward.modes import measuring
 from ..forward.outputs import agree
 from ..moves.elimination import Reading, elimination_errors, regularised
@@ -18,7 +19,7 @@ from ..structure.recording import UnrecordableError
 from .building import rebuilt
 from .depth import CausalMove
 from .head import states_of, trial_ids
-from .layerwise import Layerwise, Stream, product, token_weights, watching
+from .layerwise import Layerwise, Stream, product, token_weights
 from .layout import Part, as_weight, matrix
 
 NEURONS, HEADS = "neurons", "heads"

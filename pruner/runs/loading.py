@@ -26,7 +26,7 @@ from ..structure.naming import keep_units_minimal
 from .reader import RunFiles
 from .records import OWN_TASK, Architecture, Preprocessing, Result, Run
 from .tokenizers import load_tokenizer
-from .weights_file import read_weights, take_weights
+from .weights_file import stream_weights, take_weights
 
 _HUB_LIBRARIES = {"hf": "transformers", "timm": "timm"}
 
@@ -121,7 +121,7 @@ def _causal(files: RunFiles, result: Result) -> nn.Module:
     set_notes(model, replace(notes_of(model), tokenizer=load_tokenizer(files)))
     try:
         model = replay(model, files.plan(result.stage), example_of(run.preprocessing))
-        take_weights(model, read_weights(files.checked(result.stage, "model.safetensors")))
+        take_weights(model, stream_weights(files.checked(result.stage, "model.safetensors")))
     except InputError as error:
         raise InputError(f"{error}{version_hint(run)}") from error
     return model

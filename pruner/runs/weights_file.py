@@ -37,7 +37,7 @@ def write_weights(model: nn.Module, file: BinaryIO) -> None:
         file.write(values.reshape(-1).view(torch.uint8).numpy().data)
 
 
-def read_weights(path: Path) -> Iterator[tuple[str, Tensor]]:
+def stream_weights(path: Path) -> Iterator[tuple[str, Tensor]]:
     with safe_open(path, "pt") as file:
         names = list(file.keys())[::-1]
     while names:

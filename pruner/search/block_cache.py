@@ -3,14 +3,15 @@
 It serves models that cannot be split into segments, as those of transformers, which branch on their masks.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
 from torch import nn
 
 from ..forward.inputs import cloned, tensors_in
+from ..forward.intercepting import standing_in
 from ..structure.branches import Structure
 
 _ROOM = 2**29  # Bytes. Blocks that find no room run each time.
@@ -24,27 +25,17 @@ class BlockCache:
             for path in owners
             if path and graph.calls[path] == 1 and not any(path.startswith(f"{each}.") for each in owners)
         }
-        ends = {call.path: op.index for op in graph.ops for call in op.stack if call.path in blocks}
-        self.ends = {model.get_submodule(path): end for path, end in ends.items()}
-        self.outputs: dict[tuple[nn.Module, int], Any] = {}
-        self.room = _ROOM
+        self.ends = {call.path: op.index for op in graph.ops for call in op.stack if call.path in blocks}
+        self.outputs: dict[tuple[str, int], Any] = {}
+        self.model, self.room = model, _ROOM
 
-    @contextmanager
-    def before(self, op: int, chunk: int) -> Iterator[None]:
+    def before(self, op: int, chunk: int) -> AbstractContextManager[None]:
         """Blocks that end before this operation give what they first gave for this chunk of the sample."""
-        with ExitStack() as stack:
-            for block in (each for each, end in self.ends.items() if end < op):
-                own = vars(block)
-                if "forward" in own:
-                    stack.callback(own.update, forward=own["forward"])
-                else:
-                    stack.callback(own.pop, "forward")
-                own["forward"] = partial(self._output, (block, chunk), block.forward)
-            yield
+        blocks = {path: self.model.get_submodule(path) for path, end in self.ends.items() if end < op}
+        cached = {path: partial(self._output, (path, chunk), each.forward) for path, each in blocks.items()}
+        return standing_in(self.model, cached)
 
-    def _output(
-        self, key: tuple[nn.Module, int], forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-    ) -> Any:
+    def _output(self, key: tuple[str, int], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if key in self.outputs:
             return cloned(self.outputs[key])  # The next layer may work in place.
         output = forward(*args, **kwargs)

@@ -34,13 +34,14 @@ def generates(name: str) -> bool:
     return _generates(transformers, _config_of(transformers, folder))
 
 
-def causal_parameters(name: str) -> int:
-    """Count them from the config alone."""
+def causal_size(name: str) -> tuple[int, dict[str, Any]]:
+    """The parameters, counted from the config alone; and that config."""
     transformers, folder = import_extra("transformers", "hf"), HubFolder.pinned(name)
     if not (_reads_text(transformers, folder) and generates(name)):
         raise InputError(f"{folder} is no causal language model, which --task generate needs.")
     with fetching(str(folder)), quiet(transformers):
-        return causal.count_parameters(transformers, folder.open(transformers.AutoConfig))
+        config = folder.open(transformers.AutoConfig)
+        return causal.count_parameters(transformers, config), config.to_dict()
 
 
 def _config_of(transformers: Any, folder: HubFolder) -> dict[str, Any]:

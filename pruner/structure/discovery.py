@@ -10,7 +10,7 @@ from ..forward.whole import dense_part
 from ..language.notes import is_causal
 from .branches import Branch, Site, Spill, Structure
 from .channels import UnsliceableError, readers_of
-from .graph import Call, Graph, Op, ancestors, record_graph
+from .graph import Call, Graph, Op, ancestors, common_call, record_graph
 from .naming import has_minimal_units, named_afresh, recalled
 from .placeholders import NoChannels
 
@@ -63,7 +63,7 @@ def _residual_branch(graph: Graph, addition: Op, live: set[Op], spilling: bool) 
     cuts = {(addition, features), *((each.merge, each.part) for each in spills)}
     ops = live - ancestors(graph.output, lambda op, source: (op, source) in cuts)
     assert addition.merge is not None
-    owner = _common_call([addition, *(op for op in ops if op.parameters)])
+    owner = common_call([addition, *(op for op in ops if op.parameters)])
     return Branch(
         addition, features, ops, owner, Site(addition.module, addition.merge, operand), spills=spills
     )
@@ -102,7 +102,7 @@ def _dense_branches(
         if not _macs(weighted):
             continue
         # A dense layer either concatenates by itself, or returns its new channels to a container.
-        layer, block = _common_call(weighted), _common_call([merge, *weighted])
+        layer, block = common_call(weighted), common_call([merge, *weighted])
         emptied = any(isinstance(each, NoChannels) for each in model.get_submodule(block.path).modules())
         own_merge = _holds_only(graph, block, ops) and not emptied
         if not own_merge and layer.output is features and _holds_only(graph, layer, ops):
@@ -127,11 +127,6 @@ def _fewest_layers(side: set[Op], end: Op) -> int:
         before = min((layers.get(source, 0) for source in op.inputs if source.from_input), default=0)
         layers[op] = before + (op.macs > 0)
     return layers.get(end, 0)
-
-
-def _common_call(ops: list[Op]) -> Call:
-    levels = zip(*(op.stack for op in ops), strict=False)
-    return [calls[0] for calls in levels if all(call is calls[0] for call in calls)][-1]
 
 
 def _holds_only(graph: Graph, call: Call, ops: set[Op]) -> bool:

@@ -289,3 +289,9 @@ class GraphRecorder(TorchFunctionMode):
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def common_call(ops: list[Op]) -> Call:
+    """The innermost call that holds them all."""
+    levels = zip(*(op.stack for op in ops), strict=False)
+    return [calls[0] for calls in levels if all(call is calls[0] for call in calls)][-1]

@@ -24,9 +24,8 @@ from ..data.feed import Feed, open_feeds
 from ..data.reading import data_home, read_data
 from ..judge.change import as_change, paired_loss, step_of
 from ..judge.choice import choice_of
-from ..judge.curve import GENERAL_ALLOWANCE
 from ..judge.scale import metric_figure
-from ..judge.verdict import standing
+from ..judge.verdict import forgetting, standing
 from ..language.comparison import InFile
 from ..language.serving import to_evaluate
 from ..model.starting import Start, from_run, model_gives, starting_model, takes_texts, writes_text
@@ -251,8 +250,8 @@ def _judged(
     word, reason = standing(loss, choice.limit, scale, len(feed), "such", run.noun)
     if fingerprint in (run.fingerprints.get("train"), run.fingerprints.get("val")):
         word, reason = "unproven", "The run has trained or picked on them. Fresh ones would settle it."
-    if (rise := after.metrics.get(GENERAL, 0)) > GENERAL_ALLOWANCE * choice.limit and word != "fails":
-        word, reason = "fails", f"On general text its perplexity rises by {rise:.3g}%."
+    if word != "fails" and (forgotten := forgetting(choice, after.metrics.get(GENERAL))):
+        word, reason = "fails", forgotten
     if failure := task.failure(after.answers, before.answers, feed.targets):
         word, reason = "fails", failure
     change, interval = as_change(loss, run)

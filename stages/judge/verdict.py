@@ -70,9 +70,8 @@ def _accuracy(choice: Choice, change: Change, collapse: str | None) -> tuple[Acc
         return "holds", f"No stage kept within --max-drop.{failures} {cure}"
     loss = loss_of(choice.folder, choice.curve.stages, choice.stage)
     word, reason = standing(loss, choice.limit, choice.scale, change.images, change.split, run.noun)
-    if (rise := _general_rise(choice)) and rise > GENERAL_ALLOWANCE * choice.limit and word != "fails":
-        allowed = f"{GENERAL_ALLOWANCE} times the limit of {choice.scale.amount(choice.limit)}"
-        return "fails", f"On general text its perplexity rises by {rise:.3g}%, which is past {allowed}."
+    if word != "fails" and (forgotten := forgetting(choice, _general_rise(choice))):
+        return "fails", forgotten
     if run.val_flatters and change.split == "validation":
         word, reason = "unproven", f"{flattery(choice)}. Fresh {run.noun} {_SETTLES}"
     if not reason.endswith(_SETTLES):
@@ -80,6 +79,14 @@ def _accuracy(choice: Choice, change: Change, collapse: str | None) -> tuple[Acc
     if run.task == OWN_TASK:
         return word, f"{reason} Call your metric on them, for this stage and for stage 0."
     return word, f"{reason} Give them to `infoprune evaluate` as --data."
+
+
+def forgetting(choice: Choice, rise: float | None) -> str | None:
+    """Say so if this rise of the perplexity on general text is past what the limit allows."""
+    if not rise or rise <= GENERAL_ALLOWANCE * choice.limit:
+        return None
+    allowed = f"{GENERAL_ALLOWANCE} times the limit of {choice.scale.amount(choice.limit)}"
+    return f"On general text its perplexity rises by {rise:.3g}%, which is past {allowed}."
 
 
 def _general_rise(choice: Choice) -> float | None:

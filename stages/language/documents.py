@@ -14,6 +14,7 @@ from ..data.tables.decoding import MAX_TABLE_BYTES, NESTED, json_records
 from ..data.tables.table import Table, read_table
 from ..text import read_text
 
+KINDS = {"texts": "plain texts", "prompts": "prompts without answers", "answers": "prompts with answers"}
 _PROSE = (".txt", ".md", ".markdown", ".rst", ".text")
 _TABLES = tuple(each for each in TABLE_SUFFIXES if each not in (*_PROSE, *CONLL_SUFFIXES))
 _TEXTS = ("text", "content", "document", "body")
@@ -60,16 +61,14 @@ def read_documents(config: DataConfig, role: str = "train") -> dict[str, list[Do
             splits[name] = [n for p in paths for n in read_file(p, config.input_column, config.label_column)]
     if not (splits := {name: each for name, each in splits.items() if each}):
         raise InputError(f"{config.data} holds no text.")
-    kinds = {_kind(each) for documents in splits.values() for each in documents}
+    kinds = {kind_of(each) for documents in splits.values() for each in documents}
     if len(kinds) > 1:
         raise InputError(f"The data mixes {' and '.join(sorted(kinds))}. Give it all in one form.")
     return splits
 
 
-def _kind(document: Document) -> str:
-    if isinstance(document, str):
-        return "plain texts"
-    return "prompts with answers" if document.is_answered else "prompts without answers"
+def kind_of(document: Document) -> str:
+    return KINDS["texts" if isinstance(document, str) else "answers" if document.is_answered else "prompts"]
 
 
 def _files(root: Path, role: str) -> list[tuple[str, Path]]:

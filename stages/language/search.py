@@ -125,11 +125,11 @@ class Refitting(Cutter):
         return model
 
     def sample(self, stage: Stage, model: nn.Module, layout: Layout) -> list[Inputs]:
-        widest = max((matrix(model, each.reader.module).shape[1] for each in layout.mlps.values()), default=0)
         rng = generator(self.seed, Draw.MOMENTS, stage.number)
-        return _batches(drawn(self.feed, self.tokens(widest), rng), self.feed.device)
+        return _batches(drawn(self.feed, self.tokens(model, layout), rng), self.feed.device)
 
-    def tokens(self, widest: int) -> int:
+    def tokens(self, model: nn.Module, layout: Layout) -> int:
+        widest = max((matrix(model, each.reader.module).shape[1] for each in layout.mlps.values()), default=0)
         return max(_FEWEST_TOKENS, round(widest * np.interp(self.images, (64, 256), _ROWS_PER_UNKNOWN)))
 
 
@@ -150,9 +150,8 @@ class DivergencePricing(Pricing):
     def passes(self, model: nn.Module, graph: Graph, units: int) -> float:
         assert isinstance(self.cutter, Refitting)
         moves, layout = self.settings.shrink, layout_of(model, graph)
-        widest = max((matrix(model, each.reader.module).shape[1] for each in layout.mlps.values()), default=0)
         trials = 1.4 * units * (("depth" in moves) + 2 * ("sublayers" in moves)) + 8 * ("width" in moves)
-        tokens = trials * self._tokens + self.cutter.tokens(widest) * (2.5 + 2.5 * ("width" in moves))
+        tokens = trials * self._tokens + self.cutter.tokens(model, layout) * (2.5 + 2.5 * ("width" in moves))
         return tokens / _mean_length(self.cutter.feed)
 
     @property
@@ -196,7 +195,7 @@ class RequestSelection(Selection):
         """A product's time follows its weights. The head has no part in reading the prompt."""
 
         def measure() -> list[float]:
-            timing = max(self.clock.timings(model), key=lambda each: each.speedup)
+            (timing,) = self.clock.timings(model)
             assert timing.phases
             return [timing.ms[-1], timing.speedup, timing.phases.prompt_share]
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,7 +25,7 @@ from ..serving.new_samples import Sample, files_named
 from ..tasks.generate import Generate
 from ..workers.group import Workers
 from .comparison import Comparison
-from .documents import Chat, Document, read_documents, read_file
+from .documents import KINDS, Chat, kind_of, read_documents, read_file
 from .passages import Passages, encoded, from_chat, opening
 from .samples import as_passages, check_held_out, prepared_passages
 from .writing import Writer
@@ -47,7 +46,7 @@ class Continuer:
         self.generator: Generator = InTorch(model)
         if result.file:
             backend: Any = BACKENDS[self.run.config["runtime"]]()
-            self.generator = backend.open(files.checked(result.stage, result.file), None)
+            self.generator = backend.open(files.served(result), None)
 
     def samples_in(self, given: str, column: str | None) -> Iterator[Sample]:
         paths, column = files_named(given), column or self.run.config.get("input_column")
@@ -87,7 +86,10 @@ def to_evaluate(
         dataset = Config.of(columns | given).dataset
         found = read_documents(dataset, "train" if dataset.val or dataset.test else "test")
         name = next(each for each in ("test", "val", "train") if each in found)
-        _check_kind(found[name][0], taken.generation.data, Path(given["data"]))
+        if (kind := kind_of(found[name][0])) != (
+            wanted := KINDS[taken.generation.data.removeprefix("short ")]
+        ):
+            raise InputError(f"The run is judged on {wanted}, and {given['data']} holds {kind}.")
         passages = Passages(as_passages(found[name], first.tokenizer, taken.max_length, name))
         split = Split.whole(passages, torch.zeros(len(passages)).numpy())
         feeds = open_feeds({name: split}, taken, data_home(config.dataset), workers.device, 0)
@@ -113,12 +115,3 @@ def to_evaluate(
         ),
         feeds,
     )
-
-
-def _check_kind(document: Document, data: str, path: Path) -> None:
-    is_answered = isinstance(document, Chat) and document.is_answered
-    if isinstance(document, str) != (data == "texts") or is_answered != ("answers" in data):
-        wanted = {"texts": "plain text", "prompts": "prompts without answers"}.get(
-            data, "prompts with answers"
-        )
-        raise InputError(f"The run is judged on {wanted}, and {path} holds something else.")

@@ -13,7 +13,7 @@ from infoprune.language.layout import layout_of
 from infoprune.language.notes import notes_of
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import GENERATE, Architecture, Run
-from infoprune.sources.hugging_face import causal_parameters, without_hub_kernels
+from infoprune.sources.hugging_face import causal_size, without_hub_kernels
 from infoprune.structure.graph import record_graph
 
 from ..config.forms import flag
@@ -38,9 +38,10 @@ _HARDLY_ANY = 0.05  # Of the answers.
 def language_setup(config: Config, stored: Run | None, kept: RunFiles | None, workers: Workers) -> Setup:
     _check_settings(config)
     documents, source, training = read_documents(config.dataset), str(config.source.model), config.training
-    parameters = kept.results()[0].params if kept else causal_parameters(source[3:])
-    trains = training.epochs != 0 or bool(training.train_epochs)
-    check_memory(parameters, trains, training.parallel == "fsdp", workers)
+    size = (
+        (kept.results()[0].params, kept.run().architecture.config or {}) if kept else causal_size(source[3:])
+    )
+    check_memory(*size, training, workers)
     if kept:
         start = kept_start(kept, config.source, None)
     else:
@@ -60,9 +61,9 @@ def language_setup(config: Config, stored: Run | None, kept: RunFiles | None, wo
     )
     graph, taken = record_graph(model, start.example(workers.device)), samples.feeds["train"].preprocessing
     before = getattr(stored and stored.preprocessing, "generation", None)
-    size = before.weight_size if before else _weight_size(model, graph)
+    weight_size = before.weight_size if before else _weight_size(model, graph)
     assert taken.generation
-    taken = replace(taken, generation=replace(taken.generation, weight_size=size))
+    taken = replace(taken, generation=replace(taken.generation, weight_size=weight_size))
     feeds = {name: replace(feed, preprocessing=taken) for name, feed in samples.feeds.items()}
     task = Generate([], taken, graph, Comparison(model))
     _check_tokens(feeds, model)

@@ -20,7 +20,7 @@ from ..training.step import Stepper
 from ..training.trainer import Trainer
 from ..workers.group import Workers
 
-_TOKENS_PER_STEP = {"cpu": 1024, "cuda": 8192}
+TOKENS_PER_STEP = {"cpu": 1024, "cuda": 8192}
 
 
 class TokenStepper(Stepper):
@@ -49,7 +49,7 @@ class TokenTrainer(Trainer):
     @property
     def _usual_batch_size(self) -> int:
         assert self.feed.lengths is not None
-        return max(2, round(_TOKENS_PER_STEP[self.feed.device.type] / self.feed.lengths.mean()))
+        return max(2, round(TOKENS_PER_STEP[self.feed.device.type] / self.feed.lengths.mean()))
 
     @property
     def _stepper(self) -> Any:

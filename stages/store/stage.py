@@ -10,7 +10,7 @@ import numpy as np
 from torch import nn
 
 from infoprune.runs.records import Cut, LogRow, Manifest, Result
-from infoprune.runs.weights_file import read_weights, take_weights, write_weights
+from infoprune.runs.weights_file import stream_weights, take_weights, write_weights
 
 from ..pacing.progress import Overall
 from ..workers.group import Workers
@@ -105,7 +105,7 @@ class Stage:
 
     def load_weights(self, model: nn.Module) -> None:
         path = self.workers.on_first(lambda: self.folder.checked(self.number, "model.safetensors"))
-        tensors = read_weights(path)
+        tensors = stream_weights(path)
         take_weights(model, iter(lambda: self.workers.on_first(lambda: next(tensors, None)), None))
 
     def finish(

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -15,6 +15,7 @@ from torch.utils import _pytree as pytree
 from infoprune.forward.copying import has_plain_weight
 from infoprune.forward.frozen import Frozen
 from infoprune.forward.inputs import Inputs, chunks, first_tensor, in_layout, map_tensors, tensors_in
+from infoprune.forward.intercepting import watching
 from infoprune.forward.logits import Logits
 from infoprune.forward.modes import head_inputs
 from infoprune.forward.padding import Padded, mask_of, real_rows
@@ -78,7 +79,10 @@ class Teacher(Frozen):
     @contextmanager
     def watching(self, student: nn.Module) -> Iterator[None]:
         self.student_sees = shares_seen(student, self.sides)
-        with _collecting(student, self.places, self.student_maps), head_inputs(student, self.head) as seen:
+        with (
+            watching(student, self.places, _copy_of_output) as self.student_maps,
+            head_inputs(student, self.head) as seen,
+        ):
             yield
         self.student_maps |= {self.head: seen[-1]} if self.head else {}
 
@@ -97,11 +101,10 @@ class Teacher(Frozen):
         return map_tensors(lambda each: each.to(first_tensor(inputs).device).float(), targets)
 
     def _computed(self, inputs: Inputs) -> list[Any]:
-        maps: dict[str, Tensor] = {}
         found = []
         with (
             torch.no_grad(),
-            _collecting(self.model, self.places, maps),
+            watching(self.model, self.places, _copy_of_output) as maps,
             head_inputs(self.model, self.head) as seen,
         ):
             for chunk in chunks(inputs, self.chunk):
@@ -152,12 +155,5 @@ def _as_seen(maps: Tensor, shape: torch.Size, shares: Shares) -> Tensor:
     return functional.interpolate(maps, shape[2:], mode="bilinear", antialias=True)
 
 
-@contextmanager
-def _collecting(model: nn.Module, places: list[str], maps: dict[str, Tensor]) -> Iterator[None]:
-    def keep(place: str, _module: nn.Module, _args: Any, output: Any) -> None:
-        maps[place] = first_tensor(output).clone()  # The next layer may work in place.
-
-    with ExitStack() as hooks:
-        for place in places:
-            hooks.enter_context(model.get_submodule(place).register_forward_hook(partial(keep, place)))
-        yield
+def _copy_of_output(_args: Any, output: Any) -> Tensor:
+    return first_tensor(output).clone()  # The next layer may work in place.

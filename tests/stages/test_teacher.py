@@ -52,7 +52,10 @@ def student(stripes, teacher, **changes):
 def taught(tmp_path_factory, stripes, large):
     """Its teacher's folder is gone."""
     root = tmp_path_factory.mktemp("taught")
-    folder = run(out=root / "run", **student(stripes, shutil.copytree(large, root / "large"), train_epochs=20, epochs=6))
+    folder = run(
+        out=root / "run",
+        **student(stripes, shutil.copytree(large, root / "large"), train_epochs=20, epochs=6),
+    )
     shutil.rmtree(root / "large")
     return folder
 

@@ -8,12 +8,16 @@ import subprocess
 import sys
 import tempfile
 import weakref
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
+
+import filelock
 
 from ...errors import InputError, RunError
 
 SERVER, QUANTISER = "llama-server", "llama-quantize"
+_PREFIX, _LOCK = "infoprune-scratch-", "lock"
 
 
 def find(program: str) -> str:
@@ -30,11 +34,28 @@ class Scratch:
     """A file in a folder that only this user can enter. Both go with this object."""
 
     def __init__(self, name: str) -> None:
-        self.path = Path(tempfile.mkdtemp(prefix="infoprune-"), name)
-        weakref.finalize(self, shutil.rmtree, self.path.parent, ignore_errors=True)
+        _remove_abandoned()
+        self.path = Path(tempfile.mkdtemp(prefix=_PREFIX), name)
+        (lock := filelock.FileLock(self.path.with_name(_LOCK), thread_local=False)).acquire()
+        weakref.finalize(self, _remove, lock)
 
     def __fspath__(self) -> str:
         return str(self.path)
+
+
+def _remove(lock: filelock.BaseFileLock) -> None:
+    lock.release()
+    shutil.rmtree(Path(lock.lock_file).parent, ignore_errors=True)
+
+
+def _remove_abandoned() -> None:
+    """A kill leaves scratch files behind, as large as the model. Nobody holds their lock any more."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+        with suppress(OSError):  # Also where the lock is held.
+            # A folder with no file yet may be about to be locked.
+            if folder.lstat().st_uid == os.getuid() and not folder.is_symlink() and any(folder.glob("*.*")):
+                (lock := filelock.FileLock(folder / _LOCK, blocking=False)).acquire()
+                _remove(lock)
 
 
 def started(program: str, arguments: list[Any], log: IO[bytes]) -> subprocess.Popen[bytes]:

@@ -1,6 +1,9 @@
 """GGUF files in the real llama.cpp, against PyTorch."""
 
+import os
+import signal
 import subprocess
+import tempfile
 
 import numpy as np
 import pytest
@@ -8,6 +11,7 @@ import torch
 from writers import RARE, example, needs_llama_cpp, sentences, writer
 
 from infoprune.backends import BACKENDS
+from infoprune.backends.llamacpp.programs import Scratch
 from infoprune.errors import RunError
 from infoprune.language.running import InTorch
 from infoprune.language.vocabulary import by_need, tokenizer_of
@@ -58,6 +62,18 @@ def test_the_file_has_pytorchs_tokens_and_logits(tmp_path, case, sublayers):
         torch.testing.assert_close(
             served.head(served.states(rows, rows >= 0)), model(rows).logits, atol=0.03, rtol=0
         )
+
+
+def test_scratch_files_that_a_kill_has_left_are_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    (own := Scratch("own.gguf")).path.touch()
+    if not (child := os.fork()):
+        (_ := Scratch("lost.gguf")).path.touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    os.waitpid(child, 0)
+    assert len(list(tmp_path.glob("*/*.gguf"))) == 2
+    Scratch("next.gguf")
+    assert list(tmp_path.glob("*/*.gguf")) == [own.path]
 
 
 def tools_perplexity(file, text, folder):

@@ -237,6 +237,17 @@ def test_a_model_that_will_not_fit_is_refused_from_its_config(tmp_path, texts, r
     )
 
 
+def test_the_memory_of_training_counts_its_activations(tmp_path, texts, refused, monkeypatch):
+    """SmolLM2-135M's shapes. Its weights, gradients and averages take 3 GB, but a run peaked at 5.7."""
+    shapes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
+    heads = {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+    transformers.LlamaConfig(**shapes | heads).save_pretrained(tmp_path)
+    monkeypatch.setattr("infoprune.stages.language.memory._host_bytes", lambda: 5e9)
+    words = ["run", "--model", f"hf:{tmp_path}", "--data", texts, "--device", "cpu"]
+    assert "needs about 6 GB" in refused(*words)
+    assert "GB" not in refused(*words, "--accumulate", 4)  # It goes on to look for the weights.
+
+
 def test_other_models_are_refused_what_is_for_language_models(digits, refused):
     assert "causal language models" in refused("run", "--data", digits, "--quantize", "q8_0")
     assert "not for this kind of model" in refused("run", "--data", digits, "--shrink", "vocabulary")
