@@ -1,17 +1,21 @@
 """Timing a causal model as it is used: it reads a prompt, and then writes token by token."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.stats import binom
 from torch import nn
 
-from ..language.running import Generator
+from ..language.running import Request
 from ..runs.records import Phases
 from .clock import Clock, Served
-from .timing import Request, Timing, in_turns
+from .timing import Timing, warn_of_noise
+
+_FEWEST_TURNS, _NARROW, _PATIENCE = 6, 1.06, 15
 
 
 @dataclass(frozen=True)
@@ -34,23 +38,41 @@ class GenerationClock(Clock):
         return [self.against_reference(self.in_int8(served) if self.int8 else served)]
 
     def time_served(self, served: Sequence[Served], seconds: float) -> Timing:
-        requests: list[list[Request]] = [[] for _ in served]
         prompt = [5 + number % 50 for number in range(self.prompt_tokens)]
-
-        def request(generator: Generator, done: list[Request]) -> Request:
-            done.append(generator.timed(prompt, self.new_tokens))
-            return done[-1]
-
         with self._running():
             generators: list[Any] = [self.backend.open(each.content, self.threads) for each in served]
-            timing = in_turns(
-                [partial(request, *each) for each in zip(generators, requests, strict=True)],
-                seconds,
-                are_long=True,
-            )
-        # The whole follows from its parts, so that the three speed-ups agree. The first request warmed up.
-        medians = np.array([np.median(each[1:], 0) for each in requests])
-        (reading, writing), ms = (medians[0] / medians[-1]).tolist(), (1000 * medians.sum(1)).tolist()
-        ends = (*timing.interval, ms[0] / ms[-1])
-        phases = Phases(reading, writing, float(medians[-1, 0] / medians[-1].sum()))
-        return Timing(ms, (min(ends), max(ends)), timing.crowded, phases)
+            return in_pairs([partial(each.timed, prompt, self.new_tokens) for each in generators], seconds)
+
+
+def in_pairs(tasks: Sequence[Callable[[], Request]], seconds: float) -> Timing:
+    """Turns go on until the speed-up is known well, or for many times as long as was asked.
+
+    A request is too long ever to run undisturbed. So each is compared with the first task's of its own turn.
+    """
+    for task in tasks:
+        task()
+    turns, began = list[list[Request]](), time.perf_counter()
+    while True:
+        order = -1 if len(turns) % 2 else 1  # Neither always comes after the other.
+        turns.append([task() for task in tasks[::order]][::order])
+        if len(turns) < _FEWEST_TURNS or (taken := time.perf_counter() - began) < seconds:
+            continue
+        timing = _summary(1000 * np.array(turns))
+        if timing.interval[1] <= _NARROW * timing.interval[0] or taken >= _PATIENCE * seconds:
+            break
+    if timing.is_noisy:
+        warn_of_noise(timing)
+    return timing
+
+
+def _summary(turns: np.ndarray) -> Timing:
+    """From `[turns, tasks, parts]`. The whole follows from its parts, so that the three speed-ups agree."""
+    parts = np.median(turns[:, 0], 0) * np.median(turns / turns[:, :1], 0)
+    (reading, writing), ms = (parts[0] / parts[-1]).tolist(), parts.sum(1).tolist()
+    # The median's 95% interval, by the sign test.
+    ratios, outside = (
+        np.sort(turns[:, 0].sum(1) / turns[:, -1].sum(1)),
+        int(binom.ppf(0.025, len(turns), 0.5)) - 1,
+    )
+    ends = float(ratios[outside]), float(ratios[-1 - outside]), ms[0] / ms[-1]
+    return Timing(ms, (min(ends), max(ends)), phases=Phases(reading, writing, float(parts[-1, 0] / ms[-1])))

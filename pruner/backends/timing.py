@@ -20,13 +20,6 @@ _WIDEST_INTERVAL = 1.15
 _PATIENCE = 5  # Noisy timing goes on for up to this many times as long.
 
 
-class Request(NamedTuple):
-    """The seconds that a language model took, by its runtime's own clock."""
-
-    prompt: float
-    generation: float
-
-
 class Timing(NamedTuple):
     ms: list[float]
     interval: tuple[float, float]  # Of the speed-up.
@@ -43,24 +36,26 @@ class Timing(NamedTuple):
         return self.crowded or self.interval[1] > _WIDEST_INTERVAL * self.interval[0]
 
 
-def in_turns(tasks: Sequence[Callable[[], object]], seconds: float, are_long: bool = False) -> Timing:
-    """The tasks take turns, so that a busy spell meets all alike. Those of many passes each need fewer."""
-    spells = _SPELLS - 2 * are_long
-    for _ in range(_WARM_UP_TURNS - are_long):
+def in_turns(tasks: Sequence[Callable[[], object]], seconds: float) -> Timing:
+    """The tasks take turns, so that a busy spell meets all alike."""
+    for _ in range(_WARM_UP_TURNS):
         _turn(tasks)
     turns: list[list[float]] = []
     before = thread_times()
     for _ in range(_PATIENCE):
-        least, end = len(turns) + spells, _now() + seconds
+        least, end = len(turns) + _SPELLS, _now() + seconds
         while len(turns) < least or _now() < end:
             turns.append(_turn(tasks))
-        timing = _summary(1000 * np.array(turns), spells)._replace(
-            crowded=was_crowded(before, thread_times())
-        )
+        timing = _summary(1000 * np.array(turns))._replace(crowded=was_crowded(before, thread_times()))
         if not timing.is_noisy or not seconds:
             return timing
         if timing.crowded:  # Waiting would not cure it.
             break
+    warn_of_noise(timing)
+    return timing
+
+
+def warn_of_noise(timing: Timing) -> None:
     doubt = (
         "may be far off, as its threads had to queue for cores"
         if timing.crowded
@@ -70,16 +65,15 @@ def in_turns(tasks: Sequence[Callable[[], object]], seconds: float, are_long: bo
         f"Timing was noisy: a speed-up of {timing.speedup:.2f}× {doubt}. "
         "Other work is probably running. Stop it, or time on one thread with --latency-threads 1.",
         NoisyTiming,
-        stacklevel=2,
+        stacklevel=3,
     )
-    return timing
 
 
-def _summary(turns: np.ndarray, count: int) -> Timing:
+def _summary(turns: np.ndarray) -> Timing:
     def undisturbed(part: np.ndarray) -> list[float]:
         return [float(np.median(times[times <= _UNDISTURBED * times.min()])) for times in part.T]
 
-    spells = np.array_split(turns, count)
+    spells = np.array_split(turns, _SPELLS)
     ms, by_spell = undisturbed(turns), [undisturbed(spell) for spell in spells]
     if any((spell.min(0) > _UNDISTURBED * turns.min(0)).any() for spell in spells):
         # Quiet passes are rare, and the shorter task would get more of them.
@@ -95,8 +89,7 @@ def _turn(tasks: Sequence[Callable[[], object]]) -> list[float]:
 def _seconds_for(task: Callable[[], object]) -> float:
     """Less any wait for a core: beside a busy process, a long pass always has one and a short pass none."""
     queued, worked, began = queued_seconds(), time.thread_time(), _now()
-    if isinstance(found := task(), Request):
-        return sum(found)
+    task()
     taken, worked, queued = _now() - began, time.thread_time() - worked, queued_seconds() - queued
     # A wait may have fallen just outside the pass.
     return max(taken - queued, min(taken, worked))

@@ -3,12 +3,25 @@
 import copy
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import InputError, first_line, raise_if_out_of_memory
 from ..language.notes import is_causal
 from .inputs import tensors_in
+
+_RANDOM = {"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_"}
+
+
+class Uninitialised(TorchFunctionMode):
+    """Weights that are about to be replaced stay as they were allocated, and so take no time or memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in _RANDOM:
+            return args[0] if args else kwargs["tensor"]
+        return func(*args, **kwargs or {})
 
 
 def copied(model: nn.Module) -> nn.Module:

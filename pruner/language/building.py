@@ -6,25 +6,14 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from ..forward.copying import copied
+from ..forward.copying import Uninitialised, copied
 from ..sources.modeling_pruned import restructure
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import refuse_to_save
 from .notes import drop_notes, notes_of, set_notes
 
 _TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens")
-_RANDOM = {"normal_", "uniform_", "kaiming_uniform_", "trunc_normal_"}
-
-
-class Uninitialised(TorchFunctionMode):
-    """Weights that are about to be replaced stay as they were allocated, and so take no time or memory."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "") in _RANDOM:
-            return args[0] if args else kwargs["tensor"]
-        return func(*args, **kwargs or {})
 
 
 def container_of(model: Any) -> tuple[str, nn.ModuleList]:

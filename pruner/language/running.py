@@ -2,16 +2,22 @@
 
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from ..backends.timing import Request
 from ..forward.kernels import FastLinear
 from .building import renumbered
 from .head import Head, states_of
 from .vocabulary import tokenizer_of
+
+
+class Request(NamedTuple):
+    """The seconds that a language model took, by its runtime's own clock."""
+
+    prompt: float
+    generation: float
 
 
 class Generator(Protocol):

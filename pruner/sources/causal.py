@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ..errors import InputError, some
-from ..language.building import Uninitialised
+from ..forward.copying import Uninitialised
 from ..language.notes import Notes, set_notes
 from .form import Form
 from .hub_folder import HubFolder

@@ -41,3 +41,19 @@ def test_a_run_of_the_users_file_has_no_side_effects(digits, tmp_path):
     )
     settings = QUICK | {"model": f"{tmp_path}/net.py:make", "data": str(digits), "out": str(tmp_path / "run")}
     assert "changed: [] False" in finish(["-c", SCRIPT.format(settings=settings)], [sys.executable])
+
+
+FIRST_IMPORTS = """
+import importlib, pkgutil, sys
+import infoprune
+
+packages = [each.name for each in pkgutil.iter_modules(infoprune.__path__, "infoprune.") if each.ispkg]
+for name in [*infoprune.__all__, *packages, "infoprune.language.building", "infoprune.stages.session"]:
+    for loaded in [each for each in sys.modules if each.startswith("infoprune")]:
+        del sys.modules[loaded]
+    importlib.import_module(name) if "." in name else getattr(importlib.import_module("infoprune"), name)
+"""
+
+
+def test_every_public_name_can_be_the_first_that_is_imported():
+    finish([FIRST_IMPORTS], [sys.executable, "-c"])

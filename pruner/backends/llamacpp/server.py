@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ...errors import RunError, first_line
 from ...language.head import Head
-from ..timing import Request
+from ...language.running import Request
 from .gguf_file import output_weight
 from .programs import SERVER, Scratch, failure, started
 

@@ -9,6 +9,8 @@ import sys
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
 
 import numpy as np
 import onnxruntime
@@ -19,7 +21,9 @@ from harness import flags
 
 from infoprune.backends import timing
 from infoprune.backends.clock import Clock
+from infoprune.backends.generation_clock import in_pairs
 from infoprune.errors import NoisyTiming
+from infoprune.language.running import Request
 
 
 @pytest.fixture
@@ -142,3 +146,19 @@ def test_models_are_timed_with_the_kernels_that_serve_them():
         assert seen and not any(seen) and torch.is_deterministic_algorithms_warn_only_enabled()
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_requests_are_timed_truly_on_a_machine_whose_speed_wanders(monkeypatch):
+    """It is up to twice as slow for a while, and each request is off by a tenth more."""
+    monkeypatch.setattr("time.perf_counter", partial(next, count()))  # A turn takes a second.
+    found = []
+    for rng in map(np.random.default_rng, range(40)):
+        slowness = iter(np.repeat(rng.uniform(1, 2, 2000), 6))
+
+        def request(*seconds, rng=rng, slowness=slowness):
+            return Request(*(next(slowness) * rng.lognormal(0, 0.1) * np.array(seconds)))
+
+        found.append(in_pairs([partial(request, 0.3, 0.6), partial(request, 0.1, 0.3)], 20))
+    assert np.mean([each.interval[0] <= 2.25 <= each.interval[1] for each in found]) >= 0.85
+    assert all(each.speedup == pytest.approx(2.25, rel=0.06) for each in found)
+    assert found[0].phases.prompt_speedup == pytest.approx(1.5 * found[0].phases.generation_speedup)
