@@ -69,8 +69,8 @@ def test_the_walk_through_and_what_reads_its_files(tmp_path, monkeypatch, cli):
 
 @pytest.mark.parametrize(
     "walk",
-    [1, *(pytest.param(n, marks=pytest.mark.sweep) for n in (2, 3))],
-    ids=["photos", "texts", "embeddings"],
+    [1, *(pytest.param(n, marks=pytest.mark.sweep) for n in (2, 3, 5))],
+    ids=["photos", "texts", "embeddings", "teacher"],
 )
 def test_the_readmes_walk_throughs(tmp_path, monkeypatch, cli, walk):
     """With tiny models in place of the hubs', and no retraining in place of the minutes."""
