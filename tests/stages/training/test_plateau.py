@@ -14,7 +14,9 @@ PER_EPOCH, USUAL = 5, 150
 
 
 @pytest.mark.parametrize(("best_epoch", "falls_at", "steps"), [(1, 55, USUAL), (16, 130, 195)])
-def test_the_rate_is_held_while_validation_improves(tmp_path, digits, monkeypatch, best_epoch, falls_at, steps):
+def test_the_rate_is_held_while_validation_improves(
+    tmp_path, digits, monkeypatch, best_epoch, falls_at, steps
+):
     validate = loop.Loop._validate
 
     def scripted(self, model):
