@@ -14,7 +14,7 @@ from .config.fields import IN_MEMORY
 from .config.settings import Config
 from .console import say, warn
 from .method import Method
-from .pacing.forecast import EXPORT_SECONDS, RATES, Forecast, measured_rates
+from .pacing.forecast import EXPORT_SECONDS, HEAD_START, RATES, Forecast, measured_rates
 from .pacing.outlook import Outlook, outlook
 from .pacing.progress import Overall
 from .report.overview import overview
@@ -91,6 +91,8 @@ def _first_timings(method: Method, run: Run, first: Stage, with_rates: bool) -> 
         timings[EXPORT_SECONDS] = on_first(lambda: first.overall.elapsed - began)
     if with_rates and not timings.keys() >= set(RATES):
         timings |= zip(RATES, on_first(lambda: measured_rates(method, first)), strict=True)
+    if with_rates and (clock := method.clock).teacher and HEAD_START not in timings:
+        timings[HEAD_START] = on_first(lambda: clock.against_reference(clock.serve(clock.original)).speedup)
     return timings
 
 

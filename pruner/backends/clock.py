@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -43,7 +43,7 @@ class Clock:
     batch: int = 1
     threads: int | None = None  # None leaves that to the runtime.
     int8: bool = False  # Whether cut models are served in int8, where that is faster.
-    teacher: tuple[nn.Module, Inputs] | None = field(default=None, kw_only=True)  # With its example.
+    teacher: "Clock | None" = field(default=None, kw_only=True)  # The same clock, for another original.
 
     @cached_property
     def backend(self) -> Backend:
@@ -59,12 +59,16 @@ class Clock:
         """The original, exported on first use, which is after stage 0 has its weights."""
         return self.serve(self.original)
 
-    @cached_property
+    @property
     def reference(self) -> Served:
         """What speed-ups count against."""
-        if not self.teacher:
-            return self.start
-        return replace(self, original=self.teacher[0], example=self.teacher[1]).start
+        return (self.teacher or self).start
+
+    def with_teacher(self, model: nn.Module, example: Inputs) -> Self:
+        return replace(self, teacher=replace(self, original=model, example=example))
+
+    def in_runtime(self, runtime: str) -> Self:
+        return replace(self, runtime=runtime, teacher=self.teacher and self.teacher.in_runtime(runtime))
 
     def serve(self, model: nn.Module) -> Served:
         inputs = self.batch_like(as_taken(model, self.example))

@@ -88,7 +88,7 @@ def _timed(folder: RunFolder, config: Config, device: torch.device) -> tuple[str
 
     if teacher := folder.teacher():
         theirs = teacher_model(teacher).to(place), example_of(teacher.run().preprocessing, place)
-        start, stages = replace(clock, teacher=theirs).reference, []
+        start, stages = clock.with_teacher(*theirs).reference, []
     else:
         start = served(results[0])
         stages = [StageTiming(clock.time_served([start], _SECONDS / 2).ms[0], 1, None, False)]

@@ -16,6 +16,7 @@ from ..training.deadline import FEWEST_STEPS
 from .budget import Seconds, TimeBudget
 
 RATES, EXPORT_SECONDS = ["seconds: forward", "seconds: step"], "seconds: export"  # Among stage 0's timings.
+HEAD_START = "head start"  # Likewise: the uncut model's speed-up over its teacher.
 _EFFORTS = (1.0, 0.5, 0.25, 0.16)
 _SEARCH_SHARE = 0.12  # Of the time, for all searches. Longer ones get fewer samples.
 _TIMING_SECONDS = 2.0
@@ -42,16 +43,18 @@ class Forecast:
     step: float
     export: float
     workers: int
+    head_start: float = 1
 
     @classmethod
     def of(cls, method: Method, timings: dict[str, float], workers: int) -> "Forecast":
         export = timings.get(EXPORT_SECONDS, 0) * bool(method.clock.backend.suffix)
-        return cls(method, timings[RATES[0]], timings[RATES[1]], export, workers)
+        return cls(method, timings[RATES[0]], timings[RATES[1]], export, workers, timings.get(HEAD_START, 1))
 
     @property
     def cuts(self) -> int:
         target = self.method.climb.target
-        return target.cuts_to_come(0 if target.kind == "units" else 1, 0) if target.stages != 0 else 0
+        reached = {"units": 0, "speedup": self.head_start}.get(target.kind, 1)
+        return target.cuts_to_come(reached, 0) if target.stages != 0 else 0
 
     @property
     def measuring(self) -> float:

@@ -57,7 +57,7 @@ def outlook(
     elif method.train.origin == "new head":
         fit_head(model, method.measure.task.graph, cut.feed, cut.seed, first.workers, _HEAD_SAMPLES_PER_CLASS)
     alone = _int8_alone(method.clock, first)
-    base = max(1, alone or 1) if method.clock.int8 else 1
+    base = max(forecast.head_start, (alone or 1) * method.clock.int8)
     aims = {round(base * stride, 1) for stride in _STRIDES}
     if speedup:
         aims = aims - {min(aims, key=lambda aim: abs(aim - (speedup or 0)))} | {speedup}
@@ -103,7 +103,7 @@ def _within_reach(method: Method, stage: Stage, model: nn.Module, aims: list[flo
 def _int8_alone(clock: Clock, first: Stage) -> float | None:
     if clock.backend.quantises:
         return first.timing(INT8_ALONE, clock.int8_alone)
-    clock = replace(clock, runtime=LANGUAGE_DEPLOYED if is_causal(clock.original) else DEPLOYED)
+    clock = clock.in_runtime(LANGUAGE_DEPLOYED if is_causal(clock.original) else DEPLOYED)
     try:
         clock.backend.check()
     except InputError:

@@ -22,6 +22,7 @@ def compared(folders: list[RunFolder]) -> dict[str, Any]:
             (each["runtime"], each["latency_batch"], each["latency_threads"], run.environment["device"])
             for each, run in zip(configs, runs, strict=True)
         ],
+        "They do not count against the same teacher.": [run.fingerprints.get("teacher") for run in runs],
         "They have different metrics.": [run.metric for run in runs],
     }
     return {

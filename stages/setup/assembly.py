@@ -98,7 +98,7 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
             nn.init.zeros_(parameter)
     policy = _policy(config.target.policy, stored, len(units)) if config.target.policy and units else None
     clock = clock_for(config.serving, model, example, start.preprocessing)
-    clock = replace(clock, teacher=(teacher.model, teacher.example)) if teacher else clock
+    clock = clock.with_teacher(teacher.model, teacher.example) if teacher else clock
     target = make_target(config, units, task.graph, policy, clock)
     run = record_of(config, workers, start, samples, units, policy, name, task, clock)
     run.fingerprints.update(fingerprints)

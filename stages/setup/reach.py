@@ -142,7 +142,7 @@ def can_export(clock: Clock, run: Run) -> bool:
         _ = clock.teacher and clock.reference
     except RunError as error:
         raise InputError(f"The teacher cannot be timed. {error} Give --runtime torch.") from error
-    serving = clock if clock.backend.suffix else replace(clock, runtime=DEPLOYED)
+    serving = clock if clock.backend.suffix else clock.in_runtime(DEPLOYED)
     try:
         serving.backend.check()
         content, _ = checked_export(clock.original, run, serving.backend)

@@ -56,6 +56,7 @@ def taught_setup(files: RunFiles, config: DataConfig, chosen: Chosen, device: to
     run = replace(
         run, preprocessing=train.preprocessing, val_flatters=theirs.data.val_is_cut and not is_alike
     )
+    run = replace(run, config=run.config | {"teacher": None})  # Its own teacher is not kept with it.
     teacher = open_teacher(files, run, task, train.split.samples, device)
     return Setup(name, task, start, samples, {"teacher": fingerprint(teacher.model.state_dict())}, teacher)
 

@@ -193,3 +193,9 @@ def test_a_teachers_code_runs_only_once_the_user_has_named_it(tmp_path, taught, 
     assert f"infoprune units --model {VICTIM}" in cli(*words).err
     assert cli("units", "--model", VICTIM, "--image-size", 8).code == 0
     assert cli(*words, "--stop-after", "score").code == 0
+
+
+def test_a_plan_aims_past_the_uncut_student(tmp_path, stripes, large, cli, counted_clock):
+    found = json.loads(cli("plan", *flags(**student(stripes, large, out=tmp_path)), "--json").out)
+    uncut = (summary(large)["stages"][0]["macs"] / 1e6 + 0.4) / (0.746688 + 0.4)
+    assert found["options"] and all(each["speedup"] > 1.1 * uncut for each in found["options"])

@@ -320,3 +320,15 @@ def test_a_hub_model_for_images_gets_a_head_from_a_table(tmp_path, cli, task):
     assert RunFiles(folder).results()[0].val > 70
     header = next(csv.reader(cli("predict", folder, tmp_path / "0.png").out.splitlines()))
     assert header == (["input", "score"] if task == "regress" else ["input", "label", "probability"])
+
+
+@pytest.mark.parametrize("task", ["regress", pytest.param("multilabel", marks=sweep)])
+def test_a_teacher_for_scores_and_for_several_labels(tmp_path, task):
+    data, model = written(tmp_path / "data", task), save_encoder(tmp_path / "hub", head="encoder")
+    large = run(model, data, task=task, out=tmp_path / "large", stop_after="score", **TAUGHT)
+    small = save_encoder(tmp_path / "small", "distilbert", "encoder")
+    folder = RunFiles(run(small, data, task=task, teacher=large, out=tmp_path / "run", **TAUGHT))
+    theirs = RunFiles(large).results()[0].test
+    assert folder.teacher().results()[0].test == pytest.approx(theirs, abs=1e-3)
+    assert f"{theirs:.2f} to {folder.results()[1].test:.2f}" in "".join(folder.summary().verdict.lines)
+    assert folder.results()[1].test > 60
