@@ -46,6 +46,8 @@ def finished_stages(files: RunFiles) -> list[Result]:
 def _out_of_reach(choice: Choice) -> str:
     goal, fastest = choice.goal, max(choice.curve.stages, key=lambda each: each.speedup)
     wanted = f"No stage is {goal.amount:g}× as fast"
+    if not choice.is_allowed:
+        return f"No stage is within --max-drop {goal.max_drop:g} of the teacher. Leave that out, or raise it."
     if goal.is_met_by(fastest, choice.start):
         return (
             f"{wanted} within --max-drop {goal.max_drop:g}. The fastest within it is stage {choice.stage}, "

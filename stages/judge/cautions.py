@@ -46,7 +46,10 @@ def _against_int8_alone(choice: Choice) -> str | None:
     kind = choice.run.quantisation
     if not choice.folder.plan(end.stage):
         is_forced = (
-            end.int8 and choice.goal.max_drop is not None and not choice.goal.is_met_by(end, stages[0])
+            end.int8
+            and choice.goal.max_drop is not None
+            and choice.is_allowed
+            and not choice.goal.is_met_by(end, stages[0])
         )
         return f"No cut did better within --max-drop, so this is {kind} alone." if is_forced else None
     is_allowed = not stage or choice.goal.allows(choice.curve, stage)

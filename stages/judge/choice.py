@@ -34,6 +34,11 @@ class Choice:
         return self.end is not self.reference
 
     @property
+    def is_allowed(self) -> bool:
+        """Whether the curve puts it within the limit. With a teacher, there may be no such stage."""
+        return self.goal.allows(self.curve, self.end)
+
+    @property
     def end(self) -> Result:
         return self.curve.stages[self.stage]
 

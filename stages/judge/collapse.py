@@ -52,7 +52,7 @@ def collapse_of(folder: RunFiles, start: Result, end: Result, limit: float) -> s
         damage = f"On validation, {run.metric} collapsed from {start.val:.1f} to {end.val:.1f}."
     elif end is not start and not damage and folder.has(0, "predictions.npy"):
         damage = class_failure(*answers_around(folder, end.stage), run.classes)
-    return damage and f"{damage} Do not ship stage {end.stage}. {_cure(end, run.config['lr'])}."
+    return damage and f"{damage} Do not ship stage {end.stage}. {_cure(folder, end)}."
 
 
 def answers_around(folder: RunFiles, stage: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -64,7 +64,8 @@ def answers_around(folder: RunFiles, stage: int) -> tuple[np.ndarray, np.ndarray
 def guessing_of(folder: RunFiles, start: Result, end: Result) -> str | None:
     """Say so if there is nothing to keep, or the stage is no better than a constant answer."""
     if (chance := _chance(folder)) and start.val < chance + 0.1 * (100 - chance):
-        return "The starting model is hardly better than chance. Check its classes and its input."
+        who = "The teacher" if folder.teacher() else "The starting model"
+        return f"{who} is hardly better than chance. Check its classes and its input."
     if folder.run().metric == "exact match" and start.val < 5:
         return "The starting model gives hardly any of the answers. Train it for longer, with --train-epochs."
     if not folder.has(0, "predictions.npy"):
@@ -84,11 +85,11 @@ def _chance(folder: RunFiles) -> float:
     return 100 / len(run.classes) if folder.has(0, "predictions.npy") else 0
 
 
-def _cure(stage: Result, rate: float | None) -> str:
-    if not stage.stage:
+def _cure(folder: RunFiles, stage: Result) -> str:
+    if folder.teacher() and not folder.plan(stage.stage):
         return "This model does not come near its teacher: train it for longer, or start from a larger one"
     if not stage.epochs:
         return "A refit alone cannot repair this cut: raise --epochs, or cut less"
-    if rate:
+    if rate := folder.run().config["lr"]:
         return f"The likely cause is --lr {rate:g}: leave it out"
     return "The cut is probably too deep for this much retraining: raise --epochs, cut less, or lower --lr"

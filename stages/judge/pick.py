@@ -59,6 +59,8 @@ def pick(curve: Curve, goal: Goal) -> int:
     start, allowed = curve.stages[0], [each for each in curve.candidates if goal.allows(curve, each)]
     if not allowed:
         return _best(curve, curve.stages) if curve.teacher else 0
+    if any(each.int8 for each in allowed):  # It was asked for, and stage 0 is never quantised.
+        allowed = [each for each in allowed if each.stage]
     allowed = [each for each in allowed if goal.shift and each.shift] or allowed
     if not (finalists := [each for each in allowed if goal.is_met_by(each, start)]):
         furthest = max(allowed, key=lambda each: goal.reached(each, start))

@@ -13,7 +13,7 @@ def next_step(choice: Choice, accuracy: Accuracy, has_collapsed: bool) -> tuple[
         command, file = _to_ship(choice)
         return command, f"{file}, if you accept that loss" if accuracy == "fails" else file
     other = choice.again(max_drop=choice.limit)
-    if other.stage in (0, choice.stage):
+    if other.stage == choice.stage or not (other.is_changed and other.is_allowed):
         return shlex.join(["infoprune", "inspect", str(choice.folder.path)]), "nothing from this run"
     command, file = _to_ship(other)
     return command, f"{file}. That is stage {other.stage}, which the curve puts within the limit"

@@ -197,7 +197,7 @@ def _target(choice: Choice) -> str:
 
 def _shortfall(choice: Choice) -> str | None:
     goal, end = choice.goal, choice.end
-    if choice.curve.teacher and not goal.allows(choice.curve, end):
+    if choice.curve.teacher and not choice.is_allowed:
         return f"No stage kept within --max-drop {goal.max_drop:g} of the teacher. This one comes nearest."
     if _asked(choice) and not goal.is_met_by(end, choice.start):
         reached = goal.reached(end, choice.start)

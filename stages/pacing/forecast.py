@@ -15,7 +15,8 @@ from ..store.stage import Stage
 from ..training.deadline import FEWEST_STEPS
 from .budget import Seconds, TimeBudget
 
-RATES, EXPORT_SECONDS = ["seconds: forward", "seconds: step"], "seconds: export"  # Among stage 0's timings.
+RATES = ["seconds: forward", "seconds: step", "seconds: teaching"]  # Among stage 0's timings.
+EXPORT_SECONDS = "seconds: export"
 HEAD_START = "head start"  # Likewise: the uncut model's speed-up over its teacher.
 _EFFORTS = (1.0, 0.5, 0.25, 0.16)
 _SEARCH_SHARE = 0.12  # Of the time, for all searches. Longer ones get fewer samples.
@@ -23,8 +24,8 @@ _TIMING_SECONDS = 2.0
 _REPORT_SECONDS = 2.0
 
 
-def measured_rates(method: Method, stage: Stage) -> tuple[float, float]:
-    """The seconds that the starting model takes on one worker for a sample, and for a step of retraining."""
+def measured_rates(method: Method, stage: Stage) -> tuple[float, float, float]:
+    """Seconds on one worker: for a sample, for a step of retraining, and for an outside teacher's batch."""
     (work, samples), passes = method.score.forward_pass(method.original, method.measure.task.graph), []
     for _ in range(3):
         began = time.perf_counter()
@@ -33,7 +34,8 @@ def measured_rates(method: Method, stage: Stage) -> tuple[float, float]:
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
         passes.append((time.perf_counter() - began) / samples)
-    return min(passes), method.recover.step_seconds(stage)
+    new, known = method.recover.step_seconds(stage)
+    return min(passes), known, max(0, new - known) if method.clock.teacher else 0
 
 
 @dataclass(frozen=True)
@@ -43,12 +45,21 @@ class Forecast:
     step: float
     export: float
     workers: int
+    teaching: float = 0
     head_start: float = 1
 
     @classmethod
     def of(cls, method: Method, timings: dict[str, float], workers: int) -> "Forecast":
         export = timings.get(EXPORT_SECONDS, 0) * bool(method.clock.backend.suffix)
-        return cls(method, timings[RATES[0]], timings[RATES[1]], export, workers, timings.get(HEAD_START, 1))
+        return cls(
+            method,
+            timings[RATES[0]],
+            timings[RATES[1]],
+            export,
+            workers,
+            timings[RATES[2]],
+            timings.get(HEAD_START, 1),
+        )
 
     @property
     def cuts(self) -> int:
@@ -82,7 +93,11 @@ class Forecast:
         method, target = self.method, self.method.climb.target
         stages = 1 + target.starts_uncut + cuts + (not target.is_binding) + method.climb.ends_in_shifts
         fitted = len(method.score.feed) * (method.train.origin == "new head")
-        training = (0.75 * start_steps + steps) * self.step  # Stage 0 has no teacher.
+        training = (0.75 * start_steps + steps) * self.step  # Stage 0 compares no features.
+        if self.teaching:
+            batches, held_out = method.train.trainer.batches(0), sum(map(len, method.measure.feeds.values()))
+            taught = min(start_steps + steps, batches.per_epoch * max(1, batches.cycle))
+            training += self.teaching * (taught + held_out / batches.size)
         return (
             self._passes(min(fitted, 5000)) + training + stages * self.measuring + cuts * self.search(effort)
         )

@@ -31,7 +31,8 @@ class Changed(NamedTuple):
 
 def changed_samples(folder: RunFiles, places: dict[str, Any]) -> list[Changed]:
     """An even spread of them, from the run's data. `places` say where that is, if it has moved."""
-    if not (stage := folder.result_stage()) or not folder.has(stage, "predictions.npy"):
+    stage = folder.result_stage() or 0
+    if not (stage or folder.teacher()) or not folder.has(stage, "predictions.npy"):
         raise InputError("--samples needs a finished cut of a model that gives one class for each sample.")
     feeds = reopened(folder, places, torch.device("cpu"))
     feed = feeds[split := "test" if "test" in feeds else "val"]

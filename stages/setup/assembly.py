@@ -85,7 +85,7 @@ def assemble(config: Config, objects: dict[str, Any], workers: Workers) -> Assem
     elif is_language:
         setup = language_setup(config, stored, kept, workers)
     else:
-        teaching = teacher_files(given, folder) if (given := config.source.teacher) else None
+        teaching = teacher_files(given, folder, stored) if (given := config.source.teacher) else None
         setup = _usual_setup(config, objects, stored, kept, teaching, workers)
     name, task, start, samples, fingerprints, teacher = setup
     frozen = [name for name, each in start.model.named_parameters() if not each.requires_grad]

@@ -122,7 +122,13 @@ def make_target(
     else:
         kind, amount = "macs", 1 / (1 - (given.cut_macs or _DEFAULT_CUT))
     return Target(
-        kind, amount, stages, free, only_units, given.max_drop, clock.int8 and (is_guarded or not stages)
+        kind,
+        amount,
+        stages,
+        free,
+        only_units,
+        given.max_drop,
+        clock.int8 and (is_guarded or not stages or bool(clock.teacher)),
     )
 
 

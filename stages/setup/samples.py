@@ -47,7 +47,7 @@ def as_prepared_by(files: RunFiles, config: DataConfig, data: Data, device: torc
         data, taken = tokenised(data, load_tokenizer(files), taken)
     if data.classes and not config.classes:
         data = in_model_order(data, len(run.classes), run.classes, run.classes)
-    config = config.model_copy(update={"val_share": run.config["val_share"]})
+    config = config.model_copy(update={name: run.config.get(name) for name in ("val_share", "keep_copies")})
     return prepared(config, data, taken, run.config["seed"], device)
 
 

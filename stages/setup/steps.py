@@ -86,9 +86,9 @@ def method_for(
     epochs, shifts = config.training.epochs, config.serving.quantize == "shift"
     epochs = task.recipe.epochs_for(train.count) if epochs is None else epochs
     budget = Budget(epochs, held_back=0.5 * shifts)
-    baseline, probes = (
-        Baseline(original, task, held_out["val"], workers),
-        Probes(original, task, train, seed, workers),
+    val, probes = held_out["val"], Probes(original, task, train, seed, workers)
+    baseline = Baseline(
+        teacher.forward if teacher else original, task, teacher.feed_for(val) if teacher else val, workers
     )
     recover = Recovery(trainer, original, baseline, probes, epochs, config.serving.shift_layers)
     calibrates = clock.int8 and not run.generation

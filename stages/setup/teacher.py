@@ -9,7 +9,7 @@ from torch import nn
 from infoprune.errors import InputError, some
 from infoprune.runs.loading import chosen_result, load_unwrapped
 from infoprune.runs.reader import RunFiles
-from infoprune.runs.records import TEACHER, Preprocessing, Run, Signature, noun_for
+from infoprune.runs.records import FORMAT_VERSION, TEACHER, Preprocessing, Run, Signature, noun_for
 from infoprune.runs.tokenizers import load_tokenizer
 from infoprune.sources import is_own_code
 from infoprune.sources.hugging_face import without_hub_kernels
@@ -32,10 +32,11 @@ _TASKS = ("classify", "multilabel", "regress")
 NEEDS_LABELS = "--teacher needs data with labels, for --task classify, multilabel or regress."
 
 
-def teacher_files(given: str, folder: RunFiles | None) -> RunFiles:
+def teacher_files(given: str, folder: RunFiles | None, stored: Run | None) -> RunFiles:
     """A run keeps a copy of its teacher, and so outlives the folder that was given."""
     files = RunFiles(given)
-    if not files.exists() and folder and (kept := RunFiles(folder.path / TEACHER)).manifest(0).result:
+    is_as_before = stored and (stored.config.get("teacher") == given or not files.exists())
+    if is_as_before and folder and (kept := RunFiles(folder.path / TEACHER)).manifest(0).result:
         return kept
     if not files.exists():
         raise InputError(
@@ -56,7 +57,7 @@ def taught_setup(files: RunFiles, config: DataConfig, chosen: Chosen, device: to
     run = replace(
         run, preprocessing=train.preprocessing, val_flatters=theirs.data.val_is_cut and not is_alike
     )
-    run = replace(run, config=run.config | {"teacher": None})  # Its own teacher is not kept with it.
+    run = replace(run, format_version=FORMAT_VERSION, config=run.config | {"teacher": None})  # As it is kept.
     teacher = open_teacher(files, run, task, train.split.samples, device)
     return Setup(name, task, start, samples, {"teacher": fingerprint(teacher.model.state_dict())}, teacher)
 

@@ -119,6 +119,8 @@ class Climb:
         start, left, stages = history.results[0], self.budget.left(history), self.target.stages
         if left < _ENOUGH_TO_TRAIN or len(history.trained) >= (stages or math.inf):
             return None
+        if curve.teacher and not goal.allows(curve, picked):
+            return Step("train", start, picked, self.budget)
         latest = {_shape(each): each for each in history.results if _shape(each) < _shape(picked)}
         miss = None if goal.is_met_by(picked, start) or not latest else latest[max(latest)]
         if miss and goal.max_drop is not None and not stages and left >= _ENOUGH_TO_RETRY:

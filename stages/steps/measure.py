@@ -59,10 +59,10 @@ class Measurement:
             )
         else:
             measured = self.evaluated(stage, model, feeds)
-        if not step:
+        if is_reference := not (step or clock.teacher):
             self.baseline.evaluation = measured["val"]
-            if clock.backend.quantises:
-                stage.timing(INT8_ALONE, clock.int8_alone)
+        if not step and clock.backend.quantises:
+            stage.timing(INT8_ALONE, clock.int8_alone)
         result = Result(
             stage=stage.number,
             removed=removed_by(plan),
@@ -78,15 +78,11 @@ class Measurement:
             int8=int8,
             shift=_shift_record(model, training.shifted),
             file=f"model.{clock.backend.suffix}" if timed.content else None,
-            failure=self.baseline.judge()(measured["val"]) if step else None,
+            failure=None if is_reference else self.baseline.judge()(measured["val"]),
             **by_key(measured),
         )
-        if step and self.max_drop is not None:
-            first = stage.workers.on_first(lambda: stage.folder.reference().arrays(0, EVIDENCE))
-            lost = (
-                first.get("val_quality", self.baseline.evaluation.quality).mean()
-                - measured["val"].quality.mean()
-            )
+        if not is_reference and self.max_drop is not None:
+            lost = self.baseline.evaluation.quality.mean() - measured["val"].quality.mean()
             result = result.model_copy(
                 update={"held": bool(lost <= self.max_drop + 1e-9) and not result.failure}
             )
@@ -95,7 +91,7 @@ class Measurement:
         if step and is_causal(model):
             files |= tokenizer_files(tokenizer_of(model))
         stage.finish(model, training.log, files, result, stage.overall.elapsed - began)
-        size = f"{count(graph.macs)} MACs" + f", {result.speedup:.2f}× as fast" * bool(step or clock.teacher)
+        size = f"{count(graph.macs)} MACs" + f", {result.speedup:.2f}× as fast" * (not is_reference)
         figure = metric_figure(result.val, self.task.in_points)
         say(f"Stage {stage.number}: validation {self.task.metric} {figure}, {size}")
         return result

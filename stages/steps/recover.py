@@ -55,7 +55,12 @@ class Recovery:
             say(f"Stage {stage.number} is past the budget, since the target is not met yet")
         # The last training is long enough to mend what the brief ones before it left.
         rate = self._rate_for(model, step.base if step.work == "cut" and step.later else step.start, epochs)
-        log = self.retrain(stage, model, epochs, min(rate, _OVERDRAWN_RATE if is_overdrawn else 1), deadline)
+        # Its own features would only hold an uncut model back from an outside teacher.
+        is_uncut = step.work == "train" and not stage.numbered(step.base.stage).plan()
+        recovery = self._with(distill=False) if is_uncut and self.trainer.outside else self
+        log = recovery.retrain(
+            stage, model, epochs, min(rate, _OVERDRAWN_RATE if is_overdrawn else 1), deadline
+        )
         return Training(len(log) / self.trainer.steps_per_epoch if deadline else epochs, log)
 
     def retrain(
@@ -85,9 +90,9 @@ class Recovery:
         schedule = self._schedule(epochs, _FAKE_QUANTIZED_RATE, deadline)
         trainer.train(stage, model, schedule, self._teacher(), kind="faking")
 
-    def step_seconds(self, stage: Stage) -> float:
-        """Of the starting model. Its weights may yet change, so this teacher is not kept."""
-        return step_seconds(self.trainer, stage, self.original, self._schedule(1, 1), self._new_teacher())[1]
+    def step_seconds(self, stage: Stage) -> tuple[float, float]:
+        """Of the starting model, on a new batch and a known one. This teacher's weights may yet change."""
+        return step_seconds(self.trainer, stage, self.original, self._schedule(1, 1), self._new_teacher())
 
     def _train_shifts(self, stage: Stage, model: nn.Module, step: Step) -> Training:
         epochs, deadline, _ = step.budget.for_stage(stage, 1, 0)
@@ -125,7 +130,10 @@ class Recovery:
 
     def _unsharded(self) -> "Recovery":
         """Rounding hooks into the model's own weights, which a sharded copy does not have."""
-        settings = self.trainer.settings.model_copy(update={"parallel": "ddp"})
+        return self._with(parallel="ddp")
+
+    def _with(self, **changes: object) -> "Recovery":
+        settings = self.trainer.settings.model_copy(update=changes)
         return replace(self, trainer=replace(self.trainer, settings=settings))
 
     def _teacher(self) -> Teacher | None:

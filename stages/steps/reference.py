@@ -28,6 +28,7 @@ def measure_teacher(first: Stage, teacher: OutsideTeacher, measure: Measurement)
         measure.evaluated(stage, teacher.forward, feeds),
         record_graph(teacher.model, teacher.example),
     )
+    measure.baseline.evaluation = measured["val"]
     result = Result(
         stage=0,
         removed=[],

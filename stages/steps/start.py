@@ -29,9 +29,8 @@ class Training(NamedTuple):
 
 
 def starting_epochs(trainer: Trainer, origin: Origin) -> float:
-    usual = {"scratch": _SCRATCH_EPOCHS, "new head": trainer.task.recipe.new_head_epochs, "trained": 0}[
-        origin
-    ]
+    learns = origin == "new head" or trainer.outside is not None
+    usual = _SCRATCH_EPOCHS if origin == "scratch" else trainer.task.recipe.new_head_epochs * learns
     return float(usual if trainer.settings.train_epochs is None else trainer.settings.train_epochs)
 
 

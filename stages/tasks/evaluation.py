@@ -126,16 +126,16 @@ def answers_of(
 
 @dataclass
 class Baseline:
-    """The starting model on validation, against which later ones can fail. It is measured once."""
+    """The starting model or the teacher on validation, against which others can fail. It is measured once."""
 
-    original: nn.Module
+    model: nn.Module | Forward
     task: Task
     val: Feed
     workers: Workers
 
     @cached_property
     def evaluation(self) -> Evaluation:
-        return evaluate(self.original, self.task, self.val, self.workers, "The starting model on validation")
+        return evaluate(self.model, self.task, self.val, self.workers, "The reference on validation")
 
     def judge(self) -> Callable[[Evaluation], str | None]:
         """Return a function that says how a later model has failed, or None."""

@@ -132,7 +132,7 @@ class Loop:
                 else:
                     done = step / length
                 bar.update()
-                stage.is_at("training", done * schedule.epochs)
+                stage.is_at("training", step / per_epoch if plateau else done * schedule.epochs)
                 stop, due = stage.workers.agree(
                     time.monotonic() - self.saved_at >= settings.checkpoint_seconds
                 )

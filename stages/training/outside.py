@@ -57,8 +57,10 @@ class OutsideTeacher:
 
     def output(self, feed: Feed, order: Order, autocast: torch.dtype | None) -> Tensor:
         """For a training batch from the teacher's `feed`. Batches come again, so each is computed once."""
-        arrays = (each.tobytes() for each in (order.positions, order.moves, order.views) if each is not None)
-        key = (*arrays, order.blend, None if feed.lengths is not None else order.key)
+        drawn = b"".join(
+            each.tobytes() for each in (order.positions, order.moves, order.views) if each is not None
+        )
+        key = (drawn, order.blend, None if feed.lengths is not None else order.key)
         if (found := self.cache.get(key)) is None:
             output, chunk, layout = self.forward
             reader = None if order.views is None else feed.with_margin
@@ -66,7 +68,7 @@ class OutsideTeacher:
             with torch.no_grad(), FastLinear(), torch.autocast(self.device.type, autocast, bool(autocast)):
                 parts = [output(in_layout(each, layout)) for each in chunks(inputs, chunk)]
             found = torch.cat(parts).float().cpu()
-            self.room -= found.nbytes + sum(len(each) for each in key[:-2])
+            self.room -= found.nbytes + len(drawn)
             if self.room >= 0:
                 self.cache[key] = found
         return found.to(self.device)

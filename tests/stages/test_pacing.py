@@ -38,7 +38,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: now.seconds))
     monkeypatch.setattr(Stepper, "__call__", stepping)
-    monkeypatch.setattr(session, "measured_rates", lambda *_: (1e-6, 2))
+    monkeypatch.setattr(session, "measured_rates", lambda *_: (1e-6, 2, 0))
     return now
 
 

@@ -8,13 +8,30 @@ import pytest
 import torch
 import transformers
 from encoders import TOPICS, WORDS, encoder, samples, save_encoder, tokenizer, write_csv, write_topics
-from harness import QUICK, VICTIM, differences, finish, flags, flip_bit, start, summary, wait, write_stripes
+from harness import (
+    QUICK,
+    ROOT,
+    VICTIM,
+    differences,
+    finish,
+    flags,
+    flip_bit,
+    start,
+    summary,
+    wait,
+    write_stripes,
+)
 from PIL import Image
 from toys import macs_of
 
 import infoprune
 from infoprune.errors import InputError
+from infoprune.runs.reader import RunFiles
+from infoprune.runs.records import Int8, Result
 from infoprune.stages import run
+from infoprune.stages.judge.curve import Curve
+from infoprune.stages.judge.pick import Goal, pick
+from infoprune.stages.pacing import outlook
 from infoprune.stages.training.outside import OutsideTeacher
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model's accuracy", "ignore:.*Do not ship")
@@ -50,13 +67,13 @@ def student(stripes, teacher, **changes):
 
 @pytest.fixture(scope="module")
 def taught(tmp_path_factory, stripes, large):
-    """Its teacher's folder is gone."""
+    """Its teacher's own folder is no longer of use."""
     root = tmp_path_factory.mktemp("taught")
     folder = run(
         out=root / "run",
         **student(stripes, shutil.copytree(large, root / "large"), train_epochs=20, epochs=6),
     )
-    shutil.rmtree(root / "large")
+    (root / "large/stage_00/model.safetensors").unlink()
     return folder
 
 
@@ -122,6 +139,32 @@ def test_a_student_that_stays_behind_is_not_approved(tmp_path, stripes, large):
     found = summary(run(out=tmp_path, **student(stripes, large, train_epochs=0, epochs=0, max_drop=1)))
     assert found["verdict"]["accuracy"] == "fails" and not found["verdict"]["target_met"]
     assert not any(each["held"] for each in found["stages"])
+    assert found["verdict"]["ship"] == "nothing from this run" and found["stages"][0]["failure"]
+
+
+def test_a_student_that_is_fast_enough_but_behind_gets_the_budget(tmp_path, stripes, large, counted_clock):
+    settings = student(stripes, large, train_epochs=0, epochs=20, remove=None, speedup=2, max_drop=1)
+    first, last = summary(run(out=tmp_path, **settings))["stages"]
+    assert (last["macs"], last["epochs"]) == (first["macs"], 20) and last["val_top1"] > first["val_top1"] + 30
+
+
+def test_stage_0_is_not_picked_over_the_int8_that_was_asked_for():
+    def stage(number, **more):
+        known = {"removed": [], "macs": 9, "params": 9, "latency_ms": 1, "epochs": 0, "held": True}
+        return Result(stage=number, speedup=5 + number, **known | more)
+
+    int8 = Int8(layers=3, in_float={}, divergence=0, fine_tuned=False, float_speedup=5)
+    curve = Curve([stage(0), stage(1, int8=int8)], [0.2, 0.8], [0, 0], teacher=stage(0))
+    assert [pick(curve, Goal("units", 0, limit)) for limit in (None, 1, 0.5, 0.1)] == [1, 1, 0, 0]
+
+
+@pytest.mark.filterwarnings("ignore:.*probably seen")
+def test_a_run_of_an_earlier_release_teaches_a_model_that_is_trained_already(tmp_path):
+    teacher, model = ROOT / "tests/releases/format_2/texts", save_encoder(tmp_path / "hub")
+    settings = {"teacher": teacher, "stop_after": "score", "minutes": 3, "batch_size": 96, "device": "cpu"}
+    folder = RunFiles(run(model, write_topics(tmp_path / "topics"), out=tmp_path / "run", **settings))
+    assert folder.teacher().results()[0].params == RunFiles(teacher).results()[0].params
+    assert folder.results()[0].epochs >= 3 and folder.manifest(0).timings["head start"] > 0
 
 
 @pytest.mark.parametrize("workers", [1, pytest.param(2, marks=pytest.mark.sweep)])
@@ -195,7 +238,8 @@ def test_a_teachers_code_runs_only_once_the_user_has_named_it(tmp_path, taught, 
     assert cli(*words, "--stop-after", "score").code == 0
 
 
-def test_a_plan_aims_past_the_uncut_student(tmp_path, stripes, large, cli, counted_clock):
+def test_a_plan_aims_past_the_uncut_student(tmp_path, stripes, large, cli, counted_clock, monkeypatch):
+    monkeypatch.setattr(outlook, "_int8_alone", lambda *_: None)
     found = json.loads(cli("plan", *flags(**student(stripes, large, out=tmp_path)), "--json").out)
     uncut = (summary(large)["stages"][0]["macs"] / 1e6 + 0.4) / (0.746688 + 0.4)
     assert found["options"] and all(each["speedup"] > 1.1 * uncut for each in found["options"])

@@ -331,4 +331,4 @@ def test_a_teacher_for_scores_and_for_several_labels(tmp_path, task):
     theirs = RunFiles(large).results()[0].test
     assert folder.teacher().results()[0].test == pytest.approx(theirs, abs=1e-3)
     assert f"{theirs:.2f} to {folder.results()[1].test:.2f}" in "".join(folder.summary().verdict.lines)
-    assert folder.results()[1].test > 60
+    assert folder.results()[1].test > theirs / 2 > 25
