@@ -83,7 +83,7 @@ def main(arguments: Namespace) -> None:
     )
     is_alike = run.config.get("runtime") == form and clock.threads == run.config.get("latency_threads")
     is_alike = is_alike and not files.timings_here()
-    expected = result.speedup / chosen_result(files, 0).speedup  # The run's may count against a teacher.
+    expected = result.speedup / (chosen_result(files, 0).speedup if files.teacher() else 1)
     if is_alike and not 1 / _SAME_SPEED < timing.speedup / expected < _SAME_SPEED:
         warn(
             f"The run timed it at {expected:.2f}×. If this is another machine, `infoprune time` picks "

@@ -74,6 +74,7 @@ def test_prices_and_channel_scores_explain_the_plan(mixed, cli):
         assert "per 1% saved" in text and "narrowed" in text and next(iter(plan["width"])) in text
 
 
+@pytest.mark.sweep
 def test_an_export_takes_the_smaller_images_and_says_so(mixed, tmp_path, cli):
     for form in ("onnx", "pt2"):
         assert "It takes images of" in cli("export", mixed, "--to", tmp_path / f"model.{form}").out

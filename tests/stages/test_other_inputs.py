@@ -117,6 +117,7 @@ def test_labels_have_no_say_in_a_match(tmp_path, trained):
     assert len({(each / "stage_01/model.safetensors").read_bytes() for each in (first, second)}) == 1
 
 
+@pytest.mark.sweep
 def test_an_image_encoder_keeps_its_neighbours(tmp_path, cli):
     sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "mlp_ratio": 2}
     torch.manual_seed(0)

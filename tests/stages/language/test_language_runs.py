@@ -95,6 +95,7 @@ def test_one_passage_proves_nothing(pruned, refused, tmp_path):
     assert "a single passage" in refused("evaluate", pruned, "--data", tmp_path / "short.txt")
 
 
+@pytest.mark.sweep
 def test_a_finished_run_goes_further_without_its_hub(tmp_path, texts, cli):
     hub = save_writer(tmp_path / "hub", "gpt2", stored=torch.bfloat16)
     settings = flags(model=hub, data=texts, out=tmp_path / "run", **QUICK | {"epochs": 0})

@@ -50,11 +50,12 @@ def test_a_models_own_time_out_is_not_blamed_on_a_worker():
 @pytest.mark.parametrize(
     ("ending", "starter", "status"),
     [
-        pytest.param("finished", "infoprune", 0, marks=pytest.mark.sweep),
+        ("finished", "infoprune", 0),
         ("failed", "infoprune", 1),
-        pytest.param("finished", "caller", 0, marks=pytest.mark.sweep),
+        ("finished", "caller", 0),
     ],
 )
+@pytest.mark.sweep
 def test_lagging_gloo_threads_do_not_abort_the_exit(ending, starter, status):
     for code, output in on_two_ranks([ROOT / "tests/support/leaver.py", ending, starter]):
         assert code == status and ("cannot be multiplied" in output) == (ending == "failed"), output

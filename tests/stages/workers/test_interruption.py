@@ -271,7 +271,7 @@ def test_bad_input_on_several_workers_gives_one_message(tmp_path):
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize("workers", [pytest.param(1, marks=sweep), 2])
+@pytest.mark.parametrize("workers", [1, pytest.param(2, marks=sweep)])
 def test_a_mix_of_moves_is_killed_in_every_phase(digits, tmp_path, workers):
     settings = {"model": VICTIM.replace("build", "wide"), "remove": None, "shrink": "all", "cut_macs": 0.85}
     settings |= {"augment": "zoom-flip", "rounds": 2, "nproc": workers}
@@ -311,9 +311,8 @@ def test_killed_while_quantising(digits, tmp_path, quantize, places, workers):
     assert differences(out, tmp_path / "unbroken") == [] and summary(out)["stages"][1][quantize]
 
 
-@pytest.mark.parametrize(
-    ("head", "task", "workers"), [("classifier", "auto", 1), pytest.param("encoder", "match", 2, marks=sweep)]
-)
+@pytest.mark.parametrize(("head", "task", "workers"), [("classifier", "auto", 1), ("encoder", "match", 2)])
+@pytest.mark.sweep
 def test_a_run_on_texts_resumes_to_the_same_bits(tmp_path, head, task, workers):
     settings = {"model": save_encoder(tmp_path / "hub", head=head), "data": write_topics(tmp_path / "topics")}
     settings |= {"task": task, "nproc": workers, "shrink": "all", "cut_macs": 0.5, "epochs": 12, "rounds": 2}

@@ -55,11 +55,9 @@ def ended_alike(nodes, folder, reference):
 
 @pytest.mark.parametrize(
     ("killed", "backend"),
-    [
-        (1, "static"),
-        *(pytest.param(*each, marks=pytest.mark.sweep) for each in [(0, "static"), (0, "c10d"), (1, "c10d")]),
-    ],
+    [(1, "static"), (0, "static"), (0, "c10d"), (1, "c10d")],
 )
+@pytest.mark.sweep
 def test_a_worker_is_killed_while_the_other_is_paused(node, tmp_path, unbroken, killed, backend):
     """The paused one's node may restart without counting it, so that the nodes' counts differ."""
     markers = [tmp_path / f"rank{rank}" for rank in (0, 1)]

@@ -62,6 +62,7 @@ def test_a_sharded_run_ends_where_a_replicated_one_does(trained, tmp_path, kind,
     torch.testing.assert_close(sharded, whole, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.sweep
 def test_kills_under_fsdp_and_adascale(digits, tmp_path):
     settings = {"nproc": 2, "parallel": "fsdp", "optimizer": "sgd", "stages": 1, "rounds": 2}
     settings |= {"train_epochs": 0.5, "epochs": 1, "accumulate": 2, "checkpoint_steps": 2}
