@@ -95,7 +95,7 @@ def table(options: argparse.Namespace) -> None:
         row["Exact match"] = evaluate(file, task, feeds["test"], workers, title).metric
         row["MB"] = Path(served.content).stat().st_size // 10**6
         timing = clock.time_served([alone, served], 20)
-        row |= {"ms": round(timing.ms[-1]), "Speed-up": timing.speedup}
+        row |= {"Speed-up": timing.speedup}
         record("narrow_job", row | {"95% interval": "{:.2f} to {:.2f}".format(*timing.interval)})
 
 
