@@ -44,7 +44,7 @@ def main(options: argparse.Namespace) -> None:
     rows = {
         "The teacher": (teacher, teacher.results()[0], None),
         f"`{name}`, fine-tuned alone": (peer.files, peer.start, None),
-        "The same, in int8": (peer.files, peer.result, peer.minutes),
+        "The same, in int8 where that is faster": (peer.files, peer.result, peer.minutes),
         "Taught, and uncut": (ours.files, ours.start, None),
         f"Taught, with {flags_of(flags)}": (ours.files, ours.result, ours.minutes),
     }
