@@ -94,7 +94,7 @@ def test_the_figures_count_against_the_teacher(taught, large, stripes, cli):
     assert view["teacher"]["test_top1"] == pytest.approx(theirs) and theirs > 90
     assert view["change"]["top1"] == pytest.approx(last["test_top1"] - theirs)
     assert view["change"]["macs_cut"] == pytest.approx(1 - last["macs"] / summary(large)["stages"][0]["macs"])
-    assert first["speedup"] > 1.5 and "as fast as the teacher" in summary(taught)["verdict"]["headline"]
+    assert f"at {first['test_top1'] - theirs:+z.2f} points" in summary(taught)["verdict"]["facts"]["Teacher"]
     assert "against the teacher" in (taught / "report.html").read_text()
 
 
@@ -133,6 +133,7 @@ def test_a_student_that_is_fast_enough_is_not_cut(tmp_path, stripes, large, coun
     found = summary(run(out=tmp_path, **settings))
     assert len(found["stages"]) == 1 and found["verdict"]["target_met"]
     assert found["verdict"]["headline"].startswith("The target is met. Stage 0 is")
+    assert found["stages"][0]["speedup"] > 2
 
 
 def test_a_student_that_stays_behind_is_not_approved(tmp_path, stripes, large):
