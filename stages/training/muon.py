@@ -1,12 +1,14 @@
 """Muon (Jordan et al., 2024), with each step sized relative to the weights that it changes."""
 
 import functools
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from infoprune.forward.kernels import products
 
@@ -14,6 +16,7 @@ from ..workers.parallel import is_shard, sharded_like, whole
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_BAND = 128  # Rows that are made orthogonal to each other. The time grows with it.
 _MOMENTUM = 0.7
 _SMALLEST_RMS = 1e-3  # Lets a weight that starts at zero move.
 
@@ -37,39 +40,43 @@ class Muon(torch.optim.Optimizer):
                     by_shape[id(weight) if is_shard(weight) else weight.shape].append(weight)
             for weights in by_shape.values():
                 directions = _orthogonalised(torch.stack([self._direction(weight) for weight in weights]))
-                for weight, direction in zip(weights, directions, strict=True):
-                    weight.mul_(1 - group["lr"] * group["weight_decay"])
-                    change, norm = (
-                        sharded_like(direction.view(weight.shape), weight),
-                        self.state[weight]["norm"],
-                    )
-                    weight.addcmul_(change, norm, value=-group["lr"])
+                lengths = torch.linalg.matrix_norm(directions).clamp(min=1e-20)
+                for weight, direction, length in zip(weights, directions, lengths, strict=True):
+                    if group["weight_decay"]:
+                        weight.mul_(1 - group["lr"] * group["weight_decay"])
+                    change = direction.reshape(weight.movedim(1, -1).shape).movedim(-1, 1)
+                    size = self.state[weight]["norm"] / length
+                    weight.addcmul_(sharded_like(change, weight), size, value=-group["lr"])
 
     def _direction(self, weight: Tensor) -> Tensor:
+        """As a matrix. The order of its columns is free, and with the channels last it needs no copy."""
         assert weight.grad is not None
         state = self.state[weight]
         if not state:
             state["momentum"] = torch.zeros_like(weight)
             state["norm"] = whole(weight).norm().clamp(min=_SMALLEST_RMS * weight.numel() ** 0.5)
-        state["momentum"].mul_(_MOMENTUM).add_(weight.grad)
-        return whole(weight.grad.add(state["momentum"], alpha=_MOMENTUM)).flatten(1)
+        torch.add(weight.grad, state["momentum"], alpha=_MOMENTUM, out=state["momentum"])
+        return whole(weight.grad.add(state["momentum"], alpha=_MOMENTUM)).movedim(1, -1).flatten(1)
 
 
 def _orthogonalised(matrices: Tensor) -> Tensor:
-    """Each matrix with its singular values made about equal, scaled to norm 1."""
-    tall = matrices.shape[1] > matrices.shape[2]
-    wide = _unit_norm(matrices.mT if tall else matrices)
+    """Each matrix with its singular values brought near 1, band by band along its shorter side."""
+    count, rows, columns = matrices.shape
+    if rows > columns:
+        return _orthogonalised(matrices.mT).mT
+    bands = math.ceil(rows / _BAND)
+    padded = functional.pad(matrices, (0, 0, 0, -rows % bands)) if rows % bands else matrices
+    return _newton_schulz(padded.reshape(count * bands, -1, columns)).view(count, -1, columns)[:, :rows]
+
+
+def _newton_schulz(wide: Tensor) -> Tensor:
     first, second, third = _NEWTON_SCHULZ
     # Iterating on the small Gram matrix touches the wide one only twice.
     gram = products(wide, wide.mT)
-    factors: list[Tensor] = []
+    squares = gram.diagonal(dim1=1, dim2=2).sum(1).clamp(min=1e-30)[:, None, None]
+    gram, factors = gram / squares, list[Tensor]()
     for _ in range(_ITERATIONS):
         gram = products(products(factors[-1], gram), factors[-1]) if factors else gram
         factors.append(products(gram, gram).mul_(third).add_(gram, alpha=second))
         factors[-1].diagonal(dim1=1, dim2=2).add_(first)
-    wide = products(functools.reduce(products, reversed(factors)), wide)
-    return _unit_norm(wide.mT if tall else wide).contiguous()
-
-
-def _unit_norm(matrices: Tensor) -> Tensor:
-    return matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-20)
+    return products(functools.reduce(products, reversed(factors)) / squares.sqrt(), wide)

@@ -90,6 +90,19 @@ def test_muon_steps_along_the_polar_factor_by_a_share_of_the_norm(shape):
     assert torch.cosine_similarity(moved.flatten(), (left @ right).flatten(), dim=0) > 0.97
 
 
+@pytest.mark.parametrize("shape", [(256, 64, 3, 3), (700, 131)])
+def test_muon_takes_the_polar_factor_of_each_band_of_a_large_matrix(shape):
+    weight = torch.randn(shape, requires_grad=True)
+    # Rows that are much alike have a polar factor that is far from them.
+    before, weight.grad = weight.detach().clone(), torch.randn(shape) + torch.randn(shape[1:])
+    Muon([weight], lr=0.1, weight_decay=0.5).step()
+    moved, grad = (0.95 * before - weight.detach()).flatten(1), weight.grad.flatten(1)
+    assert float(moved.norm()) == pytest.approx(0.1 * float(before.norm()), rel=1e-3)
+    for band, wanted in zip(*(each.chunk(2, int(len(shape) == 2)) for each in (moved, grad)), strict=True):
+        left, _, right = torch.linalg.svd(wanted, full_matrices=False)
+        assert torch.cosine_similarity(band.flatten(), (left @ right).flatten(), dim=0) > 0.97
+
+
 def test_accumulation_equals_one_large_batch():
     images, labels, models = torch.randn(10, 4), torch.arange(10) % 3, [nn.Linear(4, 3)]
     models.append(copy.deepcopy(models[0]))
