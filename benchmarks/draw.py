@@ -66,7 +66,7 @@ def cell(heading: str, values: list[Any]) -> str:
     if not values or any(isinstance(value, str) for value in values):
         return "; ".join(dict.fromkeys(map(str, values)))
     is_count = all(isinstance(value, int) for value in values)
-    form = ",.0f" if is_count else ".3g" if heading in ("Epochs", "Minutes") else ".2f"
+    form = ",.0f" if is_count else ".3g" if heading in ("Epochs", "Minutes", "Divergence") else ".2f"
     unit = "×" if re.search("speed-up|time ratio", heading, re.I) else ""
     mean, low, high = (format(each(values), form) for each in (statistics.mean, min, max))
     return f"{mean}{unit}" if low == high else f"{mean}{unit} ({low} to {high})"

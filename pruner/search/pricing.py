@@ -10,6 +10,7 @@ from .options import Menu, Option, Place
 Measure = Callable[[Sequence[Option], Sequence[Option]], np.ndarray]
 
 _OWN_WEIGHT = 0.5  # Of a trial's own information loss, beside what its distortion predicts.
+_OWN_LIMIT = 3.0  # The most that it counts for, in times that prediction.
 _SHORTLIST = 6
 
 
@@ -67,7 +68,7 @@ def _blended(result: np.ndarray, rates: np.ndarray) -> np.ndarray:
     So it is blended with the trial's distortion, at the rate at which that costs information in all trials.
     """
     expected = rates * result[1].clip(min=1e-9)
-    return _OWN_WEIGHT * result[0].clip(0, 3 * expected) + (1 - _OWN_WEIGHT) * expected
+    return _OWN_WEIGHT * result[0].clip(0, _OWN_LIMIT * expected) + (1 - _OWN_WEIGHT) * expected
 
 
 def _jackknifed(values: np.ndarray) -> np.ndarray:
