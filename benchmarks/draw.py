@@ -22,6 +22,7 @@ HEADLINE = {
     "BERT, Banking77 intents": ("texts", "BERT"),
     "MiniLM embeddings, with no labels": ("texts", "MiniLM"),
 }
+FORMS = {"Epochs": ".3g", "Minutes": ".3g", "Divergence": ".3f"}
 
 Row = dict[str, Any]
 
@@ -66,7 +67,7 @@ def cell(heading: str, values: list[Any]) -> str:
     if not values or any(isinstance(value, str) for value in values):
         return "; ".join(dict.fromkeys(map(str, values)))
     is_count = all(isinstance(value, int) for value in values)
-    form = ",.0f" if is_count else ".3g" if heading in ("Epochs", "Minutes", "Divergence") else ".2f"
+    form = ",.0f" if is_count else FORMS.get(heading, ".2f")
     unit = "×" if re.search("speed-up|time ratio", heading, re.I) else ""
     mean, low, high = (format(each(values), form) for each in (statistics.mean, min, max))
     return f"{mean}{unit}" if low == high else f"{mean}{unit} ({low} to {high})"

@@ -6,7 +6,7 @@ The student has half the units. Weights do not change those times, so no model i
 import argparse
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from workbench import Workbench
 from infoprune import remove_units
 from infoprune.forward.frozen import to_fastest_layout
 from infoprune.forward.inputs import chunks, in_layout
+from infoprune.forward.kernels import FastLinear
 from infoprune.forward.logits import Logits
 from infoprune.forward.padding import by_length
 from infoprune.stages.data.rounds import draw_round
@@ -98,8 +99,9 @@ def scoring(bench: Workbench, turns: int) -> float:
 
     @torch.inference_mode()
     def plain(size: int, count: int | None = None) -> None:
-        for part in (part for inputs in rounds[:count] for part in chunks(inputs, size)):
-            Logits(model, False)(in_layout(part, layout))
+        with FastLinear() if bench.trainer.reads_texts else nullcontext():
+            for part in (part for inputs in rounds[:count] for part in chunks(inputs, size)):
+                Logits(model, False)(in_layout(part, layout))
 
     def scored() -> None:
         bench.stage.folder.drop_progress(bench.stage.number)
