@@ -58,9 +58,7 @@ class Comparison(ShortRecovery):
     def outcome(self, way: str) -> dict[str, float]:
         cuts = self.cuts(way)
         plan = json.dumps([(cut.move, sorted(cut.changes.items())) for cut in cuts])
-        return self.recovered(
-            hashlib.md5(plan.encode()).hexdigest()[:8], cuts, self.case.steps, self._teacher
-        )
+        return self.recovered(hashlib.md5(plan.encode()).hexdigest()[:8], cuts, self._teacher)
 
     def _measure(self, way: str, taken: Sequence[Option], options: Sequence[Option]) -> np.ndarray:
         """As `Trials` does, with one round."""
@@ -112,7 +110,7 @@ class Comparison(ShortRecovery):
         teacher, known = self.bench.teacher(), {}
         compute = teacher.targets
 
-        def targets(images: Tensor, _replayed: None) -> list[Any]:
+        def targets(images: Tensor) -> list[Any]:
             key = hashlib.md5(images.contiguous().numpy().tobytes()).digest()
             return known[key] if key in known else known.setdefault(key, compute(images))
 

@@ -27,8 +27,9 @@ from infoprune.forward.logits import Logits
 from infoprune.forward.padding import by_length
 from infoprune.stages.data.rounds import draw_round
 from infoprune.stages.training.optimizers import Schedule
-from infoprune.stages.training.replay import REPLAYS, Replay
 from infoprune.stages.workers.seeds import Draw, generator
+
+STEPS = 4  # In each turn.
 
 
 def settings_of(options: argparse.Namespace, case: str) -> tuple[str, dict[str, Any]]:
@@ -49,18 +50,17 @@ def student(bench: Workbench) -> nn.Module:
     return remove_units(bench.original, removed, bench.example)
 
 
-def steps(bench: Workbench, stack: ExitStack, replays: bool = False) -> Callable[[], None]:
+def steps(bench: Workbench, stack: ExitStack) -> Callable[[], None]:
     """Make a task of a few steps, with their reading. The teacher knows a text from the first epoch."""
     trainer, teacher = bench.trainer, bench.teacher()
     schedule = Schedule(1, trainer.task.recipe.optimizer, 1e-5)
     stepper, layout = stack.enter_context(trainer.stepping(student(bench), schedule, teacher, bench.workers))
     batches = trainer.batches(1)
-    replay = Replay(REPLAYS, 1) if replays else None  # The lag changes no step's work.
-    stream = trainer.stream(replace(batches, blends="zoom" in batches.augment), bench.workers, layout, replay)
+    stream = trainer.stream(replace(batches, blends="zoom" in batches.augment), bench.workers, layout)
     usual, running = batches.usual_steps()[0], stream.of(range(10**6))
 
     def take() -> None:
-        for _ in range(REPLAYS):
+        for _ in range(STEPS):
             stepper(stream.of(range(usual, usual + 1)) if trainer.reads_texts else running, stream.shares, 1)
 
     take()
@@ -78,7 +78,7 @@ def bare_steps(bench: Workbench) -> Callable[[], None]:
     optimizer = torch.optim.SGD(model.parameters(), 1e-5, 0.9, fused=True)
 
     def take() -> None:
-        for _ in range(REPLAYS):
+        for _ in range(STEPS):
             functional.cross_entropy(Logits(model, False)(inputs), labels).backward()
             optimizer.step()
             optimizer.zero_grad()
@@ -115,13 +115,10 @@ def scoring(bench: Workbench, turns: int) -> float:
 def overheads(options: argparse.Namespace, case: str, stack: ExitStack) -> None:
     title, settings = settings_of(options, case)
     bench = Workbench(settings | {"precision": "fp32"})
-    tasks = {"bare": bare_steps(bench), "epochs": steps(bench, stack)}
-    tasks |= {} if bench.trainer.reads_texts else {"minutes": steps(bench, stack, replays=True)}
-    times = medians(tasks, options.turns)
+    times = medians({"bare": bare_steps(bench), "ours": steps(bench, stack)}, options.turns)
     row = {
         "Model": title,
-        "Step's time ratio, `--epochs`": times["epochs"] / times["bare"],
-        "Step's time ratio, `--minutes`": times.get("minutes", times["epochs"]) / times["bare"],
+        "Step's time ratio": times["ours"] / times["bare"],
         "Scoring's time ratio": scoring(bench, options.scoring_turns),
     }
     record("recovery", row)

@@ -82,18 +82,17 @@ class ShortRecovery:
         self.menu = Menu(moves, self.effects, counted_costs(moves["depth"].structure.graph, "macs"))
         self.costs = with_budget(self.menu, self.case.macs_left + 1e-3)
 
-    def recovered(
-        self, name: str, cuts: list[Cut], steps: int, teacher: Teacher, replays: int = 1
-    ) -> dict[str, float]:
+    def recovered(self, name: str, cuts: list[Cut], teacher: Teacher) -> dict[str, float]:
         """Cut, retrain and judge, unless that was done under this name. Returns a table's cells."""
         path, stage = self.out / f"{self.name}-{name}.json", self.bench.stage
         if not path.exists():
             model, trainer = self.cutter(stage, self.original, cuts), self.recovery._informed()
             # The last weights count, so the epochs' own validation can be brief.
             val = replace(trainer.val, split=trainer.val.split.subset(np.arange(32)))
-            trainer = replace(trainer, val=val, failure=lambda _: None, replays=replays)
+            trainer = replace(trainer, val=val, failure=lambda _: None)
             stage.folder.drop_progress(stage.number)
-            trainer.train(stage, model, self.recovery._schedule(steps / trainer.steps_per_epoch, 1), teacher)
+            epochs = self.case.steps / trainer.steps_per_epoch
+            trainer.train(stage, model, self.recovery._schedule(epochs, 1), teacher)
             path.write_text(json.dumps(self.judged(model)))
         return json.loads(path.read_text())
 

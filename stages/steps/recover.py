@@ -20,7 +20,6 @@ from ..training.deadline import Deadline
 from ..training.distill import Teacher
 from ..training.optimizers import Schedule, default_rate
 from ..training.probes import Probes
-from ..training.replay import REPLAYS
 from ..training.step_timing import step_seconds
 from ..training.trainer import Trainer
 from .climb import Step
@@ -77,8 +76,7 @@ class Recovery:
             if not is_causal(model):  # Its cut has refitted it.
                 Refit(self.trainer, self.original)(stage, model)
             return []
-        # Against the clock, more steps are worth more than new batches. An epoch, though, sees every sample.
-        trainer = replace(self._informed(), replays=REPLAYS if deadline else 1)
+        trainer = self._informed()
         log = trainer.train(stage, model, self._schedule(epochs, rate, deadline), self._teacher())
         Refit(trainer, self.original).refresh_statistics(stage, model, len(log))
         return log

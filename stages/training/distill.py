@@ -23,7 +23,6 @@ from infoprune.forward.resizing import WHOLE, Shares, shares_seen
 from infoprune.structure.branches import Structure
 
 from ..tasks.task import Task
-from .replay import Replayed
 
 _CACHED_BYTES = 2**31
 
@@ -87,33 +86,19 @@ class Teacher(Frozen):
             yield
         self.student_maps |= {self.head: seen[-1]} if self.head else {}
 
-    def targets(self, inputs: Inputs, replayed: Replayed | None = None) -> list[Any]:
-        """The teacher's maps, then its output. They are kept for a batch that will come again."""
-        if replayed:
-            targets = replayed.targets = replayed.targets or self._rounded(inputs)
-        elif isinstance(inputs, Padded):
-            targets = self._of_texts(inputs)
-        else:
+    def targets(self, inputs: Inputs) -> list[Any]:
+        """The teacher's maps, then its output. Texts come again as they were, so theirs are kept."""
+        if not isinstance(inputs, Padded):
             return self._computed(inputs)
-        return map_tensors(lambda each: each.to(first_tensor(inputs).device).float(), targets)
-
-    def room_for(self, example: Inputs) -> int:
-        """How many such samples may be kept with their targets."""
-        return self.room // sum(each.nbytes for each in tensors_in([example, self._rounded(example)]))
-
-    def _of_texts(self, inputs: Padded) -> list[Any]:
-        """They are rounded whether or not they are kept, so that the cache's size changes no result."""
         key = torch.stack(list(inputs.values())).int().cpu().numpy().tobytes()
         if (targets := self.cache.get(key)) is None:
-            targets = self._rounded(inputs)
+            # Rounded whether or not they are kept, so that the cache's size changes no result.
+            *maps, output = self._computed(inputs)
+            targets = [*(each.bfloat16().cpu() for each in maps), map_tensors(Tensor.cpu, output)]
             self.room -= len(key) + sum(each.nbytes for each in tensors_in(targets))
             if self.room >= 0:
                 self.cache[key] = targets
-        return targets
-
-    def _rounded(self, inputs: Inputs) -> list[Any]:
-        *maps, output = self._computed(inputs)
-        return [*(each.bfloat16().cpu() for each in maps), map_tensors(Tensor.cpu, output)]
+        return map_tensors(lambda each: each.to(first_tensor(inputs).device).float(), targets)
 
     def _computed(self, inputs: Inputs) -> list[Any]:
         found = []

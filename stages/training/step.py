@@ -18,7 +18,6 @@ from ..workers.parallel import Parallel
 from .adascale import Gain
 from .distill import Teacher
 from .outside import Taught
-from .replay import Replayed
 
 _CLIPPED_NORM = 5.0
 
@@ -94,10 +93,9 @@ class Stepper:
         return total
 
     def _loss(self, inputs: Inputs, labels: Any) -> Tensor:
-        labels, replayed = (labels.labels, labels) if isinstance(labels, Replayed) else (labels, None)
         labels, taught = labels if isinstance(labels, Taught) else (labels, None)
         with self._computing():
-            targets = self.teacher.targets(inputs, replayed) if self.teacher else []
+            targets = self.teacher.targets(inputs) if self.teacher else []
             with self.teacher.watching(self.parallel.model) if self.teacher else nullcontext():
                 output = map_tensors(Tensor.float, self.parallel.wrapped(inputs))
         if isinstance(labels, Blended):

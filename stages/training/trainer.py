@@ -34,7 +34,6 @@ from .loop import Loop, Stream
 from .optimizers import Schedule, scale_rate
 from .outside import OutsideTeacher, Taught, on_grid_of
 from .own_step import LoaderBatches, OwnStepper
-from .replay import Replay
 from .step import Stepper, autocast_type, cpu_has_bf16
 
 # An outside teacher is slow, so it sees so many views of the images, or epochs of them, and then they repeat.
@@ -53,7 +52,6 @@ class Trainer:
     mirrors: bool = False  # Under `--augment auto`.
     failure: Callable[[Evaluation], str | None] = lambda _: None  # An epoch that has one is not kept.
     outside: OutsideTeacher | None = None  # Its outputs are learnt in place of the starting model's.
-    replays: int = 1  # The steps that may share a batch of images, and the teacher's pass over it.
 
     @property
     def chooses_augment(self) -> bool:
@@ -89,7 +87,7 @@ class Trainer:
         batches = replace(batches, blends=zooms and bool(teacher or self.outside))
         if teacher and self._swaps:
             batches, teacher.room = replace(batches, augment="swap"), 0  # No text will come twice.
-        saved, replay = checkpoints.latest(), self.replay(teacher)
+        saved = checkpoints.latest()
 
         def validate() -> Evaluation:
             workers.copy_from_first(model)
@@ -99,9 +97,9 @@ class Trainer:
             return self.keeps_best and not self.failure(found)
 
         with self.stepping(model, schedule, teacher, workers) as (stepper, layout):
-            stream = self.stream(batches, workers, layout, replay)
+            stream = self.stream(batches, workers, layout)
             plain = replace(batches, settles_at=0, cycle=min(batches.cycle, _SETTLED_EPOCHS))
-            settled = self.stream(plain, workers, layout, replay) if zooms else None
+            settled = self.stream(plain, workers, layout) if zooms else None
             loop = Loop(
                 self.settings,
                 self.seed,
@@ -147,9 +145,7 @@ class Trainer:
             with closing(Gain(parallel.model, passes, workers)) as stepper.gain:
                 yield stepper, layout
 
-    def stream(
-        self, batches: Batches, workers: Workers, layout: torch.memory_format, replay: Replay | None = None
-    ) -> Stream:
+    def stream(self, batches: Batches, workers: Workers, layout: torch.memory_format) -> Stream:
         if isinstance(batches, LoaderBatches) and self.feed.walk:
             return batches.stream(self.feed.walk, workers)
         parts = batches.parts(workers.rank, workers.count, self.settings.accumulate, even=self.shards)
@@ -174,16 +170,7 @@ class Trainer:
                 )
 
         source = taught if self.outside else swapped if batches.augment == "swap" else of
-        return Stream(
-            partial(replay, source, len(parts)) if replay else source, [share for _, share in parts]
-        )
-
-    def replay(self, teacher: Teacher | None) -> Replay | None:
-        """Texts come again by themselves, and on a GPU the targets would have to travel or crowd it."""
-        feed = self.feed
-        if not teacher or self.replays == 1 or self.reads_texts or feed.walk or feed.device.type != "cpu":
-            return None
-        return Replay.within(self.replays, teacher.room_for(feed.example()) // self.batches(0).size)
+        return Stream(source, [share for _, share in parts])
 
     def batches(self, stage: int) -> Batches:
         feed, size = self.feed, min(self.settings.batch_size or self._usual_batch_size, len(self.feed))

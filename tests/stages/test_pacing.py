@@ -13,7 +13,6 @@ from infoprune.runs.reader import RunFiles
 from infoprune.stages import run, session
 from infoprune.stages.pacing import forecast, outlook, progress
 from infoprune.stages.setup.reach import can_export
-from infoprune.stages.training.distill import Teacher
 from infoprune.stages.training.step import Stepper
 
 pytestmark = pytest.mark.filterwarnings("ignore:The validation images", "ignore:.*ccuracy")
@@ -91,25 +90,6 @@ def test_a_climb_on_the_clock_resumes_exactly_and_a_further_budget_is_kept_too(
     assert cli("resume", out, "--minutes", 4).code == 0 and 0.95 * 240 < clock.seconds <= 240
     *_, before, after = summary(out)["stages"]
     assert (after["stage"], after["macs"], after["speedup"]) == (3, before["macs"], before["speedup"])
-
-
-def test_against_the_clock_the_teacher_skips_most_steps_and_a_resume_is_exact(
-    trained, tmp_path, clock, monkeypatch
-):
-    computed, passes = Teacher._computed, []
-    monkeypatch.setattr(Teacher, "_computed", lambda *each: passes.append(1) or computed(*each))
-    steps = len(RunFiles(run(out=tmp_path / "epochs", **trained | {"remove": 1, "epochs": 3})).log(1))
-    assert len(passes) == steps > 24
-
-    settings = trained | {"epochs": None, "minutes": 4, "remove": 1, "checkpoint_steps": 5}
-    clock.seconds, passes[:] = 0, []
-    unbroken = run(out=tmp_path / "unbroken", **settings)
-    assert len(passes) < 0.45 * len(RunFiles(unbroken).log(1))
-    clock.seconds, clock.stops_at = 0, 154
-    with pytest.raises(KeyboardInterrupt):
-        run(out=tmp_path / "run", **settings)
-    clock.stops_at = None
-    assert differences(run(out=tmp_path / "run", **settings), unbroken) == []
 
 
 def test_slow_measuring_makes_the_strides_longer_and_leaves_most_time_to_training(
