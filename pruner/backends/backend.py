@@ -67,7 +67,7 @@ class Backend(ABC):
                 partial(layer.module().to(device), torch.ones(layer.input_shape(batch), device=device))
                 for layer in layers
             ]
-        return in_turns(tasks, 0).ms
+        return in_turns(tasks, 0, passes=1).ms  # A model's layers do push each other out of the cache.
 
     def quantiser(self, content: bytes) -> Quantiser:
         """Needed only if the backend `quantises`."""

@@ -13,6 +13,8 @@ from ..runs.records import Phases
 from .crowding import queued_seconds, thread_times, was_crowded
 
 _WARM_UP_TURNS = 2
+# What it takes a model to win back the caches from the one before it. A longer pass outgrows them anyway.
+_WARM_PASSES, _WARM_SECONDS = 8, 0.02
 _SPELLS = 5  # The turns are split into this many, and the interval spans what each alone would give.
 # Other work only ever adds time, so passes within this of the fastest are the model's own.
 _UNDISTURBED = 1.25
@@ -36,16 +38,19 @@ class Timing(NamedTuple):
         return self.crowded or self.interval[1] > _WIDEST_INTERVAL * self.interval[0]
 
 
-def in_turns(tasks: Sequence[Callable[[], object]], seconds: float) -> Timing:
-    """The tasks take turns, so that a busy spell meets all alike."""
+def in_turns(tasks: Sequence[Callable[[], object]], seconds: float, passes: int = _WARM_PASSES) -> Timing:
+    """Time tasks in turns, so that a busy spell meets all alike.
+
+    A turn has up to so many `passes`, of which the last counts: a served model has the caches to itself.
+    """
     for _ in range(_WARM_UP_TURNS):
-        _turn(tasks)
+        _turn(tasks, 1)
     turns: list[list[float]] = []
     before = thread_times()
     for _ in range(_PATIENCE):
         least, end = len(turns) + _SPELLS, _now() + seconds
         while len(turns) < least or _now() < end:
-            turns.append(_turn(tasks))
+            turns.append(_turn(tasks, passes))
         timing = _summary(1000 * np.array(turns))._replace(crowded=was_crowded(before, thread_times()))
         if not timing.is_noisy or not seconds:
             return timing
@@ -82,8 +87,15 @@ def _summary(turns: np.ndarray) -> Timing:
     return Timing(ms, (min(ratios), max(ratios)))
 
 
-def _turn(tasks: Sequence[Callable[[], object]]) -> list[float]:
-    return [_seconds_for(task) for task in tasks]
+def _turn(tasks: Sequence[Callable[[], object]], passes: int) -> list[float]:
+    return [_last_pass(task, passes) for task in tasks]
+
+
+def _last_pass(task: Callable[[], object], passes: int) -> float:
+    times = [_seconds_for(task)]
+    while len(times) < passes and sum(times) < _WARM_SECONDS:
+        times.append(_seconds_for(task))
+    return times[-1]
 
 
 def _seconds_for(task: Callable[[], object]) -> float:

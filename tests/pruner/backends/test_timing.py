@@ -50,6 +50,16 @@ def test_stalls_in_most_passes_do_not_move_it(simulated):
     assert result.interval[0] <= result.speedup <= result.interval[1] < 2.02
 
 
+def test_a_model_is_not_charged_for_the_cache_that_its_rival_emptied(simulated):
+    latest = []
+
+    def refilling(seconds, _):
+        latest.append(seconds)
+        return 0.0003 * sum(each != seconds for each in latest[-4:])
+
+    assert simulated(refilling).ms == pytest.approx([4, 2])
+
+
 def test_noise_that_does_move_it_is_said(simulated):
     with pytest.warns(UserWarning, match="noisy.*could be 1.17× to 2.00×"):
         assert simulated(lambda _, now: 0.01 * (now > 0.1)).is_noisy
