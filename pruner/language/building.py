@@ -11,18 +11,10 @@ from ..forward.copying import Uninitialised, copied
 from ..sources.modeling_pruned import restructure
 from ..structure.recording import UnrecordableError
 from ..structure.surgery import refuse_to_save
+from .layout import container_of
 from .notes import drop_notes, notes_of, set_notes
 
 _TOKEN_SETTINGS = ("bos_token_id", "eos_token_id", "pad_token_id", "suppress_tokens", "begin_suppress_tokens")
-
-
-def container_of(model: Any) -> tuple[str, nn.ModuleList]:
-    """The list of layers, with its path."""
-    return next(
-        (path, each)
-        for path, each in model.named_modules()
-        if isinstance(each, nn.ModuleList) and len(each) == model.config.num_hidden_layers
-    )
 
 
 def skipping(model: nn.Module, paths: Sequence[str]) -> dict[str, Any]:

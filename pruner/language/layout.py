@@ -1,7 +1,7 @@
 """A causal model's layers, and the attention and the MLP in each, as its forward pass shows them."""
 
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -31,17 +31,23 @@ class Layout:
     gives_tuples: bool  # Whether a layer returns more than the stream.
 
 
+def container_of(model: Any) -> tuple[str, nn.ModuleList]:
+    """Find the list of layers, with its path."""
+    for path, module in model.named_modules():
+        if isinstance(module, nn.ModuleList) and len(module) == model.config.num_hidden_layers:
+            return path, module
+    raise _no_list(model)
+
+
+def _no_list(model: nn.Module) -> InputError:
+    return InputError(f"{type(model).__name__} does not run one list of layers, which is not supported.")
+
+
 def layout_of(model: nn.Module, graph: Graph) -> Layout:
-    lists = {
-        path: [f"{path}.{name}" for name, _ in module.named_children()]
-        for path, module in model.named_modules()
-        if isinstance(module, nn.ModuleList)
-    }
-    count = cast(Any, model).config.num_hidden_layers
-    found = [path for path, own in lists.items() if [graph.calls[each] for each in own] == [1] * count]
-    if not found:
-        raise InputError(f"{type(model).__name__} does not run one list of layers, which is not supported.")
-    layers: dict[str, list[Op]] = {path: [] for path in lists[found[0]]}
+    container, blocks = container_of(model)
+    layers: dict[str, list[Op]] = {f"{container}.{name}": [] for name in blocks._modules}
+    if any(graph.calls[path] != 1 for path in layers):
+        raise _no_list(model)
     attentions, mlps, gives_tuples = {}, {}, False
     for op in graph.ops:
         for call in (each for each in op.stack if each.path in layers):

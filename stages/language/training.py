@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from infoprune.forward.inputs import Inputs
 from infoprune.forward.padding import mask_of
-from infoprune.language.building import container_of
 from infoprune.language.head import LABELS, UNCOUNTED
+from infoprune.language.layout import container_of
 
 from ..tasks.generate import Generate
 from ..training.distill import Teacher
