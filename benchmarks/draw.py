@@ -6,6 +6,8 @@ A page asks for a table with the lines `<!-- table NAME -->` and `<!-- end -->`.
 import json
 import re
 import statistics
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +15,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS = ROOT / "benchmarks" / "results"
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 MARKED = re.compile(r"(<!-- table (\w+) -->\n).*?(<!-- end -->)", re.S)
-# The README's rows: each is our row with the fewest flags, for that model in that table.
-HEADLINE = {
-    "ResNet-18 at 128 pixels, 2,640 photos of groceries": ("photos", "ResNet-18 at 128"),
-    "ResNet-18 at 160 pixels, the same photos": ("photos_int8", "ResNet-18 at 160"),
-    "ResNet-50, the same photos": ("photos_int8", "ResNet-50 at 160"),
-    "DistilBERT, SST-2 sentiment": ("texts", "DistilBERT"),
-    "BERT, Banking77 intents": ("texts", "BERT"),
-    "MiniLM embeddings, with no labels": ("texts", "MiniLM"),
-}
+NEAR = 1  # In points of top-1: a peer that loses more is a rival only if all of them do.
 FORMS = {"Epochs": ".3g", "Minutes": ".3g", "Divergence": ".3f"}
 
 Row = dict[str, Any]
@@ -30,7 +24,8 @@ Row = dict[str, Any]
 def redrawn(text: str, results: Path = RESULTS) -> str:
     """Return a page's text with its tables drawn anew. One that has no file stays empty."""
     tables = {path.stem: json.loads(path.read_text("utf-8")) for path in results.glob("*.json")}
-    drawings = {name: with_caption(table) for name, table in tables.items()} | {"headline": headline(tables)}
+    drawings = {name: with_caption(table) for name, table in tables.items()}
+    drawings["headline"] = headline(tables["rivals"]["rows"]) if "rivals" in tables else ""
     return MARKED.sub(lambda found: f"{found[1]}\n{drawings.get(found[2], '')}{found[3]}", text)
 
 
@@ -81,29 +76,28 @@ def markdown(rows: list[Row]) -> str:
     return "".join(f"| {' | '.join(line)} |\n" for line in lines) + "\n"
 
 
-def headline(tables: dict[str, Any]) -> str:
-    def quality(row: Row) -> str:
-        return row.get("Test top-1") or row["Quality"]
+def headline(rows: list[Row]) -> str:
+    """Set each of our results beside its strongest peer: the fastest that stays near the starting model."""
 
-    def outcome(row: Row | None) -> str:
-        return f"{row['Speed-up']}, {quality(row)}" if row else ""
+    def outcome(row: Row) -> str:
+        return f"{row['Speed-up']:.1f}×, {row['Test top-1']:.2f}"
 
-    rows = []
-    for title, (name, model) in HEADLINE.items():
-        measured = over_seeds(tables[name]["rows"]) if name in tables else []
-        methods = {row["Method"]: row for row in measured if row["Model"] == model}
-        if ours := min((each for each in methods if each.startswith("`--")), key=len, default=None):
-            rows.append(
-                {
-                    "Model, data": title,
-                    "Test quality": quality(methods["The starting model"]),
-                    "Plain int8": outcome(methods.get("ONNX Runtime's int8")),
-                    "infoprune": outcome(methods[ours]),
-                    "With": ours,
-                    "Version": tables[name]["infoprune"],
-                }
-            )
-    return markdown(rows)
+    drawn = []
+    for title, group in groupby(rows, itemgetter("Model, data")):
+        start, *peers, ours = group
+        least = min(start["Test top-1"] - NEAR, max(each["Test top-1"] for each in peers))
+        peer = max((each for each in peers if each["Test top-1"] >= least), key=itemgetter("Speed-up"))
+        drawn.append(
+            {
+                "Model, data": title,
+                "Top-1": f"{start['Test top-1']:.2f}",
+                "infoprune": outcome(ours),
+                "With": ours["Method"],
+                "The strongest peer": outcome(peer),
+                "Which is": peer["Method"],
+            }
+        )
+    return markdown(drawn)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ training text has their intent; its run sees no labels.
 """
 
 import argparse
-import copy
 import csv
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +13,12 @@ from typing import Any
 import numpy as np
 from common import finish, flags_of, seconds
 from onnxruntime import InferenceSession
-from onnxruntime.quantization import quantize_dynamic
+from plain import first_layers, plain_int8
 from results import record
-from torch import Tensor, nn
 from transformers import AutoTokenizer
-from workbench import Workbench, plain_int8
+from workbench import Workbench
 
 from infoprune import load
-from infoprune.stages import run
 
 COLUMNS = ["Model", "Method", "Cut", "Epochs", "Minutes", "Speed-up", "Quality"]
 
@@ -40,14 +37,8 @@ CASES = {
     "distilbert": Case(
         "DistilBERT", "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "sst2", 2.5, 6, 2
     ),
-    "bert": Case("BERT", "google-bert/bert-base-uncased", "banking77", 4, 10, 3),
     "minilm": Case("MiniLM", "sentence-transformers/all-MiniLM-L6-v2", "banking77", 2, 4, 3),
 }
-
-
-class Skipped(nn.Module):
-    def forward(self, states: Tensor, *_args: Any, **_kwargs: Any) -> Tensor:
-        return states
 
 
 class Rows:
@@ -59,16 +50,13 @@ class Rows:
             "device": "cpu",
         }
         self.settings |= {"runtime": "onnx", "latency_threads": 1, "task": "match" if self.embeds else "auto"}
-        if options.model == "bert":
-            start = run(out=options.out / "bert-start", stop_after="score", **self.settings)
-            self.settings["weights"] = start / "stage_00/model.safetensors"
         self.bench = Workbench(self.settings)
 
     def start(self) -> None:
         self._report("The starting model", self.bench.clock.start.content, {"Speed-up": 1.0})
 
     def plain_int8(self) -> None:
-        self._report("ONNX Runtime's int8", _dynamic_int8(self.bench.clock.start.content))
+        self._report("ONNX Runtime's int8", plain_int8(self.bench, self.bench.clock.start.content))
 
     def all(self) -> None:
         self._own("all", {"shrink": ["all"], "speedup": self.case.speedup})
@@ -78,19 +66,17 @@ class Rows:
 
     def first_layers(self) -> None:
         """Keep the first layers, and distil them as we do."""
-        bench, epochs, model = self.bench, self.options.peer_epochs, copy.deepcopy(self.bench.original)
-        blocks = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
-        for index in range(self.case.layers, len(blocks)):
-            blocks[index] = Skipped()
+        bench, epochs = self.bench, self.options.peer_epochs
+        model = first_layers(bench.original, self.case.layers)
         minutes = seconds(lambda: bench.method.recover.retrain(bench.stage, model, epochs)) / 60
         work = {
-            "Cut": f"{self.case.layers} of {len(blocks)} layers kept",
+            "Cut": f"{self.case.layers} of {model.config.num_hidden_layers} layers kept",
             "Epochs": epochs,
             "Minutes": minutes,
         }
         content = bench.clock.serve(model).content
         self._report("The first layers", content, work)
-        self._report("The first layers, in ONNX Runtime's int8", _dynamic_int8(content))
+        self._report("The first layers, in ONNX Runtime's int8", plain_int8(bench, content))
 
     def _own(self, name: str, flags: dict[str, Any]) -> None:
         given = {each: getattr(self.options, each) for each in ("epochs", "minutes", "round_size")}
@@ -125,10 +111,6 @@ class Rows:
             intents[split] = np.array([row["category"] for row in rows])
         nearest = (vectors["test"] @ vectors["train"].T).argmax(1)
         return 100 * float(np.mean(intents["train"][nearest] == intents["test"]))
-
-
-def _dynamic_int8(content: bytes) -> bytes:
-    return plain_int8(content, quantize_dynamic, op_types_to_quantize=["MatMul"])
 
 
 if __name__ == "__main__":

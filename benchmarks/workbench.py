@@ -1,10 +1,8 @@
 """The product's steps one by one, for baselines that need its training, timing or evaluation."""
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
-import onnx
 import torch
 from common import scratch
 from torch import nn
@@ -49,10 +47,11 @@ class Workbench:
         self.trainer.train(self.stage, model, schedule, teacher)
 
     def metric(self, model: nn.Module | bytes, split: str) -> float:
-        """Evaluate a model, or an exported file."""
+        """Evaluate a model, or an exported file. That takes one sample at a time, as it is timed."""
         task, feed = self.trainer.task, self.method.measure.feeds[split]
         if isinstance(model, bytes):
             forward = Forward.of_file(self.clock.backend, model, Logits(self.original, task.graph.squashed))
+            forward = forward._replace(chunk=1)
         return evaluate(
             forward if isinstance(model, bytes) else model, task, feed, self.workers, split
         ).metric
@@ -63,12 +62,3 @@ class Workbench:
             self.clock.start._replace(content=model) if isinstance(model, bytes) else self.clock.serve(model)
         )
         return self.clock.against_reference(served, seconds).speedup
-
-
-def plain_int8(content: bytes, quantize: Callable[..., None], **settings: Any) -> bytes:
-    """Quantise an ONNX file per channel and in 8 bits, with one of ONNX Runtime's own functions."""
-    model, folder = onnx.load_from_string(content), scratch()
-    del model.graph.value_info[:]  # The quantiser trips over the exporter's shapes.
-    onnx.save(model, folder / "float.onnx")
-    quantize(folder / "float.onnx", folder / "int8.onnx", per_channel=True, **settings)
-    return (folder / "int8.onnx").read_bytes()

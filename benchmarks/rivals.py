@@ -1,0 +1,163 @@
+"""infoprune against what a careful engineer would do instead, from a start that is trained to the end.
+
+The steps `ours` and `peers` leave their files in `--out`. `table` then times them all, and needs an idle
+machine. With no step named, all three run.
+"""
+
+import argparse
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from common import finish, flags_of
+from plain import first_layers, plain_int8
+from results import record
+from workbench import Workbench
+
+from infoprune.backends import BACKENDS
+from infoprune.backends.clock import Served
+from infoprune.backends.timing import in_turns
+from infoprune.forward.inputs import example_of
+from infoprune.forward.resizing import as_taken
+from infoprune.runs.loading import load_unwrapped
+from infoprune.runs.reader import RunFiles
+from infoprune.stages import run
+from infoprune.stages.training.deadline import Deadline
+
+SOURCES = {
+    "ResNet-18": "timm:resnet18.a1_in1k",
+    "ResNet-50": "timm:resnet50.a1_in1k",
+    "MobileNetV3": "timm:mobilenetv3_large_100.ra_in1k",
+    "BERT": "hf:google-bert/bert-base-uncased",
+    "MiniLM": "hf:sentence-transformers/all-MiniLM-L6-v2",
+}
+SIDE = 160
+WEIGHTS = "stage_00/model.safetensors"
+TIMING_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Case:
+    data: str
+    model: str
+    speedup: float
+    student: str | None = None
+    layers: int | None = None  # The first ones, which are about as fast in int8.
+
+    @property
+    def title(self) -> str:
+        return f"{self.model}{' as teacher' * bool(self.student)}, {self.data}"
+
+
+CASES = {
+    "resnet18": Case("Grocery", "ResNet-18", 6),
+    "resnet50-teacher": Case("Grocery", "ResNet-50", 20, student="MobileNetV3"),
+    "bert": Case("Banking77", "BERT", 12, layers=3),
+    "bert-teacher": Case("Banking77", "BERT", 42, student="MiniLM"),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    method: str
+    served: Served
+    val: float
+    test: float
+    cut: str | None = None
+    minutes: float | None = None
+
+
+class Contest:
+    def __init__(self, options: argparse.Namespace) -> None:
+        self.options, self.case, self.out = options, CASES[options.case], options.out
+        self.data: dict[str, Any] = {"data": options.data}
+        if self.case.data == "Grocery":
+            splits = {"data": "train.txt", "val": "val.txt", "test": "test.txt"}
+            self.data = {flag: options.data / name for flag, name in splits.items()}
+            self.data |= {"label_column": 2, "image_size": SIDE}
+        self.data |= {"device": "cpu", "runtime": "onnx", "latency_threads": 1}
+
+    def ours(self) -> None:
+        case, flags = self.case, {"preset": "deploy", "speedup": self.case.speedup}
+        flags["minutes"] = self.options.minutes
+        settings = self._fine_tuned(case.model)
+        if case.student:
+            settings = self.data | {"model": SOURCES[case.student], "teacher": self._start(case.model).path}
+        done = finish(self.out / self.options.case, **settings | flags)
+        files, result = done.files, done.result
+        inputs = as_taken(load_unwrapped(files, result, None), example_of(files.run().preprocessing))
+        served = Served(files.served(result), inputs)
+        method = flags_of(flags) + (f" on {case.student}, with `--teacher`" if case.student else "")
+        self._save("ours", [Entry(method, served, result.val, result.test, done.cut, done.minutes)])
+
+    def peers(self) -> None:
+        self._save("peers", list(self._peers()))
+
+    def table(self) -> None:
+        peers, ours = (torch.load(self._path(step), weights_only=False) for step in ("peers", "ours"))
+        entries, runtime = [*peers, *ours], BACKENDS["onnx"]()
+        tasks = [partial(runtime.open(each.served.content, 1), each.served.inputs) for each in entries]
+        times = in_turns(tasks, TIMING_SECONDS).ms
+        for entry, ms in zip(entries, times, strict=True):
+            row = {"Model, data": self.case.title, "Method": entry.method, "Cut": entry.cut}
+            row |= {"Minutes": entry.minutes, "ms": ms, "Speed-up": times[0] / ms}
+            record("rivals", row | {"Validation top-1": entry.val, "Test top-1": entry.test}, keys=2)
+
+    def _peers(self) -> Iterator[Entry]:
+        case = self.case
+        bench, start = Workbench(self._fine_tuned(case.model)), self._start(case.model).results()[0]
+        yield Entry("The starting model", bench.clock.start, start.val, start.test)
+        if case.student:
+            bench, method = Workbench(self._fine_tuned(case.student)), f"{case.student}, fine-tuned"
+            start = self._start(case.student).results()[0]
+            yield Entry(method, bench.clock.start, start.val, start.test)
+            yield self._in_int8(bench, f"{method}, in plain int8", bench.clock.start)
+        else:
+            yield self._in_int8(bench, "Plain int8", bench.clock.start)
+        if case.layers:
+            began, model = time.monotonic(), first_layers(bench.original, case.layers)
+            deadline = Deadline(bench.stage.overall.elapsed + 60 * self.options.minutes)
+            bench.method.recover.retrain(bench.stage, model, 10, deadline=deadline)
+            served, method = bench.clock.serve(model), f"The first {case.layers} layers"
+            yield self._judged(bench, method, served, minutes=(time.monotonic() - began) / 60)
+            yield self._in_int8(bench, f"{method}, in plain int8", served)
+
+    def _start(self, model: str) -> RunFiles:
+        """Fine-tune a model by the default rule, once for all cases."""
+        settings = self.data | {"model": SOURCES[model], "stop_after": "score", "rounds": 1}
+        if not ((out := self.out / f"{model.lower()}-start") / WEIGHTS).exists():
+            run(out=out, **settings)
+        return RunFiles(out)
+
+    def _fine_tuned(self, model: str) -> dict[str, Any]:
+        return self.data | {"model": SOURCES[model], "weights": self._start(model).path / WEIGHTS}
+
+    def _judged(self, bench: Workbench, method: str, served: Served, **work: Any) -> Entry:
+        val, test = (bench.metric(served.content, split) for split in ("val", "test"))
+        return Entry(method, served, val, test, **work)
+
+    def _in_int8(self, bench: Workbench, method: str, served: Served) -> Entry:
+        return self._judged(bench, method, served._replace(content=plain_int8(bench, served.content)))
+
+    def _path(self, step: str) -> Path:
+        return self.out / f"{self.options.case}-{step}.pt"
+
+    def _save(self, step: str, entries: list[Entry]) -> None:
+        torch.save(entries, self._path(step), pickle_protocol=4)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--steps", nargs="+", choices=["ours", "peers", "table"])
+    parser.add_argument("--data", type=Path, required=True, help="the folder of Grocery or Banking77")
+    parser.add_argument("--minutes", type=float, required=True, help="for us, and for a peer that retrains")
+    parser.add_argument("--out", type=Path, required=True)
+    options = parser.parse_args()
+    contest = Contest(options)
+    for step in options.steps or ["ours", "peers", "table"]:
+        getattr(contest, step)()
