@@ -19,10 +19,14 @@ class Skipped(nn.Module):
         return states
 
 
+def layers_of(encoder: nn.Module) -> nn.ModuleList:
+    return next(each for each in encoder.modules() if isinstance(each, nn.ModuleList))
+
+
 def first_layers(encoder: nn.Module, count: int) -> nn.Module:
     """Copy a transformer with only its first layers."""
     model = copy.deepcopy(encoder)
-    blocks = next(each for each in model.modules() if isinstance(each, nn.ModuleList))
+    blocks = layers_of(model)
     for index in range(count, len(blocks)):
         blocks[index] = Skipped()
     return model

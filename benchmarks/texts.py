@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from common import finish, flags_of, seconds
 from onnxruntime import InferenceSession
-from plain import first_layers, plain_int8
+from plain import first_layers, layers_of, plain_int8
 from results import record
 from transformers import AutoTokenizer
 from workbench import Workbench
@@ -70,7 +70,7 @@ class Rows:
         model = first_layers(bench.original, self.case.layers)
         minutes = seconds(lambda: bench.method.recover.retrain(bench.stage, model, epochs)) / 60
         work = {
-            "Cut": f"{self.case.layers} of {model.config.num_hidden_layers} layers kept",
+            "Cut": f"{self.case.layers} of {len(layers_of(model))} layers kept",
             "Epochs": epochs,
             "Minutes": minutes,
         }
