@@ -84,9 +84,10 @@ class Contest:
     def ours(self) -> None:
         case, flags = self.case, {"preset": "deploy", "speedup": self.case.speedup}
         flags["minutes"] = self.options.minutes
-        settings = self._fine_tuned(case.model)
         if case.student:
             settings = self.data | {"model": SOURCES[case.student], "teacher": self._start(case.model).path}
+        else:
+            settings = self._fine_tuned(case.model)
         done = finish(self.out / self.options.case, **settings | flags)
         files, result = done.files, done.result
         inputs = as_taken(load_unwrapped(files, result, None), example_of(files.run().preprocessing))

@@ -49,12 +49,10 @@ class Workbench:
     def metric(self, model: nn.Module | bytes, split: str) -> float:
         """Evaluate a model, or an exported file. That takes one sample at a time, as it is timed."""
         task, feed = self.trainer.task, self.method.measure.feeds[split]
-        if isinstance(model, bytes):
-            forward = Forward.of_file(self.clock.backend, model, Logits(self.original, task.graph.squashed))
-            forward = forward._replace(chunk=1)
-        return evaluate(
-            forward if isinstance(model, bytes) else model, task, feed, self.workers, split
-        ).metric
+        if not isinstance(model, bytes):
+            return evaluate(model, task, feed, self.workers, split).metric
+        forward = Forward.of_file(self.clock.backend, model, Logits(self.original, task.graph.squashed))
+        return evaluate(forward._replace(chunk=1), task, feed, self.workers, split).metric
 
     def speedup(self, model: nn.Module | bytes, seconds: float = 1) -> float:
         """Time a model, or a file that takes the same input, in turns with the starting model."""
