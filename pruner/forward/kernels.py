@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
@@ -22,6 +22,35 @@ class FastLinear(TorchFunctionMode):
         if func is functional.linear and not (kwargs or types) and _suits_onednn(*args[:2]):
             return _linear_in_onednn(*args)
         return func(*args, **kwargs or {})
+
+
+class FloatDepthwise(TorchFunctionMode):
+    """Under autocast on a CPU, keeps in float32 the depthwise convolutions whose bf16 gradients are slow.
+
+    oneDNN has a kernel of their own only at 3×3 and a stride of 1. Without, they take up to 90 times as long.
+    """
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.conv2d or kwargs or not _has_slow_gradients(*args):
+            return func(*args, **kwargs or {})
+        values, weight, bias, *options = args
+        with torch.autocast("cpu", enabled=False):
+            output = func(values.float(), weight.float(), bias if bias is None else bias.float(), *options)
+        return output.to(torch.get_autocast_dtype("cpu"))
+
+
+def convolutions_for_training(
+    model: nn.Module, device: torch.device, autocast: torch.dtype | None
+) -> AbstractContextManager[Any]:
+    """A mode slows every operation a little, so only a model that can gain gets it."""
+    is_grouped = any(isinstance(each, nn.Conv2d) and each.groups > 1 for each in model.modules())
+    return FloatDepthwise() if is_grouped and autocast and device.type == "cpu" else nullcontext()
+
+
+def _has_slow_gradients(values: Tensor, weight: Tensor, _bias: Any = None, stride: Any = 1, *_: Any) -> bool:
+    is_depthwise = weight.shape[1] == 1 and values.shape[-3] > 1
+    is_usual = weight.shape[2:] == (3, 3) and stride in (1, (1, 1), [1, 1])
+    return is_depthwise and not is_usual and torch.is_grad_enabled() and torch.is_autocast_enabled("cpu")
 
 
 def products(lefts: Tensor, rights: Tensor) -> Tensor:

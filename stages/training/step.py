@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from infoprune.forward.inputs import Inputs, map_tensors
-from infoprune.forward.kernels import attention_for_training
+from infoprune.forward.kernels import attention_for_training, convolutions_for_training
 from infoprune.forward.padding import mask_of
 
 from ..data.feed import Blended
@@ -60,6 +60,7 @@ class Stepper:
         self.gain: Gain | None = None
         self.peaks = [group["lr"] for group in _Together(optimizers).param_groups]
         self.autocast = autocast_type(precision, workers.device)
+        self.convolutions = convolutions_for_training(parallel.model, workers.device, self.autocast)
         self.scaler = torch.amp.GradScaler(workers.device.type, enabled=self.autocast is torch.float16)
 
     def __call__(
@@ -72,6 +73,7 @@ class Stepper:
             with (
                 self.parallel.accumulating() if index < len(shares) - 1 else nullcontext(),
                 attention_for_training(inputs, self.workers.device, self.autocast),
+                self.convolutions,
             ):
                 loss = self._loss(inputs, labels) * share
                 if self.gain:

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from infoprune.forward.kernels import FastLinear, attention_for_training, products
+from infoprune.forward.kernels import FastLinear, attention_for_training, convolutions_for_training, products
 
 
 def kernels_of(work):
@@ -49,3 +49,17 @@ def test_attention_is_plain_for_short_texts_in_bf16(tokens, autocast, is_fused):
     with attention_for_training(inputs, torch.device("cpu"), autocast):
         _, kernels = kernels_of(lambda: functional.scaled_dot_product_attention(*heads))
     assert ("flash" in kernels) == is_fused
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "groups", "in_float"),
+    [(3, 2, 8, True), (5, 1, 8, True), (3, 1, 8, False), (5, 2, 2, False)],
+)
+def test_depthwise_layers_with_slow_bf16_gradients_train_in_float(kernel, stride, groups, in_float):
+    layer, values = nn.Conv2d(8, 8, kernel, stride, groups=groups), torch.randn(2, 8, 9, 9).bfloat16()
+    exact = torch.autograd.grad(layer(values.float()).sum(), layer.weight)[0]
+    kernels = convolutions_for_training(layer, torch.device("cpu"), torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16), kernels:
+        output = layer(values)
+    (found,) = torch.autograd.grad(output.sum(), layer.weight)
+    assert output.dtype == torch.bfloat16 and torch.equal(found, exact) == in_float
