@@ -9,6 +9,7 @@ from results import record
 
 NAMES = {"resnet56": "ResNet-56", "resnet20": "ResNet-20"}
 SHORT = {"remove": 15, "epochs": 0.35}
+ALL_MOVES = {"shrink": ["all"], "cut_macs": 0.56}
 SGD = {"remove": 3, "epochs": 3, "optimizer": "sgd"}
 LARGE = {"batch_size": 512, "accumulate": 8}
 
@@ -25,7 +26,8 @@ ROWS = {
     "short": Row("cifar", SHORT),
     "3-epochs": Row("cifar", {"remove": 15, "epochs": 3}),
     "10-epochs": Row("cifar", {"remove": 15}),
-    "all-moves": Row("cifar_moves", {"shrink": ["all"], "cut_macs": 0.56}),
+    "all-moves": Row("cifar_moves", ALL_MOVES),
+    "30-epochs": Row("cifar_moves", ALL_MOVES | {"epochs": 30, "precision": "bf16"}),
     "random": Row("cifar_rules", SHORT | {"select": "random"}),
     **{
         f"{rule}-{score}": Row("cifar_rules", SHORT | {"select": rule, "score": score})
