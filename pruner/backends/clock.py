@@ -82,10 +82,13 @@ class Clock:
     def against_reference(self, served: Served, seconds: float = DECISION_SECONDS) -> Timing:
         return self.time_served([self.reference, served], seconds)
 
-    def timings(self, model: nn.Module) -> list[Timing]:
+    def forms(self, model: nn.Module) -> list[Served]:
         """In float; and then in int8, if that is asked for."""
         served = self.serve(model)
-        return list(map(self.against_reference, [served, self.in_int8(served)] if self.int8 else [served]))
+        return [served, self.in_int8(served)] if self.int8 else [served]
+
+    def timings(self, model: nn.Module) -> list[Timing]:
+        return list(map(self.against_reference, self.forms(model)))
 
     def int8_alone(self) -> float:
         """The uncut model's speed-up in int8, or 1 if the quantiser cannot take it."""

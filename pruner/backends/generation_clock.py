@@ -32,10 +32,9 @@ class GenerationClock(Clock):
         backend: Any = self.backend
         return served._replace(content=backend.quantised(served.content, self.quantisation))
 
-    def timings(self, model: nn.Module) -> list[Timing]:
+    def forms(self, model: nn.Module) -> list[Served]:
         """Only as it is to be served."""
-        served = self.serve(model)
-        return [self.against_reference(self.in_int8(served) if self.int8 else served)]
+        return super().forms(model)[-1:]
 
     def time_served(self, served: Sequence[Served], seconds: float) -> Timing:
         prompt = [5 + number % 50 for number in range(self.prompt_tokens)]

@@ -22,6 +22,7 @@ NEIGHBOURS = 10  # That an embedding's agreement counts.
 INT8_ALONE = "int8 alone"  # Among stage 0's timings: the speed-up of the uncut model in int8.
 
 EXPORTS = "exports"  # Likewise: 0 if the model cannot be exported for serving.
+SLOWED = 1.15  # A model that takes this many times as long as it did before is slowed by other work.
 GGUF_TYPES = ("q8_0", "q4_k_m")
 ARRAYS = {  # The type, and the number of axes.
     "scores.npy": ("float64", 2),
@@ -288,6 +289,11 @@ class Result(_Measured):
     @property
     def reported(self) -> float:
         return self.val if self.test is None else self.test
+
+    @property
+    def reference_ms(self) -> float:
+        """What the starting model or the teacher took, in turns with this stage."""
+        return self.latency_ms * self.speedup
 
     def general_rise(self, split: str = "val") -> float | None:
         """Of a language model's perplexity on general text, in percent, if that was measured."""

@@ -1,7 +1,7 @@
 """What else the user should know of a result."""
 
 from infoprune.moves.attribution import blind_spot
-from infoprune.runs.records import INT8_ALONE, Result
+from infoprune.runs.records import INT8_ALONE, SLOWED, Result
 
 from .choice import Choice
 from .pick import SAME_SPEED
@@ -14,7 +14,8 @@ def cautions_for(choice: Choice) -> list[str]:
         notes.append(
             "It was cut and trained for these answers alone. Expect it to have lost its other skills."
         )
-    if end.timing_noisy and choice.goal.kind == "speedup":
+    was_slowed = end.reference_ms > SLOWED * min(each.reference_ms for each in choice.curve.stages)
+    if (end.timing_noisy or was_slowed) and choice.goal.kind == "speedup":
         notes.append("Other work disturbed the timing. `infoprune time` times the stages again.")
     notes += [
         f"{count:,} {split} {run.noun} are copies of others that it trained or chose on, and are left out."

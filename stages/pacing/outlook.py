@@ -18,6 +18,7 @@ from infoprune.search.landing import with_budget
 
 from ..console import say
 from ..method import Method
+from ..steps.control import Control
 from ..store.stage import Stage
 from ..training.head import fit_head
 from .forecast import Forecast
@@ -88,14 +89,14 @@ def _within_reach(method: Method, stage: Stage, model: nn.Module, aims: list[flo
     forget()
     losses = price(stage, menu, lambda _: [])
     forget()
-    found = []
+    found, control = [], Control(select.clock, stage.folder, None)
     for rows in dict.fromkeys(
         tuple(choose_cut(losses, with_budget(menu, now / aim))) for aim in aims if aim > now
     ):
         if cuts := menu.cuts(rows):
             words, loss = plan_in_words(cuts, len(select.units)), float(losses[0, list(rows)].sum())
             found.append(
-                Reach(select.gain(stage, model, None, 0, cuts), words, loss, list(map(asdict, cuts)))
+                Reach(select.gain(stage, model, None, 0, control, cuts), words, loss, list(map(asdict, cuts)))
             )
     return found
 

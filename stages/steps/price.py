@@ -34,6 +34,7 @@ from ..store.stage import Stage
 from ..workers.process import return_freed_memory
 from ..workers.seeds import Draw, generator
 from .config import SearchConfig
+from .control import Control
 from .cut import Cutter, observed_count
 
 _TRIALS_AT_FULL_SIZE = 40  # With more, each gets fewer images, so that the time grows with the model's size.
@@ -69,9 +70,8 @@ def measured_costs(
         # The base's own timing saves an export, if it is of the form in which cuts are timed.
         if base and (base.stage or not clock.int8) and not (base.int8 and base.int8.in_float):
             return [base.latency_ms, base.speedup, *clock.time_layers(shapes, graph.params, bool(base.int8))]
-        timings = clock.timings(model)
-        best = max(timings, key=lambda timing: timing.speedup)
-        return [best.ms[-1], best.speedup, *clock.time_layers(shapes, graph.params, best is not timings[0])]
+        reference, *own = Control(clock, stage.folder, base).time(clock.forms(model)).ms
+        return [min(own), reference / min(own), *clock.time_layers(shapes, graph.params, min(own) < own[0])]
 
     whole, speedup, *table = stage.timings(keys, measure)
     return timed_costs(graph, move.layers, dict(zip(shapes, table, strict=True)), whole), speedup

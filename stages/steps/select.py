@@ -29,6 +29,7 @@ from ..console import say
 from ..store.stage import Stage
 from ..workers.seeds import Draw, generator
 from .climb import REACH, Step
+from .control import Control
 from .price import Pricing, measured_costs
 from .target import Target
 
@@ -56,7 +57,8 @@ class Selection:
         before = stage.numbered(step.base.stage).plan()
         if stage.manifest().chosen is not None:
             return stage.plan()[len(before) :]
-        gain = partial(self.gain, stage, model, step.start, len(removed_by(before)))
+        control = Control(self.clock, stage.folder, step.base)
+        gain = partial(self.gain, stage, model, step.start, len(removed_by(before)), control)
         if self.price.settings.select in RULES:
             left = [name for name in self.target.units if name not in removed_by(before)]
             cuts = self._by_rule(stage, scores, left, gain, self._window(step.aim).least)
@@ -81,7 +83,13 @@ class Selection:
         return Offer(Menu(moves, effects, costs, every=kind == "units"), costs.whole, now)
 
     def gain(
-        self, stage: Stage, model: nn.Module, start: Result | None, removed: int, cuts: list[Cut]
+        self,
+        stage: Stage,
+        model: nn.Module,
+        start: Result | None,
+        removed: int,
+        control: Control,
+        cuts: list[Cut],
     ) -> float:
         """How far these cuts take a model that has lost so many units, as counted or timed on the whole."""
         kind, clock = self.target.kind, self.clock
@@ -94,10 +102,12 @@ class Selection:
                 1, getattr(record_graph(smaller, as_taken(smaller, clock.example)), kind)
             )
         digest = checksum(json.dumps([asdict(each) for each in cuts], sort_keys=True).encode())[:16]
-        # In the faster form, since that is the one that a stage keeps.
-        return stage.timing(
-            f"{clock.conditions} with {digest}", lambda: max(each.speedup for each in clock.timings(cut()))
-        )
+
+        def in_the_faster_form() -> float:
+            reference, *own = control.time(clock.forms(cut())).ms
+            return reference / min(own)
+
+        return stage.timing(f"{clock.conditions} with {digest}", in_the_faster_form)
 
     def _timed_costs(
         self, stage: Stage, model: nn.Module, move: Move, effects: dict[Option, Effect], base: Result | None

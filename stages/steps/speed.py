@@ -15,6 +15,7 @@ from ..console import say
 from ..data.feed import Feed
 from ..store.stage import Stage
 from .climb import Step
+from .control import Control
 from .quantise import Int8File, Quantisation, SpeedLimits
 from .target import Target
 
@@ -42,11 +43,12 @@ class Speed:
         if not step:
             rivals = [clock.reference] if clock.teacher and stage.workers.is_first else []
             return Timed(on_first(lambda: clock.time_served([*rivals, clock.start], TIMING_SECONDS)))
+        control = Control(clock, stage.folder, step.base)
         if self.quantise:
-            return self._in_int8(self.quantise, stage, model, val, step)
+            return self._in_int8(self.quantise, stage, model, val, step, control)
         if step.work == "train":
             return Timed(timing_of(step.base))
-        return Timed(on_first(lambda: self._timing(clock.serve(model))))
+        return Timed(on_first(lambda: self._timing(control, clock.serve(model))))
 
     def forward(self, stage: Stage, model: nn.Module, content: Any) -> Any:
         """A quantised file of this model, in the form that its task evaluates."""
@@ -54,7 +56,7 @@ class Speed:
         return self.quantise.forward(content)
 
     def _in_int8(
-        self, quantise: Quantisation, stage: Stage, model: nn.Module, val: Feed, step: Step
+        self, quantise: Quantisation, stage: Stage, model: nn.Module, val: Feed, step: Step, control: Control
     ) -> Timed:
         """The file stays in float where int8 is no faster."""
         clock, target, base = self.clock, self.target, step.base
@@ -62,7 +64,7 @@ class Speed:
 
         def speedup_of(content: bytes) -> float:
             key = f"{clock.conditions} as {checksum(content)[:16]}"
-            return stage.timing(key, lambda: self._timing(Served(content, inputs)).speedup)
+            return stage.timing(key, lambda: self._timing(control, Served(content, inputs)).speedup)
 
         wanted = target.amount if target.kind == "speedup" and math.isfinite(target.amount) else 0
         # A stage on the way keeps half of the gain that it aims for, or it would be for nothing.
@@ -72,26 +74,26 @@ class Speed:
         content, file = quantise(stage, model, val, SpeedLimits(speedup_of, wanted, least), step)
         if step.work == "train" and base.int8 and base.int8.in_float.keys() == file.in_float.keys():
             return Timed(timing_of(base), file.content, file, base.int8.float_speedup)
-        before, after = stage.workers.on_first(
-            lambda: [self._timing(Served(each, inputs)) for each in (content, file.content)]
-        )
-        if not file.layers or after.speedup < _LEAST_INT8_GAIN * before.speedup:
+        exact, on_first = Served(content, inputs), stage.workers.on_first
+        timing = on_first(lambda: self._timing(control, exact, Served(file.content, inputs)))
+        reference, before, after = timing.ms
+        if not file.layers or before < _LEAST_INT8_GAIN * after:
             say(f"Stage {stage.number}: int8 is no faster here, so float is kept")
-            return Timed(before, content)
-        return Timed(after, file.content, file, before.speedup)
+            return Timed(on_first(lambda: self._timing(control, exact)), content)
+        return Timed(timing, file.content, file, reference / before)
 
-    def _timing(self, served: Served) -> Timing:
+    def _timing(self, control: Control, *served: Served) -> Timing:
+        """Its speed-up is that of the last."""
+        seconds = TIMING_SECONDS * len(served)
         if self.target.kind != "speedup":
-            return self.clock.against_reference(served, TIMING_SECONDS)
-        timing = self.clock.against_reference(served, 2 * TIMING_SECONDS)
+            return control.time(served, seconds)
+        timing = control.time(served, 2 * seconds)
         if timing.speedup < self.target.amount < _NEAR * timing.speedup:
-            return self.clock.against_reference(served, 10 * TIMING_SECONDS)
+            return control.time(served, 10 * TIMING_SECONDS)
         return timing
 
 
 def timing_of(stage: Result) -> Timing:
     """The same shapes take the same time. Timing them again would only add the clock's noise."""
     interval = stage.speedup_interval or (stage.speedup, stage.speedup)
-    return Timing(
-        [stage.latency_ms * stage.speedup, stage.latency_ms], interval, stage.timing_noisy, stage.phases
-    )
+    return Timing([stage.reference_ms, stage.latency_ms], interval, stage.timing_noisy, stage.phases)

@@ -13,6 +13,8 @@ from harness import VICTIM, differences, flags, snapshot, summary
 from torch import nn
 
 import infoprune
+from infoprune.backends.clock import Clock
+from infoprune.backends.timing import Timing
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import Manifest, Result
 from infoprune.stages import run
@@ -39,6 +41,34 @@ class TwoLayers(nn.Sequential):
 
     def forward(self, x):
         return x + super().forward(x)
+
+
+@pytest.mark.parametrize("busy_from", [2, 3])
+def test_other_work_that_begins_in_a_training_changes_no_cut_and_no_speed_up(
+    trained, tmp_path, counted_clock, monkeypatch, cli, busy_from
+):
+    settings = trained | {"model": f"{__file__}:wide", "weights": None, "train_epochs": 0, "epochs": 0.3}
+    settings |= {"shrink": "width", "speedup": 2.2}
+    quiet = RunFiles(run(out=tmp_path / "quiet", **settings)).results()
+    counted, retrain = Clock.time_served, Recovery.retrain
+
+    def busy(*arguments):
+        reference, *others = counted(*arguments).ms
+        ms = [1.3 * reference, *(2 * each for each in others)]
+        return Timing(ms, (ms[0] / ms[-1],) * 2)
+
+    def training(self, stage, *others):
+        if stage.number == busy_from:
+            monkeypatch.setattr(Clock, "time_served", busy)
+        return retrain(self, stage, *others)
+
+    monkeypatch.setattr(Recovery, "retrain", training)
+    stages = RunFiles(run(out=tmp_path / "busy", **settings)).results()
+    assert [each.macs for each in stages] == [each.macs for each in quiet] and len(stages) == 4
+    assert [each.speedup for each in stages] == pytest.approx([each.speedup for each in quiet])
+    assert [each.timing_noisy for each in stages] == [each.stage >= busy_from for each in stages]
+    assert stages[3].speedup_interval == pytest.approx((0.65 * quiet[3].speedup, quiet[3].speedup))
+    assert "Other work disturbed the timing" in cli("inspect", tmp_path / "busy").out
 
 
 def test_each_stage_builds_on_the_last_up_to_the_target(trained, tmp_path, counted_clock, monkeypatch):

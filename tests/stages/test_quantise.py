@@ -28,6 +28,7 @@ from infoprune.stages import run
 from infoprune.stages.config.forms import as_flags
 from infoprune.stages.config.parsing import make_config
 from infoprune.stages.steps import quantise
+from infoprune.stages.steps.recover import Recovery
 from infoprune.structure.graph import record_graph
 
 CONSUMER = """
@@ -238,6 +239,23 @@ def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, be
     results = summary(out)["stages"]
     assert (len(results[-1]["int8"]["in_float"]), len(results)) == (spared, stages)
     assert results[-1]["speedup"] >= 1.5
+
+
+def test_other_work_that_slows_only_int8_costs_no_further_cut(frail, tmp_path, monkeypatch):
+    monkeypatch.setattr(Clock, "time_served", timed_by_weights(3))
+    monkeypatch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.params / 3e4 for each in layers])
+    monkeypatch.setattr(quantise, "TOLERANCE", math.inf)
+    retrain = Recovery.retrain
+
+    def training(*arguments):
+        monkeypatch.setattr(Clock, "time_served", timed_by_weights(1.5))
+        return retrain(*arguments)
+
+    monkeypatch.setattr(Recovery, "retrain", training)
+    settings = {"remove": None, "speedup": 4, "max_drop": 99, "stages": 1, "shrink": "width"}
+    out = toys.prune(frail, tmp_path / "run", quantize="int8", train_epochs=0, epochs=0, **settings)
+    _, uncut, cut = summary(out)["stages"]
+    assert cut["speedup"] >= 4 > uncut["speedup"] > cut["speedup_interval"][0] and cut["timing_noisy"]
 
 
 def test_layers_in_float_never_make_a_try_slower_than_the_stage_before(frail, tmp_path, monkeypatch):
