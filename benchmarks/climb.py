@@ -17,7 +17,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from common import flags_of
+from common import flags_of, grocery_splits
 from results import record
 from workbench import Workbench
 
@@ -77,9 +77,7 @@ def banking77(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def grocery(options: argparse.Namespace) -> dict[str, Any]:
-    splits = {"data": "train.txt", "val": "val.txt", "test": "test.txt"}
-    settings: dict[str, Any] = {flag: options.grocery / name for flag, name in splits.items()}
-    settings |= {"model": "timm:resnet18.a1_in1k", "image_size": 96, "label_column": 2}
+    settings = grocery_splits(options.grocery) | {"model": "timm:resnet18.a1_in1k", "image_size": 96}
     return fine_tuned(options.out / "grocery-start", settings, 10) | DEPLOY
 
 

@@ -40,6 +40,11 @@ def cifar_settings(options: argparse.Namespace, model: str = "resnet56") -> dict
     return {"model": model, "weights": weights, "data": options.data, "device": "cpu"}
 
 
+def grocery_splits(folder: Path) -> dict[str, Any]:
+    splits = {"data": "train.txt", "val": "val.txt", "test": "test.txt"}
+    return {flag: folder / name for flag, name in splits.items()} | {"label_column": 2}
+
+
 def flags_of(settings: dict[str, Any]) -> str:
     """Spell settings as flags, to name a table's row."""
     words = []

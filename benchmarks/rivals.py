@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import finish, flags_of
+from common import finish, flags_of, grocery_splits
 from plain import first_layers, plain_int8
 from results import record
 from workbench import Workbench
@@ -76,9 +76,7 @@ class Contest:
         self.options, self.case, self.out = options, CASES[options.case], options.out
         self.data: dict[str, Any] = {"data": options.data}
         if self.case.data == "Grocery":
-            splits = {"data": "train.txt", "val": "val.txt", "test": "test.txt"}
-            self.data = {flag: options.data / name for flag, name in splits.items()}
-            self.data |= {"label_column": 2, "image_size": SIDE}
+            self.data = grocery_splits(options.data) | {"image_size": SIDE}
         self.data |= {"device": "cpu", "runtime": "onnx", "latency_threads": 1}
 
     def ours(self) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from common import cifar_settings
+from common import cifar_settings, grocery_splits
 from torch import Tensor, nn
 from torch.nn import functional
 from workbench import Workbench
@@ -56,9 +56,9 @@ def settings_of(options: argparse.Namespace) -> dict[str, Any]:
         return cifar_settings(options)
     if options.case == "banking77":
         return {"model": "hf:sentence-transformers/all-MiniLM-L6-v2", "data": options.data, "device": "cpu"}
-    splits = {name: options.data / f"{name}.txt" for name in ("val", "test")}
-    photos = {"data": options.data / "train.txt", "label_column": 2, "image_size": 64, "device": "cpu"}
-    return {"model": "timm:resnet18.a1_in1k"} | photos | splits
+    return {"model": "timm:resnet18.a1_in1k", "image_size": 64, "device": "cpu"} | grocery_splits(
+        options.data
+    )
 
 
 class ShortRecovery:

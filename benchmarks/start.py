@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from common import flags_of, seconds
+from common import flags_of, grocery_splits, seconds
 from results import record
 
 from infoprune.runs.reader import RunFiles
@@ -14,12 +14,6 @@ from infoprune.stages import run
 
 def cases(data: Path) -> dict[str, tuple[str, int, dict[str, Any]]]:
     """Each with its title, its fewest epochs and its settings."""
-    splits = {
-        "data": data / "train.txt",
-        "val": data / "val.txt",
-        "test": data / "test.txt",
-        "label_column": 2,
-    }
     return {
         "banking77": (
             "MiniLM, Banking77",
@@ -29,7 +23,7 @@ def cases(data: Path) -> dict[str, tuple[str, int, dict[str, Any]]]:
         "grocery": (
             "ResNet-18 at 96, Grocery",
             6,
-            {"model": "timm:resnet18.a1_in1k", "image_size": 96} | splits,
+            {"model": "timm:resnet18.a1_in1k", "image_size": 96} | grocery_splits(data),
         ),
     }
 
