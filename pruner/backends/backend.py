@@ -23,8 +23,10 @@ class Quantiser(Protocol):
 
     layers: dict[str, str]  # Those that it can quantise: from its own name for each to the module's path.
 
-    def calibrate(self, batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]) -> Ranges:
-        """Observe this worker's batches. `gathered` stacks every worker's array."""
+    def calibrate(
+        self, batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]
+    ) -> list[Ranges]:
+        """From this worker's batches to the ranges to try. `gathered` stacks every worker's array."""
 
     def quantised(self, ranges: Ranges, in_float: Collection[str] = ()) -> bytes:
         """Write the int8 file, less the layers `in_float`. Without `ranges`, it serves only for timing."""

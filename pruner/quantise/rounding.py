@@ -1,17 +1,31 @@
 """The integers that stand for weights and activations."""
 
+import math
+
 import numpy as np
 
 Range = tuple[float, float]
 # Weights have 7 bits: with more, two products can overflow the 16 bits that x86 without VNNI sums them in.
 LARGEST = 64
 ROW_LEVELS = 127  # On each side of zero, for a row of a linear layer's input.
+KNEE = 3.0  # A hard swish is zero below minus this, and passes all above it.
 
 
 def grid(ends: Range) -> tuple[float, int]:
     """Give the step between a range's 256 levels, and the level that stands for zero."""
     step = (ends[1] - ends[0]) / 255
     return step, round(-ends[0] / step)
+
+
+def with_knees(ends: Range) -> Range:
+    """The range for a hard swish's input, with levels at its knees of −3 and 3, if it is narrow enough."""
+    below = int(255 * KNEE / (KNEE + max(ends[1], 0)))
+    return (-KNEE, KNEE * (255 - below) / below) if below else ends
+
+
+def has_knees(ends: Range) -> bool:
+    step, zero = grid(ends)
+    return math.isclose(step * zero, KNEE)
 
 
 def weight_steps(weight: np.ndarray) -> np.ndarray:

@@ -85,13 +85,15 @@ class Quantisation:
         """Return the model's float file and its int8 file. `val` is at the size that those take."""
         say(f"Stage {stage.number}: quantising")
         stage.is_at("calibrating")
-        exact, quantiser, ranges = self._calibrated(stage, model, val)
+        exact, quantiser, candidates = self._calibrated(stage, model, val)
         inputs = val.batch(self._drawn(stage, val))[0]
         divergence = partial(self._divergence, inputs, self._rows(exact, inputs))
+        chosen, plain = stage.workers.on_first(lambda: self._closest(quantiser, candidates, divergence))
+        ranges = candidates[chosen]
         # Mending a file takes as long as a brief training. A stage on the way gets that if it is picked.
         tolerance = self.tolerance * (_BEARABLE if step.work == "cut" and step.later else 1)
         content, error, worst = self._sparing_the_most_sensitive(
-            stage, quantiser, ranges, divergence, limits, tolerance
+            stage, quantiser, ranges, plain, divergence, limits, tolerance
         )
         in_float = {quantiser.layers[name]: loss for name, loss in worst.items()}
 
@@ -100,8 +102,9 @@ class Quantisation:
             tuned, faked = copied(model), quantiser.layer_ranges(ranges, worst)
             with FakeQuantize(tuned, record_graph(tuned, val.example()), faked):
                 self.recovery.train_fake_quantized(stage, tuned, step)
-            _, again, ranges = self._calibrated(stage, tuned, val)
-            other = again.quantised(ranges, [name for name, path in again.layers.items() if path in in_float])
+            _, again, candidates = self._calibrated(stage, tuned, val)
+            spared = [name for name, path in again.layers.items() if path in in_float]
+            other = again.quantised(candidates[chosen], spared)
             content = max((content, other), key=partial(self._steady_metric, stage, val))
             if is_tuned := content is other:
                 error = stage.workers.on_first(lambda: divergence(other))
@@ -113,27 +116,41 @@ class Quantisation:
     def _drawn(self, stage: Stage, feed: Feed) -> np.ndarray:
         return generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(feed))[:_SAMPLES]
 
-    def _calibrated(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Quantiser, Ranges]:
+    def _calibrated(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Quantiser, list[Ranges]]:
         workers, output = stage.workers, self.task.gives(val.preprocessing)
         described = metadata(self.task.classes, val.preprocessing, output)
         content = workers.on_first(lambda: self.backend.export(model.eval(), val.example(), described))
         quantiser, chosen = self.backend.quantiser(content), self._drawn(stage, self.train)
         parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]
         batches = [as_taken(model, self.train.batch(part)[0]) for part in parts]
-        ranges = quantiser.calibrate(batches, workers.gathered)
+        candidates = quantiser.calibrate(batches, workers.gathered)
         workers.stop_if_asked()
-        return content, quantiser, ranges
+        return content, quantiser, candidates
+
+    def _closest(
+        self, quantiser: Quantiser, candidates: list[Ranges], divergence: Callable[..., float]
+    ) -> tuple[int, tuple[bytes, float]]:
+        """Which ranges do best, with their file and its divergence. Tighter ones cost no speed."""
+        chosen, best = 0, (b"", math.inf)
+        for index, ranges in enumerate(candidates):
+            error = divergence(content := quantiser.quantised(ranges))
+            if error < best[1]:
+                chosen, best = index, (content, error)
+            if error <= self.tolerance or chosen < index:
+                break
+        return chosen, best
 
     def _sparing_the_most_sensitive(
         self,
         stage: Stage,
         quantiser: Quantiser,
         ranges: Ranges,
+        plain: tuple[bytes, float],
         divergence: Callable[..., float],
         limits: SpeedLimits,
         tolerance: float,
     ) -> tuple[bytes, float, dict[str, float]]:
-        """Return the file, its divergence, and the layers that it leaves in float, each with its loss."""
+        """From the `plain` file and its divergence to another, with the loss of each layer left in float."""
         workers, names = stage.workers, list(quantiser.layers)
         most = min(len(names) - 1, max(2, int(_MOST_IN_FLOAT * len(names))))
 
@@ -141,7 +158,7 @@ class Quantisation:
             content = quantiser.quantised(ranges, spared)
             return content, divergence(content)
 
-        content, error = workers.on_first(partial(attempt, []))
+        content, error = plain
         if error <= tolerance or most < 1:
             return content, error, {}
         own = math.ceil(len(names) / workers.count)

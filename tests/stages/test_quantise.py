@@ -4,6 +4,7 @@ import json
 import math
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ import toys
 from harness import QUICK, flags, summary, write_stripes
 from onnx.numpy_helper import to_array
 from torch import nn
+from torchvision.ops import SqueezeExcitation
 from zoo import ZOO, randomise
 
 import infoprune
@@ -20,6 +22,7 @@ from infoprune.backends import BACKENDS
 from infoprune.backends.clock import Clock
 from infoprune.backends.onnxruntime.int8 import OnnxQuantiser
 from infoprune.backends.onnxruntime.ranges import best_range
+from infoprune.backends.onnxruntime.session import session_of
 from infoprune.backends.timing import Timing
 from infoprune.forward.outputs import output_for, relative_error
 from infoprune.quantise.fake import FakeQuantize
@@ -101,7 +104,7 @@ def test_every_layer_fuses_stays_close_and_cannot_saturate(name, layers):
         torch.randn(32, 3, side, side, generator=torch.Generator().manual_seed(0)),
     )
     quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
-    content = quantiser.quantised(quantiser.calibrate(images.split(8), lambda array: array[None]))
+    content = quantiser.quantised(quantiser.calibrate(images.split(8), lambda array: array[None])[0])
     assert OnnxQuantiser.integer_layers(content) == layers
     assert all(
         isinstance(model.get_submodule(path), (nn.Conv2d, nn.Linear)) for path in quantiser.layers.values()
@@ -118,6 +121,23 @@ def test_every_layer_fuses_stays_close_and_cannot_saturate(name, layers):
         if each.dtype == np.int8
     ]
     assert 2 * 255 * 60 < 2 * 255 * max(np.abs(each.astype(int)).max() for each in weights) < 2**15
+
+
+@pytest.mark.parametrize(("scale", "in_integers"), [(1, True), (10, True), (3000, False)])
+def test_a_hard_swish_and_a_squeeze_run_in_integers(scale, in_integers, tmp_path):
+    torch.manual_seed(0)
+    first, last = nn.Conv2d(3, 16, 3), nn.Conv2d(16, 4, 1, bias=False)
+    squeeze = SqueezeExcitation(16, 8)
+    squeeze.fc1.weight.data /= scale  # Or its gate would be all or nothing.
+    model = nn.Sequential(first, nn.Hardswish(), squeeze, last, nn.Flatten()).eval()
+    images = scale * torch.randn(16, 3, 8, 8)
+    quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
+    content = quantiser.quantised(quantiser.calibrate([images], lambda array: array[None])[0])
+    assert relative_error(BACKENDS["onnx"]().open(content, 1)(images), model(images).detach()) < 0.05
+    session_of(content, 1, optimized_model_filepath=str(tmp_path / "fused.onnx"))
+    kernels = {node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node}
+    assert "QLinearGlobalAveragePool" in kernels and "ReduceMean" not in kernels
+    assert kernels.isdisjoint({"HardSwish", "HardSigmoid"}) == in_integers
 
 
 def test_workers_that_see_different_images_get_the_ranges_of_one_that_sees_all():
@@ -156,6 +176,23 @@ def test_a_range_leaves_the_least_squared_error():
     assert error(low, high) < min(
         0.97 * error(values.min(), values.max()), 1.03 * min(error(-end, end) for end in range(4, 14))
     )
+
+
+def test_a_lower_power_leaves_rare_spikes_out_of_a_range():
+    values = np.append(np.random.default_rng(0).normal(size=200_000), [-60, 60] * 5)
+    counts = np.histogram(values, 1024)[0]
+    assert best_range(counts, -60, 60, 2)[1] > 20 and 2.5 < best_range(counts, -60, 60, 1)[1] < 5
+
+
+@pytest.mark.parametrize(
+    ("errors", "tried", "chosen"), [([0.01, 0, 0], 1, 0), ([0.4, 0.2, 0.3], 3, 1), ([0.2, 0.3, 0], 2, 0)]
+)
+def test_tighter_ranges_are_tried_while_the_file_is_far_off_and_they_help(errors, tried, chosen):
+    seen, task = [], SimpleNamespace(classes=[0, 1])
+    quantiser = SimpleNamespace(quantised=lambda ranges: seen.append(ranges) or ranges)
+    step = quantise.Quantisation(0, task, None, None, None)
+    assert step._closest(quantiser, [0, 1, 2], errors.__getitem__) == (chosen, (chosen, errors[chosen]))
+    assert len(seen) == tried
 
 
 class Frail(nn.Module):
@@ -204,7 +241,7 @@ def test_no_levels_go_to_values_that_a_relu_would_wipe_out(after, lowest):
 
     images = torch.rand(16, 1, 8, 8, generator=torch.Generator().manual_seed(0))
     quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(Summing().eval(), images[:1], {}))
-    ranges = quantiser.calibrate([images], lambda array: array[None])
+    ranges = quantiser.calibrate([images], lambda array: array[None])[0]
     assert quantiser.layer_ranges(ranges, ())["branch"][1][0] == pytest.approx(lowest, 0.02)
 
 
@@ -263,10 +300,8 @@ def test_layers_in_float_never_make_a_try_slower_than_the_stage_before(frail, tm
     monkeypatch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.params / 4e4 for each in layers])
     sparing = quantise.Quantisation._sparing_the_most_sensitive
 
-    def frail_once_cut(self, stage, quantiser, ranges, divergence, *limits):
-        return sparing(
-            self, stage, quantiser, ranges, divergence if stage.number > 1 else lambda _: 0, *limits
-        )
+    def frail_once_cut(self, stage, quantiser, ranges, plain, *others):
+        return sparing(self, stage, quantiser, ranges, plain if stage.number > 1 else (plain[0], 0), *others)
 
     monkeypatch.setattr(quantise.Quantisation, "_sparing_the_most_sensitive", frail_once_cut)
     settings = {
@@ -290,7 +325,7 @@ def test_fake_quantisation_computes_what_the_files_convolutions_do(activation):
     model = randomise(nn.Sequential(*layers, nn.Flatten(), nn.Linear(64, 5)))
     images = torch.randn(64, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
-    ranges = quantiser.calibrate([images], lambda array: array[None])
+    ranges = quantiser.calibrate([images], lambda array: array[None])[0]
     real = BACKENDS["onnx"]().open(quantiser.quantised(ranges), 1)(images)
     with FakeQuantize(model, record_graph(model, images), quantiser.layer_ranges(ranges, ())):
         faked = model(images)

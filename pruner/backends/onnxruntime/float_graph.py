@@ -9,6 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 _BETWEEN = {"Add", "Mul", "Relu", "Clip", "Sigmoid", "MaxPool", "AveragePool", "Concat"}  # With int8 kernels.
+_BETWEEN |= {"GlobalAveragePool", "HardSwish"}
 _PASSING = {"HardSwish", "HardSigmoid", "Gelu", "LeakyRelu", "PRelu", "BatchNormalization", "ReduceMean"}
 _PASSING |= {"Slice", "Split", "Pad"}
 NORM = "LayerNormalization"
@@ -28,6 +29,10 @@ class FloatGraph:
         for node in self.nodes:
             for name in node.input:
                 self.readers.setdefault(name, []).append(node.op_type)
+        for node in filter(self._pools_for_convolutions, self.nodes):
+            readers = self.readers[node.input[0]]
+            readers[readers.index(node.op_type)] = "GlobalAveragePool"
+            node.CopyFrom(helper.make_node("GlobalAveragePool", node.input[:1], node.output, node.name))
         # The exporter stores a weight transposed only if one layer reads it.
         self.transposed = {
             node.output[0]: node.input[0]
@@ -49,6 +54,8 @@ class FloatGraph:
             computed = [name for name in node.input if name and name not in self.constants]
             follows = bool(computed) and maps.issuperset(computed)
             plain = len(node.output) == 1 and (node.op_type == "Clip" or len(computed) == len(node.input))
+            # A hard swish is not worth a rounding that its readers do not need.
+            plain &= node.op_type != "HardSwish" or {*self.readers[node.output[0]]} <= {"Conv", *_BETWEEN}
             is_layer = node.name in self.weights and self.weights[node.name] not in in_float
             if (is_layer and node.op_type == "Conv") or (follows and plain and node.op_type in _BETWEEN):
                 found[node.name] = node
@@ -66,6 +73,14 @@ class FloatGraph:
         sums = [node for node in self.static().values() if node.op_type == "Add"]
         pairs = [permutations(node.input) for node in sums if self.readers.get(node.output[0]) == ["Relu"]]
         return {term: other for each in pairs for term, other in each if self.readers[term] == ["Add"]}
+
+    def _pools_for_convolutions(self, node: Any) -> bool:
+        """As in squeeze-and-excitation. The exporter writes a mean, which has no integer kernel."""
+        if node.op_type != "ReduceMean" or {*self.readers.get(node.output[0], ())} != {"Conv"}:
+            return False
+        axes = self.constants.get(node.input[-1])
+        is_spatial = axes is not None and {*numpy_helper.to_array(axes) % 4} == {2, 3}
+        return is_spatial and len(self.shapes.get(node.input[0], ())) == 4
 
     def _inner_layers(self) -> dict[str, str]:
         """Each output's last layer stays float. One that a norm follows is part of a block."""

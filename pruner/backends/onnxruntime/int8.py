@@ -17,7 +17,7 @@ from onnxruntime import GraphOptimizationLevel
 from onnxscript.optimizer import remove_unused_nodes
 
 from ...forward.inputs import Inputs
-from ...quantise.rounding import balanced
+from ...quantise.rounding import balanced, has_knees, with_knees
 from ..backend import Ranges
 from ..torch.pt2 import exporting
 from .float_graph import NORM, FloatGraph, attributes
@@ -37,7 +37,9 @@ class OnnxQuantiser:
         self.layers = {weight: _module_path(node, weight) for node, weight in graph.weights.items()}
         self._balanced = cache(lambda name: balanced(graph.array(name)))
 
-    def calibrate(self, batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]) -> Ranges:
+    def calibrate(
+        self, batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]
+    ) -> list[Ranges]:
         return calibrate(self.graph, batches, gathered)
 
     @staticmethod
@@ -50,16 +52,17 @@ class OnnxQuantiser:
 
     def layer_ranges(self, ranges: Ranges, in_float: Collection[str]) -> dict[str, tuple[Any, Any]]:
         found = {path: (None, None) for name, path in self.layers.items() if name not in in_float}
+        ends = self._ends(ranges)
         for node in self.graph.static(in_float).values():
             if node.op_type == "Conv":
-                writes: Any = None if self.graph.is_clipped(node.output[0]) else ranges[node.output[0]]
-                found[self.layers[self.graph.weights[node.name]]] = ranges[node.input[0]], writes
+                writes: Any = None if self.graph.is_clipped(node.output[0]) else ends[node.output[0]]
+                found[self.layers[self.graph.weights[node.name]]] = ends[node.input[0]], writes
         return found
 
     @exporting("int8")
     def quantised(self, ranges: Ranges, in_float: Collection[str] = ()) -> bytes:
         graph, writer, static = self.graph, GraphWriter(), self.graph.static(in_float)
-        ends = defaultdict(lambda: (0.0, 1.0), ranges)
+        ends = self._ends(ranges)
         ready = {"", *graph.constants, *(node.output[0] for node in static.values())}  # To be read as is.
         normed = {node.input[0] for node in graph.nodes if node.op_type == NORM}
 
@@ -70,7 +73,12 @@ class OnnxQuantiser:
         for node in graph.nodes:
             to, weight = node.output[0], graph.weights.get(node.name)
             writer.prefix = weight or "int8"
-            if node.name in static:
+            if node.name in static and node.op_type == "HardSwish" and has_knees(ends[node.input[0]]):
+                values = read(node.input[0])
+                writer.rounded(
+                    writer.add("Mul", values, writer.gate(values, ends[node.input[0]])), ends[to], to
+                )
+            elif node.name in static:
                 inputs, options = (
                     self._convolution(writer, node, read, ends[node.input[0]], bool(ranges))
                     if weight
@@ -99,6 +107,11 @@ class OnnxQuantiser:
         model.functions.extend(graph.model.functions)
         remove_unused_nodes(model)
         return model.SerializeToString()
+
+    def _ends(self, ranges: Ranges) -> dict[str, Any]:
+        ends = defaultdict(lambda: (0.0, 1.0), ranges)
+        gated = (name for name, readers in self.graph.readers.items() if readers == ["HardSwish"])
+        return ends | {name: with_knees(ends[name]) for name in gated}
 
     def _convolution(
         self, writer: GraphWriter, node: Any, read: Callable[[str], str], ends: Any, is_final: bool

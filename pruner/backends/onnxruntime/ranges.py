@@ -1,4 +1,4 @@
-"""The range of each activation: the one whose 256 levels leave the least squared error."""
+"""The range of each activation: the one whose 256 levels leave the least error."""
 
 import copy
 from collections.abc import Callable, Iterator, Sequence
@@ -16,18 +16,23 @@ from .session import arrays_of, session_of
 
 _BINS = 1024
 _LEVELS = 255
-_SHARES = np.geomspace(0.15, 1, 24)  # Of each extreme, tried as the end of the range.
+_SHARES = np.geomspace(0.04, 1, 40)  # Of each extreme, tried as the end of the range.
+# Of the error. Rare spikes can rule its square, and leave few levels for all else, as in MobileNetV3.
+_POWERS = (2.0, 1.5, 1.0)
 # Below these values an activation is flat, so levels spent there are wasted. The second is SiLU.
 _FLAT_BELOW = {("HardSwish",): -3.0, ("Mul", "Sigmoid"): -8.0, ("Gelu",): -4.0, ("HardSigmoid",): -3.0}
 
 
 def calibrate(
     graph: FloatGraph, batches: Sequence[Inputs], gathered: Callable[[np.ndarray], np.ndarray]
-) -> Ranges:
-    """Find the fixed ranges. `gathered` stacks every worker's exact counts, so all get the same."""
+) -> list[Ranges]:
+    """Find sets of fixed ranges, each tighter than the last.
+
+    `gathered` stacks every worker's exact counts, so all get the same.
+    """
     touched = {name for node in graph.static().values() for name in (*node.input, *node.output) if name}
     if not (names := sorted(touched - graph.constants.keys())):
-        return {}
+        return [{}]
     model = copy.deepcopy(graph.model)
     inner = sorted(set(names) - {each.name for each in model.graph.input})
     del model.graph.output[:]
@@ -57,15 +62,16 @@ def calibrate(
     counts = np.zeros((len(names), _BINS))
     for index, values in activations():
         counts[index] += torch.histc(torch.from_numpy(values), _BINS, *ends[index]).numpy()
-    return dict(zip(names, map(best_range, gathered(counts).sum(0), *ends.T), strict=True))
+    histograms = list(zip(names, gathered(counts).sum(0), *ends.T, strict=True))
+    return [{name: best_range(*each, power) for name, *each in histograms} for power in _POWERS]
 
 
-def best_range(counts: np.ndarray, lowest: float, highest: float) -> tuple[float, float]:
-    """Choose the range for the histogram `counts`, which runs from `lowest` to `highest`."""
+def best_range(counts: np.ndarray, lowest: float, highest: float, power: float = 2) -> tuple[float, float]:
+    """The range with the least error to this power, for a histogram from `lowest` to `highest`."""
     values = lowest + (np.arange(len(counts)) + 0.5) * (highest - lowest) / len(counts)
     lows, highs = lowest * _SHARES, highest * _SHARES
-    below = (lows[:, None] - values).clip(min=0) ** 2 @ counts
-    above = (values - highs[:, None]).clip(min=0) ** 2 @ counts
-    rounding = counts.sum() * ((highs - lows[:, None]) / _LEVELS) ** 2 / 12
+    below = (lows[:, None] - values).clip(min=0) ** power @ counts
+    above = (values - highs[:, None]).clip(min=0) ** power @ counts
+    rounding = counts.sum() * ((highs - lows[:, None]) / _LEVELS / 2) ** power / (power + 1)
     low, high = np.unravel_index((below[:, None] + above + rounding).argmin(), rounding.shape)
     return float(lows[low]), float(highs[high])

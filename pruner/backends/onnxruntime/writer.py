@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from ...quantise.rounding import ROW_LEVELS, Range, grid, weight_steps
+from ...quantise.rounding import KNEE, ROW_LEVELS, Range, grid, weight_steps
 
 _DOMAIN = "com.microsoft"
 _LARGEST_BIAS = 2**30
@@ -21,6 +21,7 @@ class GraphWriter:
         self.nodes: list[Any] = []
         self.constants: dict[str, Any] = {}
         self.prefix = "int8"  # Of the names that it makes up.
+        self._levels: dict[str, str] = {}  # The integers behind each rounded tensor.
         self._rows: dict[str, tuple[str, str]] = {}
 
     def add(self, operator: str, *inputs: Any, to: str = "", **attributes: Any) -> str:
@@ -34,7 +35,15 @@ class GraphWriter:
         """Round to a fixed range. ONNX Runtime runs a node between two such roundings in integers."""
         step, zero = grid(ends)
         scale = np.float32(step), np.uint8(zero)
-        return self.add("DequantizeLinear", self.add("QuantizeLinear", values, *scale), *scale, to=to)
+        levels = self.add("QuantizeLinear", values, *scale)
+        self._levels[name := self.add("DequantizeLinear", levels, *scale, to=to)] = levels
+        return name
+
+    def gate(self, values: str, ends: Range) -> str:
+        """The hard sigmoid of rounded values whose range `has_knees`: their own levels, up to the second."""
+        step, zero = grid(ends)
+        levels = self.add("Clip", self._levels[values], np.uint8(0), np.uint8(min(255, 2 * zero)))
+        return self.add("DequantizeLinear", levels, np.float32(step / (2 * KNEE)), np.uint8(0))
 
     def parameters(self, weight: np.ndarray, bias: np.ndarray, ends: Range) -> list[str]:
         """Store a convolution's weight and bias as integers, for an input with this range."""

@@ -34,7 +34,7 @@ def seeded():
 
 def in_int8(model, inputs, metadata=None):
     quantiser = ONNX.quantiser(ONNX.export(model.eval(), inputs, metadata or {}))
-    return quantiser, quantiser.quantised(quantiser.calibrate([inputs], lambda each: each[None]))
+    return quantiser, quantiser.quantised(quantiser.calibrate([inputs], lambda each: each[None])[0])
 
 
 def operators(content):
@@ -160,7 +160,7 @@ def test_the_int8_file_answers_as_it_would_without(side, options, is_regrouped, 
     quantiser, content = in_int8(model, images)
     assert ("SpaceToDepth" in operators(content)) == is_regrouped and quantiser.integer_layers(content) == 1
     monkeypatch.setattr("infoprune.backends.onnxruntime.int8.can_regroup", lambda *_: False)
-    plain = quantiser.quantised(quantiser.calibrate([images], lambda each: each[None]))
+    plain = quantiser.quantised(quantiser.calibrate([images], lambda each: each[None])[0])
     assert relative_error(*(ONNX.open(each, 1)(images) for each in (content, plain))) < 1e-6
 
 

@@ -25,7 +25,9 @@ def test_the_file_holds_those_very_weights():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(32, 2)).eval()
     images = torch.randn(4, 3, 4, 4)
     quantiser = OnnxQuantiser(BACKENDS["onnx"]().export(model, images, {}))
-    file = onnx.load_from_string(quantiser.quantised(quantiser.calibrate([images], lambda each: each[None])))
+    file = onnx.load_from_string(
+        quantiser.quantised(quantiser.calibrate([images], lambda each: each[None])[0])
+    )
     (stored,) = (onnx.numpy_helper.to_array(each) for each in file.graph.initializer if len(each.dims) == 4)
     expected = balanced(model[0].weight.detach().numpy())
     assert np.array_equal(stored, (64 * expected / abs(expected).max((1, 2, 3), keepdims=True)).round())
