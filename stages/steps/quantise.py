@@ -35,6 +35,7 @@ _SAMPLES = 256  # To calibrate on, and as many to check on.
 _RANKING_SAMPLES = 64
 _BATCH = 8
 _MOST_IN_FLOAT = 0.2  # Of the layers.
+_WORTH_SPARING = 0.5  # The most that layers in float may leave of the divergence.
 TOLERANCE = 0.02  # In nats: the divergence of the int8 file's answers from the float one's.
 _BEARABLE = 4.0  # Times the tolerance. Past that, sparing a layer is worth missing the speed-up.
 
@@ -88,8 +89,7 @@ class Quantisation:
         exact, quantiser, candidates = self._calibrated(stage, model, val)
         inputs = val.batch(self._drawn(stage, val))[0]
         divergence = partial(self._divergence, inputs, self._rows(exact, inputs))
-        chosen, plain = stage.workers.on_first(lambda: self._closest(quantiser, candidates, divergence))
-        ranges = candidates[chosen]
+        ranges, plain = stage.workers.on_first(lambda: self._closest(quantiser, candidates, divergence))
         # Mending a file takes as long as a brief training. A stage on the way gets that if it is picked.
         tolerance = self.tolerance * (_BEARABLE if step.work == "cut" and step.later else 1)
         content, error, worst = self._sparing_the_most_sensitive(
@@ -102,9 +102,10 @@ class Quantisation:
             tuned, faked = copied(model), quantiser.layer_ranges(ranges, worst)
             with FakeQuantize(tuned, record_graph(tuned, val.example()), faked):
                 self.recovery.train_fake_quantized(stage, tuned, step)
-            _, again, candidates = self._calibrated(stage, tuned, val)
+            # It has learnt to rely on the clipping of these ranges, and may be far off without.
+            again = self.backend.quantiser(self._exported(stage, tuned, val))
             spared = [name for name, path in again.layers.items() if path in in_float]
-            other = again.quantised(candidates[chosen], spared)
+            other = again.quantised(ranges, spared)
             content = max((content, other), key=partial(self._steady_metric, stage, val))
             if is_tuned := content is other:
                 error = stage.workers.on_first(lambda: divergence(other))
@@ -116,10 +117,12 @@ class Quantisation:
     def _drawn(self, stage: Stage, feed: Feed) -> np.ndarray:
         return generator(self.seed, Draw.CALIBRATION, stage.number).permutation(len(feed))[:_SAMPLES]
 
+    def _exported(self, stage: Stage, model: nn.Module, val: Feed) -> bytes:
+        described = metadata(self.task.classes, val.preprocessing, self.task.gives(val.preprocessing))
+        return stage.workers.on_first(lambda: self.backend.export(model.eval(), val.example(), described))
+
     def _calibrated(self, stage: Stage, model: nn.Module, val: Feed) -> tuple[bytes, Quantiser, list[Ranges]]:
-        workers, output = stage.workers, self.task.gives(val.preprocessing)
-        described = metadata(self.task.classes, val.preprocessing, output)
-        content = workers.on_first(lambda: self.backend.export(model.eval(), val.example(), described))
+        workers, content = stage.workers, self._exported(stage, model, val)
         quantiser, chosen = self.backend.quantiser(content), self._drawn(stage, self.train)
         parts = np.array_split(chosen, math.ceil(len(chosen) / _BATCH))[workers.rank :: workers.count]
         batches = [as_taken(model, self.train.batch(part)[0]) for part in parts]
@@ -129,8 +132,8 @@ class Quantisation:
 
     def _closest(
         self, quantiser: Quantiser, candidates: list[Ranges], divergence: Callable[..., float]
-    ) -> tuple[int, tuple[bytes, float]]:
-        """Which ranges do best, with their file and its divergence. Tighter ones cost no speed."""
+    ) -> tuple[Ranges, tuple[bytes, float]]:
+        """The ranges that do best, with their file and its divergence. Tighter ones cost no speed."""
         chosen, best = 0, (b"", math.inf)
         for index, ranges in enumerate(candidates):
             error = divergence(content := quantiser.quantised(ranges))
@@ -138,7 +141,7 @@ class Quantisation:
                 chosen, best = index, (content, error)
             if error <= self.tolerance or chosen < index:
                 break
-        return chosen, best
+        return candidates[chosen], best
 
     def _sparing_the_most_sensitive(
         self,
@@ -177,6 +180,11 @@ class Quantisation:
             if not limits.allow(content, slower, error <= _BEARABLE * self.tolerance):
                 break
             content, error, count = slower, left, more
+        if self.recovery.epochs and error > max(tolerance, _WORTH_SPARING * plain[1]):
+            return (
+                *plain,
+                {},
+            )  # The loss is spread over many layers. Fine-tuning mends that, and costs no speed.
         return content, error, {name: losses[name] for name in ranked[:count]}
 
     def _rows(self, content: bytes, inputs: Inputs) -> Any:

@@ -278,6 +278,23 @@ def test_layers_in_float_do_not_undo_a_speed_up(frail, tmp_path, monkeypatch, be
     assert results[-1]["speedup"] >= 1.5
 
 
+def test_a_loss_that_is_spread_is_fine_tuned_away_within_the_same_ranges(frail, tmp_path, monkeypatch):
+    calls, quantised = [], OnnxQuantiser.quantised
+
+    def watching(self, ranges, in_float=()):
+        calls.extend([(self, ranges, in_float)] if ranges else [])
+        return quantised(self, ranges, in_float)
+
+    monkeypatch.setattr(OnnxQuantiser, "quantised", watching)
+    monkeypatch.setattr(Clock, "time_served", timed_by_weights(3))
+    monkeypatch.setattr(quantise.Quantisation, "_divergence", lambda *_: 1.0)
+    out = toys.prune(frail, tmp_path / "run", remove=0, quantize="int8", train_epochs=0, epochs=2)
+    (first, ranges, _), (tuned, kept, in_float) = calls[0], calls[-1]
+    assert tuned is not first and kept == ranges
+    assert {node.output[0] for node in tuned.graph.static().values()} <= kept.keys()
+    assert not in_float and not summary(out)["stages"][1]["int8"]["in_float"]
+
+
 def test_other_work_that_slows_only_int8_costs_no_further_cut(frail, tmp_path, monkeypatch):
     monkeypatch.setattr(Clock, "time_served", timed_by_weights(3))
     monkeypatch.setattr(Clock, "time_layers", lambda _, layers, *rest: [each.params / 3e4 for each in layers])
