@@ -50,5 +50,7 @@ def balanced(weight: np.ndarray) -> np.ndarray:
 def _rounded_to_total(values: np.ndarray, totals: np.ndarray) -> np.ndarray:
     """Along the last axis, those with the largest remainders are rounded up."""
     floors = np.floor(values)
-    ranks = np.argsort(floors - values, kind="stable").argsort()
-    return floors + (ranks < (totals - floors.sum(-1))[..., None])
+    goes_up = np.arange(values.shape[-1]) < (totals - floors.sum(-1))[..., None]
+    if values.shape[-1] > 1:
+        np.put_along_axis(goes_up, np.argsort(floors - values, kind="stable"), goes_up.copy(), -1)
+    return floors + goes_up
