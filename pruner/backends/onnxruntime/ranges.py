@@ -62,8 +62,11 @@ def calibrate(
     counts = np.zeros((len(names), _BINS))
     for index, values in activations():
         counts[index] += torch.histc(torch.from_numpy(values), _BINS, *ends[index]).numpy()
-    histograms = list(zip(names, gathered(counts).sum(0), *ends.T, strict=True))
-    return [{name: best_range(*each, power) for name, *each in histograms} for power in _POWERS]
+    histograms = list(zip(names, gathered(counts).sum(0), ends, strict=True))
+    return [
+        {name: best_range(each, low, high, power) for name, each, (low, high) in histograms}
+        for power in _POWERS
+    ]
 
 
 def best_range(counts: np.ndarray, lowest: float, highest: float, power: float = 2) -> tuple[float, float]:
