@@ -54,9 +54,8 @@ def main(data: Path) -> None:
     texts = Padded(tokenizer(sentences, padding=True, return_tensors="pt", return_token_type_ids=False))
     exact = backend.export(AutoModelForSequenceClassification.from_pretrained(MODEL), rows(texts, 0, 1), {})
     quantiser = backend.quantiser(exact)
-    ours = quantiser.quantised(
-        quantiser.calibrate([], lambda each: each[None])[0]
-    )  # Products need no samples.
+    ranges = quantiser.calibrate([], lambda each: each[None])[0]  # Products need no samples.
+    ours = quantiser.quantised(ranges)
     files = {"ONNX Runtime's, per tensor": per_tensor(exact), "infoprune's, per token": ours}
     runners = [backend.open(content, 1) for content in (exact, *files.values())]
     ms = {

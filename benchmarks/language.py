@@ -33,10 +33,8 @@ from infoprune.stages.training.deadline import Deadline
 from infoprune.stages.workers.seeds import generator
 
 MODEL, WINDOW = "HuggingFaceTB/SmolLM2-135M", 512
-LAYERS_CUT, PARAMS_CUT = (
-    6,
-    0.157,
-)  # Of 30 layers; and the same weights as a share of all, with the embeddings.
+LAYERS_CUT = 6  # Of 30.
+PARAMS_CUT = 0.157  # The same weights as a share of all, with the embeddings.
 
 
 def settings_of(options: argparse.Namespace) -> dict:

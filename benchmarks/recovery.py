@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import medians
+from common import grocery_splits, medians
 from results import record
 from torch import nn
 from torch.nn import functional
@@ -40,7 +40,7 @@ def settings_of(options: argparse.Namespace, case: str) -> tuple[str, dict[str, 
             "model": "hf:sentence-transformers/all-MiniLM-L6-v2",
             "data": options.texts,
         }
-    data = {"data": options.photos / "train.txt", "val": options.photos / "val.txt", "label_column": 2}
+    data = grocery_splits(options.photos)
     return "ResNet-18 at 128, Grocery", {"model": "timm:resnet18.a1_in1k", "image_size": 128} | data
 
 
@@ -136,7 +136,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="+", choices=["cifar", "grocery", "banking77", "bf16"])
     parser.add_argument("--cifar", type=Path, help="holds train/ and test/")
-    parser.add_argument("--photos", type=Path, help="holds train.txt and val.txt")
+    parser.add_argument("--photos", type=Path, help="Grocery's folder")
     parser.add_argument("--texts", type=Path, help="a labelled table, or a folder of them")
     parser.add_argument("--turns", type=int, default=5)
     parser.add_argument("--scoring-turns", type=int, default=3)

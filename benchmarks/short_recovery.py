@@ -56,9 +56,8 @@ def settings_of(options: argparse.Namespace) -> dict[str, Any]:
         return cifar_settings(options)
     if options.case == "banking77":
         return {"model": "hf:sentence-transformers/all-MiniLM-L6-v2", "data": options.data, "device": "cpu"}
-    return {"model": "timm:resnet18.a1_in1k", "image_size": 64, "device": "cpu"} | grocery_splits(
-        options.data
-    )
+    photos = grocery_splits(options.data)
+    return photos | {"model": "timm:resnet18.a1_in1k", "image_size": 64, "device": "cpu"}
 
 
 class ShortRecovery:

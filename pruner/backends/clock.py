@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..errors import RunError
 from ..forward.inputs import Inputs, first_tensor, map_tensors
 from ..forward.modes import measuring
-from ..forward.resizing import as_taken
+from ..forward.resizing import as_taken, resized
 from ..structure.layers import Layer
 from . import BACKENDS
 from .backend import Backend
@@ -74,6 +74,15 @@ class Clock:
         inputs = self.batch_like(as_taken(model, self.example))
         with measuring(model):
             return Served(self.backend.export(model, inputs, {}), inputs)
+
+    def serve_file(self, content: bytes, size: Sequence[int] | None) -> Served:
+        """A stage's own file. It takes images of this `size`, if a cut has changed that."""
+        inputs = as_taken(self.original, self.example)
+        if size:
+            inputs = map_tensors(
+                lambda each: resized(each, (size[0], size[1])) if each.ndim == 4 else each, inputs
+            )
+        return Served(content, self.batch_like(inputs))
 
     def in_int8(self, served: Served) -> Served:
         """Uncalibrated, and so good only for timing."""

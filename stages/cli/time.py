@@ -18,7 +18,7 @@ from infoprune.forward.inputs import example_of
 from infoprune.moves.attribution import last_size
 from infoprune.runs.loading import load_unwrapped
 from infoprune.runs.machine import this_machine
-from infoprune.runs.records import Preprocessing, Result, StageTiming, Timings
+from infoprune.runs.records import Result, StageTiming, Timings
 
 from ..config.parsing import make_config
 from ..config.settings import Config
@@ -78,13 +78,8 @@ def _timed(folder: RunFolder, config: Config, device: torch.device) -> tuple[str
     def served(result: Result) -> Served:
         if result.file != f"model.{backend.suffix}":
             return clock.serve(load_unwrapped(folder, result, architecture).to(place))
-        taken, size = (
-            run.preprocessing,
-            last_size([*run.architecture.cuts_before, *folder.plan(result.stage)]),
-        )
-        if size and isinstance(taken, Preprocessing):
-            taken = replace(taken, size=(size[0], size[1]))
-        return Served(folder.served(result), clock.batch_like(example_of(taken)))
+        plan = [*run.architecture.cuts_before, *folder.plan(result.stage)]
+        return clock.serve_file(folder.served(result), last_size(plan))
 
     if teacher := folder.teacher():
         theirs = teacher_model(teacher).to(place), example_of(teacher.run().preprocessing, place)

@@ -19,11 +19,8 @@ from ..workers.seeds import Draw, generator
 from .documents import Chat, Document
 from .passages import Passage, Passages, from_chat, packed, windows
 
-WINDOW, LONGEST_CHAT, LONGEST_ANSWER = (
-    256,
-    1024,
-    96,
-)  # In tokens. The last is for those that the model writes.
+WINDOW, LONGEST_CHAT = 256, 1024  # In tokens.
+LONGEST_ANSWER = 96  # Of those that the model writes.
 HELD_OUT_TOKENS = {"val": 8192, "test": 16384}  # That count. Every stage is measured on them.
 _FEWEST_WINDOWS, _SHORTEST_WINDOW = 16, 16
 _SHORT_ANSWER = 16  # Longer ones hardly ever match exactly.

@@ -21,7 +21,7 @@ from infoprune.language.width import EvenWidth
 from infoprune.moves import moves_for
 from infoprune.moves.move import Effect, Move
 from infoprune.moves.plans import replay
-from infoprune.runs.records import Cut, Result
+from infoprune.runs.records import Cut
 from infoprune.search import ESTIMATORS
 from infoprune.search.costs import Costs
 from infoprune.search.options import Menu, Option, moves_on
@@ -30,6 +30,7 @@ from infoprune.structure.graph import Graph, record_graph
 from ..console import progress
 from ..data.feed import Feed
 from ..data.rounds import draw_round
+from ..steps.control import Control
 from ..steps.cut import Cutter
 from ..steps.price import Pricing
 from ..steps.score import Scoring
@@ -190,15 +191,16 @@ class DivergencePricing(Pricing):
 @dataclass(frozen=True)
 class RequestSelection(Selection):
     def _timed_costs(
-        self, stage: Stage, model: nn.Module, move: Any, effects: dict[Option, Effect], base: Result | None
+        self, stage: Stage, control: Control, model: nn.Module, move: Any, effects: dict[Option, Effect]
     ) -> tuple[Costs, float]:
         """A product's time follows its weights. The head has no part in reading the prompt."""
 
         def measure() -> list[float]:
-            (timing,) = self.clock.timings(model)
+            timing = control.time(self.clock.forms(model))
             assert timing.phases
             return [timing.ms[-1], timing.speedup, timing.phases.prompt_share]
 
+        base = control.base
         if base and base.phases and (base.stage or not self.clock.int8):
             whole, speedup, prompt = base.latency_ms, base.speedup, base.phases.prompt_share
         else:

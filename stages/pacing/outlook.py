@@ -84,12 +84,13 @@ def _within_reach(method: Method, stage: Stage, model: nn.Module, aims: list[flo
     settings = settings.model_copy(update={"round_size": min(settings.round_size, _ROUND_SIZE), "rounds": 1})
     price = replace(method.select.price, settings=settings, cutter=replace(method.cut, images=_SAMPLES))
     select = replace(method.select, price=price, target=replace(method.select.target, kind="speedup"))
-    menu, _, now = select.offer(stage, model, None)
+    control = Control(select.clock, stage.folder, None)
+    menu, _, now = select.offer(stage, model, None, control)
     forget = partial(stage.workers.on_first, partial(stage.folder.drop_progress, stage.number, "pricing"))
     forget()
     losses = price(stage, menu, lambda _: [])
     forget()
-    found, control = [], Control(select.clock, stage.folder, None)
+    found = []
     for rows in dict.fromkeys(
         tuple(choose_cut(losses, with_budget(menu, now / aim))) for aim in aims if aim > now
     ):

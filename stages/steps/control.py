@@ -7,17 +7,24 @@ in turns can be steady and still far off. Two stages in a row are alike, and are
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
+
+from torch import nn
 
 from infoprune.backends.clock import DECISION_SECONDS, Clock, Served
 from infoprune.backends.timing import Timing
 from infoprune.forward.copying import copied
-from infoprune.forward.inputs import map_tensors
-from infoprune.forward.resizing import as_taken, resized
 from infoprune.moves.attribution import last_size
 from infoprune.moves.plans import replay
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import SLOWED, Result
 from infoprune.runs.weights_file import stream_weights, take_weights
+
+
+class Fastest(NamedTuple):
+    ms: float
+    speedup: float
+    is_int8: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ class Control:
         share = min(1, base.latency_ms / control)
         return _with_times(timing, [min(reference, base.reference_ms), *(share * each for each in own)])
 
+    def fastest_form(self, model: nn.Module) -> Fastest:
+        reference, *own = self.time(self.clock.forms(model)).ms
+        return Fastest(min(own), reference / min(own), min(own) < own[0])
+
     @cached_property
     def _served(self) -> Served:
         clock, folder, base = self.clock, self.folder, self.base
@@ -52,12 +63,7 @@ class Control:
             model = replay(copied(clock.original), plan, clock.example)
             take_weights(model, stream_weights(folder.checked(base.stage, "model.safetensors")))
             return clock.serve(model)
-        inputs = as_taken(clock.original, clock.example)
-        if size := last_size(plan):
-            inputs = map_tensors(
-                lambda each: resized(each, (size[0], size[1])) if each.ndim == 4 else each, inputs
-            )
-        return Served(folder.served(base), clock.batch_like(inputs))
+        return clock.serve_file(folder.served(base), last_size(plan))
 
 
 def _with_times(timing: Timing, ms: list[float]) -> Timing:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from infoprune.backends.clock import Clock
 from infoprune.forward.copying import copied
 from infoprune.forward.frozen import to_fastest_layout
 from infoprune.forward.inputs import in_layout
@@ -18,7 +17,6 @@ from infoprune.forward.resizing import as_taken
 from infoprune.moves import MOVES
 from infoprune.moves.move import Effect, Move
 from infoprune.moves.plans import replay
-from infoprune.runs.records import Result
 from infoprune.search import ESTIMATORS
 from infoprune.search.costs import Costs, timed_costs
 from infoprune.search.options import Menu, Option, moves_on, shapes_in
@@ -52,14 +50,10 @@ def _gives_maps(graph: Graph) -> bool:
 
 
 def measured_costs(
-    stage: Stage,
-    clock: Clock,
-    model: nn.Module,
-    move: Move,
-    effects: dict[Option, Effect],
-    base: Result | None,
+    stage: Stage, control: Control, model: nn.Module, move: Move, effects: dict[Option, Effect]
 ) -> tuple[Costs, float]:
     """Time the model and every shape that its layers could take. Returns its speed-up so far as well."""
+    clock, base = control.clock, control.base
     shapes, graph = shapes_in(move.layers, effects), move.structure.graph
     keys = [f"{clock.conditions}: {each}" for each in ("ms", "speed-up", *shapes)]
     planned = stage.numbered(0).manifest().timings  # A plan may have timed the uncut model's layers.
@@ -70,8 +64,8 @@ def measured_costs(
         # The base's own timing saves an export, if it is of the form in which cuts are timed.
         if base and (base.stage or not clock.int8) and not (base.int8 and base.int8.in_float):
             return [base.latency_ms, base.speedup, *clock.time_layers(shapes, graph.params, bool(base.int8))]
-        reference, *own = Control(clock, stage.folder, base).time(clock.forms(model)).ms
-        return [min(own), reference / min(own), *clock.time_layers(shapes, graph.params, min(own) < own[0])]
+        ms, speedup, is_int8 = control.fastest_form(model)
+        return [ms, speedup, *clock.time_layers(shapes, graph.params, is_int8)]
 
     whole, speedup, *table = stage.timings(keys, measure)
     return timed_costs(graph, move.layers, dict(zip(shapes, table, strict=True)), whole), speedup

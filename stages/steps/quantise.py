@@ -181,10 +181,8 @@ class Quantisation:
                 break
             content, error, count = slower, left, more
         if self.recovery.epochs and error > max(tolerance, _WORTH_SPARING * plain[1]):
-            return (
-                *plain,
-                {},
-            )  # The loss is spread over many layers. Fine-tuning mends that, and costs no speed.
+            # The loss is spread over many layers. Fine-tuning mends that, and costs no speed.
+            return *plain, {}
         return content, error, {name: losses[name] for name in ranked[:count]}
 
     def _rows(self, content: bytes, inputs: Inputs) -> Any:

@@ -64,22 +64,22 @@ class Selection:
             cuts = self._by_rule(stage, scores, left, gain, self._window(step.aim).least)
             files = dict[str, Any]()
         else:
-            cuts, files = self._by_losses(stage, model, step, gain)
+            cuts, files = self._by_losses(stage, model, step, control, gain)
         plan, reach = [*before, *cuts], gain(cuts) if step.must_land else 0
         policy = np.array([name not in removed_by(plan) for name in self.units], dtype=np.uint8)
         timings = stage.manifest().timings | {REACH: reach}
         stage.add(files | {"plan.json": plan, "policy.npy": policy}, chosen=removed_by(cuts), timings=timings)
         return cuts
 
-    def offer(self, stage: Stage, model: nn.Module, step: Step | None) -> Offer:
-        """List the options with their costs. A counted cost needs a `step`."""
+    def offer(self, stage: Stage, model: nn.Module, start: Result | None, control: Control) -> Offer:
+        """List the options with their costs. A counted cost needs the `start`."""
         moves, kind = self.price.moves_on(model), self.target.kind
         effects, move = open_effects(moves, self.price.settings.keep or ()), next(iter(moves.values()))
         if kind == "speedup":
-            costs, now = self._timed_costs(stage, model, move, effects, step and step.base)
+            costs, now = self._timed_costs(stage, control, model, move, effects)
         else:
             costs = counted_costs(move.structure.graph, "macs" if kind == "units" else kind)
-            now = 0 if kind == "units" or not step else getattr(step.start, kind) / max(1, costs.whole)
+            now = 0 if kind == "units" or not start else getattr(start, kind) / max(1, costs.whole)
         return Offer(Menu(moves, effects, costs, every=kind == "units"), costs.whole, now)
 
     def gain(
@@ -102,17 +102,12 @@ class Selection:
                 1, getattr(record_graph(smaller, as_taken(smaller, clock.example)), kind)
             )
         digest = checksum(json.dumps([asdict(each) for each in cuts], sort_keys=True).encode())[:16]
-
-        def in_the_faster_form() -> float:
-            reference, *own = control.time(clock.forms(cut())).ms
-            return reference / min(own)
-
-        return stage.timing(f"{clock.conditions} with {digest}", in_the_faster_form)
+        return stage.timing(f"{clock.conditions} with {digest}", lambda: control.fastest_form(cut()).speedup)
 
     def _timed_costs(
-        self, stage: Stage, model: nn.Module, move: Move, effects: dict[Option, Effect], base: Result | None
+        self, stage: Stage, control: Control, model: nn.Module, move: Move, effects: dict[Option, Effect]
     ) -> tuple[Costs, float]:
-        return measured_costs(stage, self.clock, model, move, effects, base)
+        return measured_costs(stage, control, model, move, effects)
 
     def _window(self, aim: float) -> Window:
         return Window(*(aim * each for each in (_TIMED if self.target.kind == "speedup" else _COUNTED)))
@@ -134,10 +129,10 @@ class Selection:
         return cuts(1 + bisect_left(range(1, len(left)), True, key=lambda count: gain(cuts(count)) >= least))
 
     def _by_losses(
-        self, stage: Stage, model: nn.Module, step: Step, gain: Gain
+        self, stage: Stage, model: nn.Module, step: Step, control: Control, gain: Gain
     ) -> tuple[list[Cut], dict[str, Any]]:
         say(f"Stage {stage.number}: pricing the moves")
-        (menu, whole, now), base, aim = self.offer(stage, model, step), step.base, step.aim
+        (menu, whole, now), base, aim = self.offer(stage, model, step.start, control), step.base, step.aim
         if self.target.kind == "speedup" and base.int8 and base.int8.in_float:
             # Cuts are timed all in int8, but sensitive layers stay in float.
             aim *= max(1, now / base.speedup)

@@ -71,6 +71,23 @@ def test_other_work_that_begins_in_a_training_changes_no_cut_and_no_speed_up(
     assert "Other work disturbed the timing" in cli("inspect", tmp_path / "busy").out
 
 
+def test_other_work_that_creeps_in_is_named_in_the_verdict(
+    trained, tmp_path, counted_clock, monkeypatch, cli
+):
+    counted, retrain, trainings = Clock.time_served, Recovery.retrain, []
+
+    def ever_slower(*arguments):
+        ms = [1.1 ** len(trainings) * each for each in counted(*arguments).ms]
+        return Timing(ms, (ms[0] / ms[-1],) * 2)
+
+    monkeypatch.setattr(Clock, "time_served", ever_slower)
+    monkeypatch.setattr(Recovery, "retrain", lambda *given: trainings.append(1) or retrain(*given))
+    settings = trained | {"model": f"{__file__}:wide", "weights": None, "train_epochs": 0, "epochs": 0.3}
+    stages = RunFiles(run(out=tmp_path / "run", shrink="width", speedup=2.2, **settings)).results()
+    assert not any(each.timing_noisy for each in stages)
+    assert "Other work disturbed the timing" in cli("inspect", tmp_path / "run").out
+
+
 def test_each_stage_builds_on_the_last_up_to_the_target(trained, tmp_path, counted_clock, monkeypatch):
     heads, retrain = [], Recovery.retrain
 

@@ -1,6 +1,7 @@
 """What in a float ONNX file can run in integers."""
 
 from collections.abc import Collection
+from functools import partial
 from itertools import permutations
 from typing import Any
 
@@ -25,14 +26,9 @@ class FloatGraph:
             each.name: [axis.dim_value for axis in each.type.tensor_type.shape.dim]
             for each in (*graph.input, *graph.value_info)
         }
-        self.readers: dict[str, list[str]] = {each.name: ["output"] for each in graph.output}  # Operators.
-        for node in self.nodes:
-            for name in node.input:
-                self.readers.setdefault(name, []).append(node.op_type)
-        for node in filter(self._pools_for_convolutions, self.nodes):
-            readers = self.readers[node.input[0]]
-            readers[readers.index(node.op_type)] = "GlobalAveragePool"
+        for node in filter(partial(self._pools_for_convolutions, _readers(graph)), self.nodes):
             node.CopyFrom(helper.make_node("GlobalAveragePool", node.input[:1], node.output, node.name))
+        self.readers = _readers(graph)
         # The exporter stores a weight transposed only if one layer reads it.
         self.transposed = {
             node.output[0]: node.input[0]
@@ -74,9 +70,9 @@ class FloatGraph:
         pairs = [permutations(node.input) for node in sums if self.readers.get(node.output[0]) == ["Relu"]]
         return {term: other for each in pairs for term, other in each if self.readers[term] == ["Add"]}
 
-    def _pools_for_convolutions(self, node: Any) -> bool:
+    def _pools_for_convolutions(self, readers: dict[str, list[str]], node: Any) -> bool:
         """As in squeeze-and-excitation. The exporter writes a mean, which has no integer kernel."""
-        if node.op_type != "ReduceMean" or {*self.readers.get(node.output[0], ())} != {"Conv"}:
+        if node.op_type != "ReduceMean" or {*readers.get(node.output[0], ())} != {"Conv"}:
             return False
         axes = self.constants.get(node.input[-1])
         is_spatial = axes is not None and {*numpy_helper.to_array(axes) % 4} == {2, 3}
@@ -104,6 +100,15 @@ class FloatGraph:
         given = attributes(node)
         is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")
         return stored.name if is_plain and len(stored.dims) == 2 else None
+
+
+def _readers(graph: Any) -> dict[str, list[str]]:
+    """The operators that read each tensor."""
+    found = {each.name: ["output"] for each in graph.output}
+    for node in graph.node:
+        for name in node.input:
+            found.setdefault(name, []).append(node.op_type)
+    return found
 
 
 def attributes(node: Any) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 
 from ...forward.inputs import Inputs, chunks
 from ...forward.padding import Padded
+from ...quantise.rounding import KNEE
 from ..backend import Ranges
 from .float_graph import FloatGraph
 from .session import arrays_of, session_of
@@ -20,7 +21,7 @@ _SHARES = np.geomspace(0.04, 1, 40)  # Of each extreme, tried as the end of the 
 # Of the error. Rare spikes can rule its square, and leave few levels for all else, as in MobileNetV3.
 _POWERS = (2.0, 1.5, 1.0)
 # Below these values an activation is flat, so levels spent there are wasted. The second is SiLU.
-_FLAT_BELOW = {("HardSwish",): -3.0, ("Mul", "Sigmoid"): -8.0, ("Gelu",): -4.0, ("HardSigmoid",): -3.0}
+_FLAT_BELOW = {("HardSwish",): -KNEE, ("Mul", "Sigmoid"): -8.0, ("Gelu",): -4.0, ("HardSigmoid",): -KNEE}
 
 
 def calibrate(
