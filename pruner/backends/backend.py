@@ -74,3 +74,7 @@ class Backend(ABC):
     def quantiser(self, content: bytes) -> Quantiser:
         """Needed only if the backend `quantises`."""
         raise NotImplementedError
+
+    def quantised(self, content: Any, kind: str) -> Any:
+        """Quantise a file with no samples. Where the runtime calibrates, it then serves only for timing."""
+        return self.quantiser(content).quantised({})

@@ -43,6 +43,7 @@ class Clock:
     batch: int = 1
     threads: int | None = None  # None leaves that to the runtime.
     int8: bool = False  # Whether cut models are served in int8, where that is faster.
+    quantisation: str = field(default="int8", kw_only=True)  # What `int8` stands for.
     teacher: "Clock | None" = field(default=None, kw_only=True)  # The same clock, for another original.
 
     @cached_property
@@ -52,7 +53,7 @@ class Clock:
     @property
     def conditions(self) -> str:
         """What a stored timing holds for, of all that may change in a run."""
-        return f"batch {self.batch}" + (" in int8" if self.int8 else "")
+        return f"batch {self.batch}" + (f" in {self.quantisation}" if self.int8 else "")
 
     @cached_property
     def start(self) -> Served:
@@ -85,8 +86,7 @@ class Clock:
         return Served(content, self.batch_like(inputs))
 
     def in_int8(self, served: Served) -> Served:
-        """Uncalibrated, and so good only for timing."""
-        return served._replace(content=self.backend.quantiser(served.content).quantised({}))
+        return served._replace(content=self.backend.quantised(served.content, self.quantisation))
 
     def against_reference(self, served: Served, seconds: float = DECISION_SECONDS) -> Timing:
         return self.time_served([self.reference, served], seconds)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -22,15 +22,11 @@ _FEWEST_TURNS, _NARROW, _PATIENCE = 6, 1.06, 15
 class GenerationClock(Clock):
     prompt_tokens: int = 64
     new_tokens: int = 16
-    quantisation: str = "q8_0"  # What `int8` stands for.
+    quantisation: str = field(default="q8_0", kw_only=True)
 
     @property
     def conditions(self) -> str:
         return "a request" + (f" in {self.quantisation}" if self.int8 else "")
-
-    def in_int8(self, served: Served) -> Served:
-        backend: Any = self.backend
-        return served._replace(content=backend.quantised(served.content, self.quantisation))
 
     def forms(self, model: nn.Module) -> list[Served]:
         """Only as it is to be served."""

@@ -73,7 +73,9 @@ def clock_for(
     if request := getattr(taken, "generation", None):
         is_quantised = config.quantize in GGUF_TYPES
         kind = config.quantize if is_quantised else GGUF_TYPES[0]
-        clock = GenerationClock(*usual, is_quantised, request.prompt_tokens, request.new_tokens, kind)
+        clock = GenerationClock(
+            *usual, is_quantised, request.prompt_tokens, request.new_tokens, quantisation=kind
+        )
     if clock.int8 and not clock.backend.quantises:
         raise InputError(
             f"--runtime {config.runtime} has no {config.quantize}, so it cannot go with that --quantize."
@@ -160,7 +162,7 @@ def can_export(clock: Clock, run: Run) -> bool:
         warn(f"{error} The result can be served only in PyTorch, through infoprune.load.")
         return False
     if clock.int8:
-        serving.backend.quantiser(content).quantised({})
+        serving.backend.quantised(content, serving.quantisation)
     return True
 
 

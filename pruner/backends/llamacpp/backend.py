@@ -38,9 +38,9 @@ class LlamaCpp(Backend):
 
         return InLlamaCpp(content, threads or torch.get_num_threads())
 
-    def quantised(self, file: os.PathLike[str], kind: str) -> Scratch:
+    def quantised(self, content: os.PathLike[str], kind: str) -> Scratch:
         smaller = Scratch("model.gguf")
         with tempfile.TemporaryFile() as log:
-            if started(QUANTISER, [file, smaller, kind, torch.get_num_threads()], log).wait():
+            if started(QUANTISER, [content, smaller, kind, torch.get_num_threads()], log).wait():
                 raise failure(QUANTISER, log)
         return smaller
