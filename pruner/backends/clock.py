@@ -76,7 +76,7 @@ class Clock:
         with measuring(model):
             return Served(self.backend.export(model, inputs, {}), inputs)
 
-    def serve_file(self, content: bytes, size: Sequence[int] | None) -> Served:
+    def serve_file(self, content: Any, size: Sequence[int] | None) -> Served:
         """A stage's own file. It takes images of this `size`, if a cut has changed that."""
         inputs = as_taken(self.original, self.example)
         if size:
