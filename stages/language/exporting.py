@@ -24,9 +24,8 @@ from ..export.hf_folder import MARK, explaining_failure, model_class, replace_ex
 
 _TRYING = "The 12,345 naïve cats  didn't pay $6.50!\n\nx_1 = f(a);\t東京 🙂 It's 2026."
 _LIKELIEST = 5
-_MOST_ERROR = (
-    0.25  # In nats. A file of 16 bits is good to a few hundredths, and a wrong layout is off by more.
-)
+# In nats. A file of 16 bits is good to a few hundredths, and a wrong layout is off by more.
+_MOST_ERROR = 0.25
 
 
 def checked_gguf(model: Any, backend: Backend) -> tuple[Any, float]:

@@ -18,15 +18,13 @@ class Recipe:
     augment: str = "none"
     optimizer: str = "muon"
     rate_share: float | None = None  # Of the optimizer's usual rate.
-    rate_follows_cut: bool = (
-        False  # After a light cut, the full rate destroys more than few samples teach back.
-    )
+    # After a light cut, the full rate destroys more than few samples teach back.
+    rate_follows_cut: bool = False
     new_head_epochs: float = 3
     views: int = 60_000  # What it takes to win back most of a deep cut.
     fewest_epochs: int = 10
-    lead_of_best: float = (
-        2  # In standard errors: the best epoch is mostly the luckiest, and not yet annealed.
-    )
+    # In standard errors: the best epoch is mostly the luckiest, and not yet annealed.
+    lead_of_best: float = 2
     bf16_on_cpu: bool = True
 
     def epochs_for(self, samples: int) -> float:
