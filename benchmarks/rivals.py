@@ -21,7 +21,6 @@ from workbench import Workbench
 from infoprune.backends import BACKENDS
 from infoprune.backends.clock import Served
 from infoprune.backends.timing import in_turns
-from infoprune.errors import counted
 from infoprune.forward.inputs import example_of
 from infoprune.forward.resizing import as_taken
 from infoprune.runs.loading import load_unwrapped
@@ -51,15 +50,13 @@ class Case:
 
     @property
     def title(self) -> str:
-        role = " as teacher" if self.student else f" at {self.speedup:g}×" if self.layers else ""
-        return f"{self.model}{role}, {self.data}"
+        return f"{self.model}{' as teacher' * bool(self.student)}, {self.data}"
 
 
 CASES = {
     "resnet18": Case("Grocery", "ResNet-18", 6.6),
     "resnet50-teacher": Case("Grocery", "ResNet-50", 20, student="MobileNetV3"),
     "bert": Case("Banking77", "BERT", 12, layers=3),
-    "bert-deep": Case("Banking77", "BERT", 33, layers=1),
     "bert-teacher": Case("Banking77", "BERT", 31, student="MiniLM"),
 }
 
@@ -124,7 +121,7 @@ class Contest:
             began, model = time.monotonic(), first_layers(bench.original, case.layers)
             deadline = Deadline(bench.stage.overall.elapsed + 60 * self.options.minutes)
             bench.method.recover.retrain(bench.stage, model, 10, deadline=deadline)
-            served, method = bench.clock.serve(model), f"The first {counted(case.layers, 'layer')}"
+            served, method = bench.clock.serve(model), f"The first {case.layers} layers"
             yield self._judged(bench, method, served, minutes=(time.monotonic() - began) / 60)
             yield self._in_int8(bench, f"{method}, in plain int8", served)
 
