@@ -60,6 +60,7 @@ class Teacher(Frozen):
         self.weights |= {self.head: self.recipe.head_input} if self.head else {}
         super().__init__(original, structure.graph, example, watched=self.places)
         self.logits = task.entry(self.model, structure.graph.squashed)
+        self.map_share = 1.0  # Of the weights, in this step.
         self.student_maps: dict[str, Tensor] = {}
         self.sides, self.student_sees = first_tensor(example).shape[2:], WHOLE
         self.cache: dict[bytes, list[Any]] = {}
@@ -129,7 +130,7 @@ class Teacher(Frozen):
         loss = self.task.distillation_loss(output, teacher_output, self.recipe.temperature)
         for (place, weight), wanted in zip(self.weights.items(), maps, strict=True):
             own = real_rows(self.student_maps.pop(place), mask)
-            loss = loss + weight * map_error(own.float(), wanted, self.student_sees)
+            loss = loss + self.map_share * weight * map_error(own.float(), wanted, self.student_sees)
         return loss
 
 

@@ -121,6 +121,8 @@ class Loop:
                 bar.total = last if is_open else bar.total
                 seed_globals(self.seed, Draw.STEP, stage.number, step, stage.workers.rank)
                 factor = schedule.rate_factor(int(done * length + 1e-6), length)
+                if teacher := self.stepper.teacher:
+                    teacher.map_share = teacher.recipe.map_share(step)
                 unread.append(self.stepper(batches, stream.shares, factor))
                 step += 1
                 if gain:

@@ -1,9 +1,12 @@
 """How each kind of input is trained: every default that differs between them."""
 
+import math
 from dataclasses import dataclass
 
 from infoprune.moves.size import SMALLEST_PHOTO
 from infoprune.runs.records import Preprocessing, Signature
+
+_FAINTEST_MAPS = 0.01  # Of their first weight.
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,7 @@ class Recipe:
     early_maps: float  # Shared among them.
     head_input: float
 
+    map_steps: float = math.inf  # After so many, the terms of the features fade.
     augment: str = "none"
     optimizer: str = "muon"
     rate_share: float | None = None  # Of the optimizer's usual rate.
@@ -27,13 +31,17 @@ class Recipe:
     lead_of_best: float = 2
     bf16_on_cpu: bool = True
 
+    def map_share(self, step: int) -> float:
+        """Maps soon lead a cut model back. Then it would spend its few weights on what it cannot match."""
+        return 1.0 if step <= self.map_steps else max(_FAINTEST_MAPS, (self.map_steps / step) ** 2)
+
     def epochs_for(self, samples: int) -> float:
         return float(min(20, max(self.fewest_epochs, round(self.views / samples))))
 
 
 # Many small images can teach a whole feature map. A few photos cannot, and its error would drown the rest.
-SMALL_IMAGES = Recipe(1, 4, 150, 30, 0, "crop", lead_of_best=0, bf16_on_cpu=False)
-PHOTOS = Recipe(0.3, 2, 20, 20, 6, "zoom", rate_follows_cut=True, new_head_epochs=6)
+SMALL_IMAGES = Recipe(1, 4, 150, 30, 0, map_steps=250, augment="crop", lead_of_best=0, bf16_on_cpu=False)
+PHOTOS = Recipe(0.3, 2, 20, 20, 6, augment="zoom", rate_follows_cut=True, new_head_epochs=6)
 # On a batch of short texts, Muon's own step would take longer than the model's.
 TEXTS = Recipe(0.3, 2, 10, 10, 3, optimizer="adamw", rate_share=1 / 30, views=150_000, fewest_epochs=2)
 LANGUAGE = Recipe(0.5, 1, 0, 0, 0, optimizer="adamw", views=4000, fewest_epochs=1)

@@ -1,6 +1,7 @@
 """The parts of retraining, against independent answers."""
 
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from infoprune.stages import run
 from infoprune.stages.store.folder import RunFolder
 from infoprune.stages.store.stage import Stage
 from infoprune.stages.tasks.evaluation import Evaluation
+from infoprune.stages.training import recipes
 from infoprune.stages.training.batches import Batches
 from infoprune.stages.training.config import TrainingConfig
 from infoprune.stages.training.distill import Teacher
@@ -278,3 +280,22 @@ def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_the_noise(tmp_pa
     )
     loop.run(model, Schedule(3, "sgd", 1), 3, 1, stream, None, None)
     assert [torch.equal(model.weight, each) for each in weights] == [epoch == kept for epoch in (1, 2, 3)]
+
+
+def test_the_maps_of_small_images_fade_as_a_training_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(recipes, "SMALL_IMAGES", replace(recipes.SMALL_IMAGES, map_steps=2))
+    model, structure, pruned, images = family("resnet56")
+    images, labels, workers = images[:2], torch.tensor([0, 1]), Workers(torch.device("cpu"))
+    teacher, stage = Teacher(model, structure, images, TASK), Stage(1, RunFolder(tmp_path), workers)
+    frozen = [torch.optim.SGD(pruned.parameters(), 0)]
+    step = Stepper(Parallel(Logits(pruned.eval(), False)), frozen, TASK, teacher, workers, "fp32")
+    loop = Loop(TrainingConfig(), 0, stage, stage.checkpoints("training"), step, None, None, 0)
+    stream = Stream(lambda steps: ((images, labels) for _ in steps), [1.0])
+    losses = np.array(
+        [row.loss for row in loop.run(pruned, Schedule(1, "sgd", 0), 25, 25, stream, None, None)]
+    )
+    with torch.no_grad():
+        own = pruned(images)
+        outputs = float(TASK.loss(own, labels) + TASK.distillation_loss(own, model(images), 4))
+    shares = (losses - outputs) / (losses[0] - outputs)
+    assert shares[[1, 2, 4, 10, 20, 24]] == pytest.approx([1, 1, 1 / 4, 1 / 25, 0.01, 0.01], rel=0.01)
