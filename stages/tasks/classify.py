@@ -14,6 +14,7 @@ from infoprune.errors import InputError, some
 
 from ..console import warn
 from ..judge.collapse import class_failure
+from ..training.recipes import SMALL_CLASSIFIED, SMALL_IMAGES, Recipe
 from .task import Task
 
 _CLOSE_CALL = 0.2  # As a share of the usual lead of the likeliest class, so a model's confidence cancels.
@@ -53,6 +54,10 @@ class Classify(TopClass):
     offsets: tuple[float, ...] = ()  # Added to the logits in the loss.
 
     metric, reads, gives_logits, augments = "top-1", "classes", True, True
+
+    @property
+    def recipe(self) -> Recipe:
+        return SMALL_CLASSIFIED if (usual := super().recipe) is SMALL_IMAGES else usual
 
     @property
     def has_sigmoids(self) -> bool:

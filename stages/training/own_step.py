@@ -103,7 +103,7 @@ class OwnStepper(Stepper):
             ]
             if place not in heads:
                 errors = [map_error(real_rows(a, mask), real_rows(b, mask), sees) for a, b, mask in pairs]
-                loss = loss + teacher.map_share * teacher.weights[place] * sum(errors) / max(1, len(errors))
+                loss = loss + teacher.weights[place] * sum(errors) / max(1, len(errors))
                 continue
             by_width = defaultdict(list)
             for a, b, mask in (each for each in pairs if each[0].shape == each[1].shape):

@@ -1,7 +1,7 @@
 """How each kind of input is trained: every default that differs between them."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from infoprune.moves.size import SMALLEST_PHOTO
 from infoprune.runs.records import Preprocessing, Signature
@@ -40,7 +40,8 @@ class Recipe:
 
 
 # Many small images can teach a whole feature map. A few photos cannot, and its error would drown the rest.
-SMALL_IMAGES = Recipe(1, 4, 150, 30, 0, map_steps=250, augment="crop", lead_of_best=0, bf16_on_cpu=False)
+SMALL_IMAGES = Recipe(1, 4, 150, 30, 0, augment="crop", lead_of_best=0, bf16_on_cpu=False)
+SMALL_CLASSIFIED = replace(SMALL_IMAGES, map_steps=250)  # Their labels take over from the maps.
 PHOTOS = Recipe(0.3, 2, 20, 20, 6, augment="zoom", rate_follows_cut=True, new_head_epochs=6)
 # On a batch of short texts, Muon's own step would take longer than the model's.
 TEXTS = Recipe(0.3, 2, 10, 10, 3, optimizer="adamw", rate_share=1 / 30, views=150_000, fewest_epochs=2)

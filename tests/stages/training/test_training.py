@@ -22,7 +22,6 @@ from infoprune.stages import run
 from infoprune.stages.store.folder import RunFolder
 from infoprune.stages.store.stage import Stage
 from infoprune.stages.tasks.evaluation import Evaluation
-from infoprune.stages.training import recipes
 from infoprune.stages.training.batches import Batches
 from infoprune.stages.training.config import TrainingConfig
 from infoprune.stages.training.distill import Teacher
@@ -282,8 +281,8 @@ def test_an_earlier_epoch_is_kept_only_if_it_leads_by_more_than_the_noise(tmp_pa
     assert [torch.equal(model.weight, each) for each in weights] == [epoch == kept for epoch in (1, 2, 3)]
 
 
-def test_the_maps_of_small_images_fade_as_a_training_goes_on(tmp_path, monkeypatch):
-    monkeypatch.setattr(recipes, "SMALL_IMAGES", replace(recipes.SMALL_IMAGES, map_steps=2))
+def test_the_maps_of_a_classifier_of_small_images_fade_as_a_training_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("infoprune.stages.tasks.classify.SMALL_CLASSIFIED", replace(TASK.recipe, map_steps=2))
     model, structure, pruned, images = family("resnet56")
     images, labels, workers = images[:2], torch.tensor([0, 1]), Workers(torch.device("cpu"))
     teacher, stage = Teacher(model, structure, images, TASK), Stage(1, RunFolder(tmp_path), workers)
