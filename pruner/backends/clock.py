@@ -96,9 +96,6 @@ class Clock:
         served = self.serve(model)
         return [served, self.in_int8(served)] if self.int8 else [served]
 
-    def timings(self, model: nn.Module) -> list[Timing]:
-        return list(map(self.against_reference, self.forms(model)))
-
     def int8_alone(self) -> float:
         """The uncut model's speed-up in int8, or 1 if the quantiser cannot take it."""
         try:

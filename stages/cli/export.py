@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from infoprune.backends import BACKENDS, LANGUAGE_DEPLOYED
-from infoprune.backends.clock import Clock, Served
+from infoprune.backends.clock import Clock
 from infoprune.errors import InputError, suggestion
 from infoprune.forward.inputs import example_of
 from infoprune.forward.resizing import input_size, shares_seen
@@ -75,7 +75,7 @@ def main(arguments: Namespace) -> None:
         _write_tokenizer(files, preprocessing, path.with_suffix(".tokenizer.json"))
     threads = given.serving.latency_threads or run.config.get("latency_threads")
     clock = Clock(original, example_of(run.preprocessing), form, run.config["latency_batch"], threads)
-    timing = clock.against_reference(Served(content, clock.batch_like(example_of(preprocessing))))
+    timing = clock.against_reference(clock.serve_file(content, size))
     (before, after), (low, high) = timing.ms, timing.interval
     print(
         f"In {runtime.title} on this CPU, a batch of {clock.batch} takes {after:.2f} ms against "

@@ -215,9 +215,8 @@ def _speedup(clock: Clock, model: nn.Module) -> float:
     """
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", NoisyTiming)
-        return max(
-            timing.interval[1] if timing.is_noisy else timing.speedup for timing in clock.timings(model)
-        )
+        timings = map(clock.against_reference, clock.forms(model))
+        return max(timing.interval[1] if timing.is_noisy else timing.speedup for timing in timings)
 
 
 def most_that_can_go(whole: Graph, macs_left: int, params_left: int, units: int | None) -> str:

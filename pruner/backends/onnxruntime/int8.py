@@ -110,9 +110,9 @@ class OnnxQuantiser:
 
     def _ends(self, ranges: Ranges) -> dict[str, Any]:
         """With no ranges at all, the file is only to be timed, and any will do."""
-        ends = dict(ranges) or defaultdict(lambda: (0.0, 1.0))
-        gated = (name for name, readers in self.graph.readers.items() if readers == ["HardSwish"])
-        return ends | {name: with_knees(ends[name]) for name in gated if name in ends or not ranges}
+        gated = [name for name, readers in self.graph.readers.items() if readers == ["HardSwish"]]
+        ends = dict(ranges) or defaultdict(lambda: (0.0, 1.0), dict.fromkeys(gated, (0.0, 1.0)))
+        return ends | {name: with_knees(ends[name]) for name in gated if name in ends}
 
     def _convolution(
         self, writer: GraphWriter, node: Any, read: Callable[[str], str], ends: Any, is_final: bool

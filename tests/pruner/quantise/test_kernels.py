@@ -14,6 +14,7 @@ from torch import nn
 from infoprune.backends import BACKENDS
 from infoprune.backends.onnxruntime.session import session_of
 from infoprune.backends.onnxruntime.stem import regrouped
+from infoprune.errors import RunError
 from infoprune.forward.inputs import chunks
 from infoprune.forward.outputs import output_for, relative_error, select_output
 from infoprune.forward.padding import Padded
@@ -169,3 +170,12 @@ def test_each_layer_of_a_cost_table_gets_a_time(int8):
     layers = [Layer(64, 64, (16,)), Layer(3, 16, (8, 8), (3, 3), (2, 2)), Layer(8, 8, (9,), (3,), (1,), 8)]
     times = ONNX.time_layers([*layers, layers[0]], 2, 1, torch.device("cpu"), int8)
     assert len(times) == 4 and np.all(np.array(times) > 0)
+
+
+def test_a_range_that_calibration_lacks_is_not_made_up():
+    images = torch.rand(2, 16, 8, 8)
+    quantiser, _ = in_int8(nn.Sequential(nn.Conv2d(16, 16, 3), nn.Hardswish(), nn.Conv2d(16, 16, 3)), images)
+    ranges = dict(quantiser.calibrate([images], lambda each: each[None])[0])
+    del ranges[next(iter(ranges))]
+    with pytest.raises(RunError, match="int8"):
+        quantiser.quantised(ranges)
