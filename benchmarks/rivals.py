@@ -12,6 +12,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from common import finish, flags_of, grocery_splits
 from plain import first_layers, plain_int8
@@ -37,7 +38,7 @@ SOURCES = {
 }
 SIDE = 160
 WEIGHTS = "stage_00/model.safetensors"
-TIMING_SECONDS = 15
+TIMINGS, TIMING_SECONDS = 5, 8
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,18 @@ class Case:
     speedup: float
     student: str | None = None
     layers: int | None = None  # The first ones, which are about as fast in int8.
+    aim: str = ""  # Tells apart the cases of one model.
 
     @property
     def title(self) -> str:
-        return f"{self.model}{' as teacher' * bool(self.student)}, {self.data}"
+        return f"{self.model}{' as teacher' * bool(self.student)}{self.aim}, {self.data}"
 
 
 CASES = {
-    "resnet18": Case("Grocery", "ResNet-18", 6.6),
+    "resnet18": Case("Grocery", "ResNet-18", 7.2),
     "resnet50-teacher": Case("Grocery", "ResNet-50", 20, student="MobileNetV3"),
     "bert": Case("Banking77", "BERT", 12, layers=3),
+    "bert-deep": Case("Banking77", "BERT", 35, layers=1, aim=" cut deep"),
     "bert-teacher": Case("Banking77", "BERT", 31, student="MiniLM"),
 }
 
@@ -100,10 +103,12 @@ class Contest:
         peers, ours = (torch.load(self._path(step), weights_only=False) for step in ("peers", "ours"))
         entries, runtime = [*peers, *ours], BACKENDS["onnx"]()
         tasks = [partial(runtime.open(each.served.content, 1), each.served.inputs) for each in entries]
-        times = in_turns(tasks, TIMING_SECONDS).ms
+        times = np.array([in_turns(tasks, TIMING_SECONDS).ms for _ in range(TIMINGS)]).T
         for entry, ms in zip(entries, times, strict=True):
+            speedups = times[0] / ms
             row = {"Model, data": self.case.title, "Method": entry.method, "Cut": entry.cut}
-            row |= {"Minutes": entry.minutes, "ms": ms, "Speed-up": times[0] / ms}
+            row |= {"Minutes": entry.minutes, "ms": np.median(ms).item(), "Speed-up": np.median(speedups).item()}
+            row["Range"] = f"{speedups.min():.2f} to {speedups.max():.2f}" if np.ptp(speedups) else None
             record("rivals", row | {"Validation top-1": entry.val, "Test top-1": entry.test}, keys=2)
 
     def _peers(self) -> Iterator[Entry]:
@@ -121,7 +126,8 @@ class Contest:
             began, model = time.monotonic(), first_layers(bench.original, case.layers)
             deadline = Deadline(bench.stage.overall.elapsed + 60 * self.options.minutes)
             bench.method.recover.retrain(bench.stage, model, 10, deadline=deadline)
-            served, method = bench.clock.serve(model), f"The first {case.layers} layers"
+            served = bench.clock.serve(model)
+            method = "The first layer" if case.layers == 1 else f"The first {case.layers} layers"
             yield self._judged(bench, method, served, minutes=(time.monotonic() - began) / 60)
             yield self._in_int8(bench, f"{method}, in plain int8", served)
 
