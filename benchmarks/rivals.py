@@ -56,7 +56,8 @@ class Case:
 
 
 CASES = {
-    "resnet18": Case("Grocery", "ResNet-18", 7.2),
+    "resnet18": Case("Grocery", "ResNet-18", 6.6),
+    "resnet18-deep": Case("Grocery", "ResNet-18", 7.2, aim=" cut deep"),
     "resnet50-teacher": Case("Grocery", "ResNet-50", 20, student="MobileNetV3"),
     "bert": Case("Banking77", "BERT", 12, layers=3),
     "bert-deep": Case("Banking77", "BERT", 35, layers=1, aim=" cut deep"),
@@ -107,7 +108,11 @@ class Contest:
         for entry, ms in zip(entries, times, strict=True):
             speedups = times[0] / ms
             row = {"Model, data": self.case.title, "Method": entry.method, "Cut": entry.cut}
-            row |= {"Minutes": entry.minutes, "ms": np.median(ms).item(), "Speed-up": np.median(speedups).item()}
+            row |= {
+                "Minutes": entry.minutes,
+                "ms": np.median(ms).item(),
+                "Speed-up": np.median(speedups).item(),
+            }
             row["Range"] = f"{speedups.min():.2f} to {speedups.max():.2f}" if np.ptp(speedups) else None
             record("rivals", row | {"Validation top-1": entry.val, "Test top-1": entry.test}, keys=2)
 
