@@ -35,8 +35,12 @@ class _Knapsack:
     """
 
     def __init__(self, losses: np.ndarray, costs: Mapping[str, np.ndarray]) -> None:
-        self.costs, self.place_of, self.clashes = costs["operations"], costs["places"], costs["clashes"]
-        self.factors = np.concatenate([costs["factors"], np.ones((1, len(self.costs)))])
+        self.place_of, self.clashes = costs["places"], costs["clashes"]
+        # Operations that every option changes alike count as one.
+        factors = np.concatenate([costs["factors"], np.ones((1, len(costs["operations"])))])
+        factors, merged = np.unique(factors, axis=1, return_inverse=True)
+        self.factors = np.ascontiguousarray(factors)
+        self.costs = np.bincount(merged.ravel(), costs["operations"])
         self.losses = np.append(losses, 0.0)
         self.start = np.full(len(self.clashes), _NONE)
         changed = np.zeros((len(self.start), len(self.costs)), dtype=np.float32)
@@ -105,8 +109,12 @@ class _Knapsack:
 
     def _others(self, state: np.ndarray) -> np.ndarray:
         """For each place, the product of all other places' factors."""
-        rows = self.factors[[_NONE, *state, _NONE]]
-        return rows[:-2].cumprod(0) * rows[:1:-1].cumprod(0)[::-1]
+        taken = state != _NONE
+        rows = self.factors[[_NONE, *state[taken], _NONE]]
+        before, after = rows.cumprod(0), rows[:1:-1].cumprod(0)[::-1]
+        others = np.tile(before[-1], (len(state), 1))
+        others[taken] = before[:-2] * after
+        return others
 
     def _neighbours(self, state: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """For each option in place of its own place's: the cost left, the cost saved, and the loss added."""

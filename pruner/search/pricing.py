@@ -45,8 +45,8 @@ def price(menu: Menu, measure: Measure, choose: Callable[[np.ndarray], list[int]
 
     note(tried, results)
     interacting = [row for row, each in enumerate(menu.options) if menu.moves[each.place.move].interacts]
-    taken, stale = list[int](), list[int]()
-    while pending := [row for row in choose(losses) if row in interacting and row not in taken]:
+    taken, stale, chosen = list[int](), list[int](), choose(losses)
+    while pending := [row for row in chosen if row in interacting and row not in taken]:
         if pending[0] not in stale:
             taken.append(pending[0])
             stale = [row for row in interacting if row not in taken]
@@ -59,6 +59,7 @@ def price(menu: Menu, measure: Measure, choose: Callable[[np.ndarray], list[int]
         )
         shortlist, stale = [menu.options[row] for row in stale[:_SHORTLIST]], stale[_SHORTLIST:]
         note(shortlist, measure([menu.options[row] for row in taken], shortlist))
+        chosen = choose(losses)
     return losses
 
 
