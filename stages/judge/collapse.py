@@ -3,6 +3,7 @@
 import numpy as np
 from scipy.special import bdtr
 
+from infoprune.errors import counted
 from infoprune.runs.reader import RunFiles
 from infoprune.runs.records import NEIGHBOURS, Result
 
@@ -92,4 +93,7 @@ def _cure(folder: RunFiles, stage: Result) -> str:
         return "A refit alone cannot repair this cut: raise --epochs, or cut less"
     if rate := folder.run().config["lr"]:
         return f"The likely cause is --lr {rate:g}: leave it out"
+    if folder.run().config.get("minutes"):
+        steps = counted(len(folder.log(stage.stage)), "step")
+        return f"The time left it {steps} of retraining: give `infoprune resume` more --minutes, or cut less"
     return "The cut is probably too deep for this much retraining: raise --epochs, cut less, or lower --lr"

@@ -20,6 +20,8 @@ EXPORT_SECONDS = "seconds: export"
 HEAD_START = "head start"  # Likewise: the uncut model's speed-up over its teacher.
 _EFFORTS = (1.0, 0.5, 0.25, 0.16)
 _SEARCH_SHARE = 0.12  # Of the time, for all searches. Longer ones get fewer samples.
+_LEAST_TRAINING = 2  # In times the searches, whose forecast is low where a deep cut has much priced again.
+_LANDING_CUTS = 4  # Exported and timed, until one meets a speed-up.
 _TIMING_SECONDS = 2.0
 _REPORT_SECONDS = 2.0
 
@@ -81,6 +83,12 @@ class Forecast:
             samples += pricing.passes(method.original, method.measure.task.graph, len(method.score.units))
         return self._passes(samples)
 
+    def searches(self, cuts: int, effort: float = 1) -> float:
+        """For so many stages, of which the last has its cut confirmed."""
+        target = self.method.climb.target
+        lands = cuts > 0 and target.kind == "speedup" and math.isfinite(target.amount)
+        return cuts * self.search(effort) + lands * _LANDING_CUTS * self.export
+
     @property
     def planned(self) -> float:
         """The whole run, with its epochs."""
@@ -99,16 +107,17 @@ class Forecast:
             taught = min(start_steps + steps, batches.per_epoch * max(1, batches.cycle))
             training += self.teaching * (taught + held_out / batches.size)
         return (
-            self._passes(min(fitted, 5000)) + training + stages * self.measuring + cuts * self.search(effort)
+            self._passes(min(fitted, 5000)) + training + stages * self.measuring + self.searches(cuts, effort)
         )
 
     def check(self, minutes: float, spent: float, has_start: bool) -> None:
-        """Refuse a budget with no room for one cut and the shortest of trainings."""
+        """Refuse a budget with no room for one cut, and for a training that is worth its search."""
         train, cuts = self.method.train, self.method.climb.target.stages
         start = 0 if has_start else train.epochs * train.trainer.steps_per_epoch
         start = min(start, FEWEST_STEPS) if train.trainer.settings.train_epochs is None else start
         cuts = 1 if cuts is None else cuts
-        least = spent + self._whole(start, FEWEST_STEPS * cuts, cuts, _EFFORTS[-1]) + _REPORT_SECONDS
+        steps = max(FEWEST_STEPS * cuts, _LEAST_TRAINING * self.searches(cuts, _EFFORTS[-1]) / self.step)
+        least = spent + self._whole(start, steps, cuts, _EFFORTS[-1]) + _REPORT_SECONDS
         if least > 60 * minutes:
             enough = math.ceil(1.2 * least / 6) / 10  # With room for the next measurement to differ.
             raise InputError(

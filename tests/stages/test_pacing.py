@@ -11,6 +11,7 @@ from infoprune.backends.clock import Clock
 from infoprune.errors import RunError
 from infoprune.runs.reader import RunFiles
 from infoprune.stages import run, session
+from infoprune.stages.judge.collapse import collapse_of
 from infoprune.stages.pacing import forecast, outlook, progress
 from infoprune.stages.setup.reach import can_export
 from infoprune.stages.training.step import Stepper
@@ -130,6 +131,20 @@ def test_too_small_a_budget_is_refused_with_one_that_does(trained, tmp_path, clo
     least = re.search(r"at least ([\d.]+)\.", refused(*words, "--minutes", 0.1))[1]
     assert not (tmp_path / "run").exists() and not clock.seconds
     assert cli(*words, "--minutes", least).code == 0 and clock.seconds <= 60 * float(least)
+
+
+def test_a_budget_that_the_search_would_use_up_is_refused(trained, tmp_path, clock, refused, monkeypatch):
+    monkeypatch.setattr(forecast.Forecast, "search", lambda _, effort=1: 100)
+    words = flags(**trained | {"epochs": None, "remove": 2, "minutes": 4, "out": tmp_path / "run"})
+    least = float(re.search(r"at least ([\d.]+)\.", refused("run", *words))[1])
+    assert 300 < 60 * least < 400  # The search, and twice as long to retrain.
+
+
+def test_a_collapse_under_a_budget_names_its_steps_and_asks_for_minutes(trained, tmp_path, clock, cli):
+    folder = RunFiles(run(out=tmp_path / "run", **trained | {"epochs": None, "minutes": 1, "remove": 1}))
+    start, end = folder.results()
+    said = collapse_of(folder, start, end.model_copy(update={"failure": "It is broken."}), 100)
+    assert f"left it {clock.seconds / 2:.0f} steps" in said and "more --minutes" in said
 
 
 def test_a_plan_trains_nothing_and_its_run_is_the_same_and_reuses_its_timings(
