@@ -17,7 +17,6 @@ from infoprune.runs.tokenizers import standalone_tokenizer
 
 from ..config.parsing import make_config
 from ..console import warn
-from ..data.images.preprocessing import taken_by
 from ..export.hf_folder import check_exportable, export_folder
 from ..export.model_file import checked_export
 from ..language.exporting import checked_gguf, export_causal_folder
@@ -55,7 +54,6 @@ def main(arguments: Namespace) -> None:
     pruned, original = (
         load_unwrapped(files, each, architecture) for each in (result, chosen_result(files, 0))
     )
-    preprocessing = taken_by(pruned, run.preprocessing)
     if result.int8 and result.file == f"model.{form}":
         content, note = files.read(result.stage, result.file), "it is the int8 file that the run measured"
     else:
@@ -71,8 +69,8 @@ def main(arguments: Namespace) -> None:
         seen = shares_seen(pruned)[0]
         part = f", which show only the middle {seen:.0%} of the starting model's view" if seen < 1 else ""
         print(f"It takes images of {'×'.join(map(str, size))}{part}, as its metadata says.")
-    if isinstance(preprocessing, Signature) and run.noun == "texts":
-        _write_tokenizer(files, preprocessing, path.with_suffix(".tokenizer.json"))
+    if isinstance(run.preprocessing, Signature) and run.noun == "texts":
+        _write_tokenizer(files, run.preprocessing, path.with_suffix(".tokenizer.json"))
     threads = given.serving.latency_threads or run.config.get("latency_threads")
     clock = Clock(original, example_of(run.preprocessing), form, run.config["latency_batch"], threads)
     timing = clock.against_reference(clock.serve_file(content, size))

@@ -140,7 +140,7 @@ def test_a_budget_that_the_search_would_use_up_is_refused(trained, tmp_path, clo
     assert 300 < 60 * least < 400  # The search, and twice as long to retrain.
 
 
-def test_a_collapse_under_a_budget_names_its_steps_and_asks_for_minutes(trained, tmp_path, clock, cli):
+def test_a_collapse_under_a_budget_names_its_steps_and_asks_for_minutes(trained, tmp_path, clock):
     folder = RunFiles(run(out=tmp_path / "run", **trained | {"epochs": None, "minutes": 1, "remove": 1}))
     start, end = folder.results()
     said = collapse_of(folder, start, end.model_copy(update={"failure": "It is broken."}), 100)
