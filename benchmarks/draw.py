@@ -77,15 +77,17 @@ def markdown(rows: list[Row]) -> str:
 
 
 def headline(rows: list[Row]) -> str:
-    """Set each of our results beside its strongest peer: the fastest that stays near the starting model."""
+    """Set each of our results beside its strongest peer: the fastest that is about as accurate."""
 
     def outcome(row: Row) -> str:
         return f"{row['Speed-up']:.1f}×, {row['Test top-1']:.2f}"
 
     drawn = []
     for title, group in groupby(rows, itemgetter("Model, data")):
-        start, *peers, ours = group
-        least = min(start["Test top-1"] - NEAR, max(each["Test top-1"] for each in peers))
+        start, *others, ours = group
+        peers = [each for each in others if not each["Cut"]]
+        near = min(start["Test top-1"], ours["Test top-1"]) - NEAR
+        least = min(near, max(each["Test top-1"] for each in peers))
         peer = max((each for each in peers if each["Test top-1"] >= least), key=itemgetter("Speed-up"))
         drawn.append(
             {

@@ -1,7 +1,7 @@
 """infoprune against what a careful engineer would do instead, from a start that is trained to the end.
 
-The steps `ours` and `peers` leave their files in `--out`. `table` then times them all, and needs an idle
-machine. With no step named, all three run.
+The steps `ours` and `peers` leave their files in `--out`. `table` then times them all, with our runs of any
+`--minutes`, and needs an idle machine. With no step named, all three run.
 """
 
 import argparse
@@ -90,19 +90,21 @@ class Contest:
             settings = self.data | {"model": SOURCES[case.student], "teacher": self._start(case.model).path}
         else:
             settings = self._fine_tuned(case.model)
-        done = finish(self.out / self.options.case, **settings | flags)
+        name = f"ours-{self.options.minutes:g}"
+        done = finish(self.out / f"{self.options.case}-{name}", **settings | flags)
         files, result = done.files, done.result
         inputs = as_taken(load_unwrapped(files, result, None), example_of(files.run().preprocessing))
         served = Served(files.served(result), inputs)
         method = flags_of(flags) + (f" on {case.student}, with `--teacher`" if case.student else "")
-        self._save("ours", [Entry(method, served, result.val, result.test, done.cut, done.minutes)])
+        self._save(name, [Entry(method, served, result.val, result.test, done.cut, done.minutes)])
 
     def peers(self) -> None:
         self._save("peers", list(self._peers()))
 
     def table(self) -> None:
-        peers, ours = (torch.load(self._path(step), weights_only=False) for step in ("peers", "ours"))
-        entries, runtime = [*peers, *ours], BACKENDS["onnx"]()
+        paths = [self._path("peers"), *sorted(self.out.glob(self._path("ours-*").name))]
+        entries = [each for path in paths for each in torch.load(path, weights_only=False)]
+        runtime = BACKENDS["onnx"]()
         tasks = [partial(runtime.open(each.served.content, 1), each.served.inputs) for each in entries]
         times = np.array([in_turns(tasks, TIMING_SECONDS).ms for _ in range(TIMINGS)]).T
         for entry, ms in zip(entries, times, strict=True):
