@@ -78,6 +78,7 @@ class Entry:
 class Contest:
     def __init__(self, options: argparse.Namespace) -> None:
         self.options, self.case, self.out = options, CASES[options.case], options.out
+        self.run_name = f"ours-{options.minutes:g}"
         self.data: dict[str, Any] = {"data": options.data}
         if self.case.data == "Grocery":
             self.data = grocery_splits(options.data) | {"image_size": SIDE}
@@ -90,19 +91,20 @@ class Contest:
             settings = self.data | {"model": SOURCES[case.student], "teacher": self._start(case.model).path}
         else:
             settings = self._fine_tuned(case.model)
-        name = f"ours-{self.options.minutes:g}"
-        done = finish(self.out / f"{self.options.case}-{name}", **settings | flags)
+        done = finish(self.out / f"{self.options.case}-{self.run_name}", **settings | flags)
         files, result = done.files, done.result
         inputs = as_taken(load_unwrapped(files, result, None), example_of(files.run().preprocessing))
         served = Served(files.served(result), inputs)
         method = flags_of(flags) + (f" on {case.student}, with `--teacher`" if case.student else "")
-        self._save(name, [Entry(method, served, result.val, result.test, done.cut, done.minutes)])
+        self._save(self.run_name, [Entry(method, served, result.val, result.test, done.cut, done.minutes)])
 
     def peers(self) -> None:
         self._save("peers", list(self._peers()))
 
     def table(self) -> None:
-        paths = [self._path("peers"), *sorted(self.out.glob(self._path("ours-*").name))]
+        own = self._path(self.run_name)  # Last, where the README's table looks for it.
+        others = sorted(set(self.out.glob(self._path("ours-*").name)) - {own})
+        paths = [self._path("peers"), *others, own]
         entries = [each for path in paths for each in torch.load(path, weights_only=False)]
         runtime = BACKENDS["onnx"]()
         tasks = [partial(runtime.open(each.served.content, 1), each.served.inputs) for each in entries]
