@@ -48,8 +48,8 @@ class FirstTraining:
         trainer, recipe = self.trainer, self.trainer.task.recipe
         if self.origin == "new head" and not stage.checkpoints("training").latest():
             say("Stage 0: the model gets a new head")
-            graph, is_final = trainer.structure.graph, not self.epochs
-            fit_head(model, graph, trainer.feed, trainer.seed, stage.workers, is_final=is_final)
+            graph, steps = trainer.structure.graph, self.epochs * trainer.steps_per_epoch
+            fit_head(model, graph, trainer.feed, trainer.seed, stage.workers, steps=steps)
         if not self.epochs:
             return Training(0, [])
         work = "training from scratch" if self.origin == "scratch" else "fine-tuning"

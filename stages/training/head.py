@@ -1,5 +1,6 @@
 """Fitting a new head to frozen features, so that fine-tuning starts from sensible gradients."""
 
+import math
 import warnings
 
 import numpy as np
@@ -19,6 +20,8 @@ from ..workers.seeds import Draw, generator
 
 _PER_CLASS = 50
 _AS_CLASSES = 20  # Labels of other kinds get the samples of this many classes.
+_TAGGER_NORM = 0.6  # The largest mean length of a tag's weights: about that of a random head on BERT.
+_TAGGER_STEPS = 100  # In fewer, the layers below cannot make up for so small a head.
 
 
 def fit_head(
@@ -28,11 +31,11 @@ def fit_head(
     seed: int,
     workers: Workers,
     per_class: int = _PER_CLASS,
-    is_final: bool = False,
+    steps: float = math.inf,
 ) -> None:
     """Logistic or ridge regression on the last linear layer's input. Other heads are left to fine-tuning.
 
-    `is_final` says that no fine-tuning follows.
+    `steps` are the fewest of the fine-tuning that follows.
     """
     if graph.head is None or not isinstance(head := model.get_submodule(graph.head), nn.Linear):
         return
@@ -49,7 +52,7 @@ def fit_head(
             call(body.model, inputs)
         return seen[-1]
 
-    if isinstance(labels[0], Tagged):
+    if is_tagger := isinstance(labels[0], Tagged):
         chosen = chosen[feed.by_length(chosen)]
         parts = np.split(chosen, range(body.chunk, len(chosen), body.chunk))
         words = [Tagged.joined(feed.targets[part]) for part in parts]
@@ -63,10 +66,14 @@ def fit_head(
         return
     mean, spread = features.mean(0), max(float((features - features.mean(0)).std()), 1e-12)
     weight, bias = _fitted((features - mean) / spread, labels, head.out_features)
-    if labels.dtype.kind == "f" and not is_final:
+    if labels.dtype.kind == "f" and steps:
         # Larger weights magnify the first steps of the layers below, which then undo the fit.
         sizes = np.linalg.norm(weight / spread, axis=1) / labels.std(0).clip(1e-12)
         weight = weight / sizes.clip(1)[:, None]
+    if is_tagger and steps >= _TAGGER_STEPS:
+        # A head that is sure from the start asks little of the layers below, which then find fewer names.
+        excess = max(1.0, np.linalg.norm(weight / spread, axis=1).mean() / _TAGGER_NORM)
+        weight, bias = weight / excess, bias / excess
     with torch.no_grad():
         head.weight.copy_(torch.from_numpy(weight / spread))
         if head.bias is not None:

@@ -168,6 +168,21 @@ def test_tags(tmp_path, cli):
     assert measured(cli, "--model", folder, "--data", tmp_path / "a.jsonl")["F1"] == pytest.approx(wanted)
 
 
+def test_a_taggers_fitted_head_is_scaled_down_before_a_long_fine_tuning(tmp_path):
+    model, data = saved(tmp_path / "hub", "encoder"), written(tmp_path / "data", "tag")
+
+    def head(epochs):
+        settings = QUICK | {"train_epochs": epochs, "train_lr": 1e-12, "stop_after": "score"}
+        state = infoprune.load(run(model, data, out=tmp_path / str(epochs), **settings), 0).state_dict()
+        return [each for name, each in state.items() if "classifier" in name]
+
+    fitted, for_96_steps, for_102_steps = head(0), head(16), head(17)
+    torch.testing.assert_close(for_96_steps, fitted)
+    scale = 0.6 / fitted[0].norm(dim=1).mean()
+    assert scale < 0.9
+    torch.testing.assert_close(for_102_steps, [scale * each for each in fitted])
+
+
 def test_a_cross_encoder_with_and_without_judgements(tmp_path, cli):
     model, judged = saved(tmp_path / "hub", id2label={0: "LABEL_0"}), written(tmp_path / "judged", "rank")
     folder = run(model, written(tmp_path / "data", "unjudged"), out=tmp_path / "run", **QUICK)
