@@ -17,12 +17,11 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from common import flags_of, grocery_splits
+from common import fine_tuned, flags_of, grocery_splits
 from results import record
 from workbench import Workbench
 
 import infoprune
-from infoprune.stages import run
 from infoprune.stages.data.images.preprocessing import taken_by
 from infoprune.stages.judge.evidence import EVIDENCE, evidence_of
 from infoprune.stages.store.encoding import encoded
@@ -63,28 +62,18 @@ def cifar(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def banking77(options: argparse.Namespace) -> dict[str, Any]:
-    with (options.banking77 / "train.csv").open(newline="", encoding="utf-8") as file:
-        header, *rows = csv.reader(file)
-    random.Random(0).shuffle(rows)
     settings = {
         "model": "hf:sentence-transformers/all-MiniLM-L6-v2",
-        "task": "classify",
-        "data": listed(options.out / "banking77-train.csv", header, rows[1000:]),
-        "val": listed(options.out / "banking77-val.csv", header, rows[:1000]),
+        "data": options.banking77 / "train.csv",
         "test": options.banking77 / "test.csv",
+        "device": "cpu",
     }
-    return fine_tuned(options.out / "banking77-start", settings, 3) | {"shrink": ["all"]}
+    return fine_tuned(options.out / "banking77-start", settings) | {"shrink": ["all"]}
 
 
 def grocery(options: argparse.Namespace) -> dict[str, Any]:
-    settings = grocery_splits(options.grocery) | {"model": "timm:resnet18.a1_in1k", "image_size": 96}
-    return fine_tuned(options.out / "grocery-start", settings, 10) | DEPLOY
-
-
-def fine_tuned(out: Path, settings: dict[str, Any], epochs: int) -> dict[str, Any]:
-    if not (weights := out / "stage_00/model.safetensors").exists():
-        run(out=out, stop_after="score", rounds=1, train_epochs=epochs, device="cpu", **settings)
-    return settings | {"weights": weights}
+    settings = {"model": "timm:resnet18.a1_in1k", "image_size": 96, "device": "cpu"}
+    return fine_tuned(options.out / "grocery-start", settings | grocery_splits(options.grocery)) | DEPLOY
 
 
 CASES = {

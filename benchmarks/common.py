@@ -92,6 +92,13 @@ def finish(out: Path, **settings: Any) -> Finished:
     return Finished(files, results[0], results[files.result_stage()], minutes)
 
 
+def fine_tuned(out: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Train a start by the default rule, unless `out` has it, and add its weights to the settings."""
+    if not (weights := out / "stage_00/model.safetensors").exists():
+        run(out=out, stop_after="score", rounds=1, **settings)
+    return settings | {"weights": weights}
+
+
 def seconds(task: Callable[[], object]) -> float:
     start = time.perf_counter()
     task()

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from common import finish, flags_of, grocery_splits
+from common import fine_tuned, finish, flags_of, grocery_splits
 from plain import first_layers, plain_int8
 from results import record
 from workbench import Workbench
@@ -26,7 +26,6 @@ from infoprune.forward.inputs import example_of
 from infoprune.forward.resizing import as_taken
 from infoprune.runs.loading import load_unwrapped
 from infoprune.runs.reader import RunFiles
-from infoprune.stages import run
 from infoprune.stages.training.deadline import Deadline
 
 SOURCES = {
@@ -37,7 +36,6 @@ SOURCES = {
     "MiniLM": "hf:sentence-transformers/all-MiniLM-L6-v2",
 }
 SIDE = 160
-WEIGHTS = "stage_00/model.safetensors"
 TIMINGS, TIMING_SECONDS = 5, 8
 
 
@@ -61,7 +59,7 @@ CASES = {
     "resnet50-teacher": Case("Grocery", "ResNet-50", 20, student="MobileNetV3"),
     "bert": Case("Banking77", "BERT", 12, layers=3),
     "bert-deep": Case("Banking77", "BERT", 35, layers=1, aim=" cut deep"),
-    "bert-teacher": Case("Banking77", "BERT", 31, student="MiniLM"),
+    "bert-teacher": Case("Banking77", "BERT", 46, student="MiniLM"),
 }
 
 
@@ -140,15 +138,12 @@ class Contest:
             yield self._judged(bench, method, served, minutes=(time.monotonic() - began) / 60)
             yield self._in_int8(bench, f"{method}, in plain int8", served)
 
-    def _start(self, model: str) -> RunFiles:
-        """Fine-tune a model by the default rule, once for all cases."""
-        settings = self.data | {"model": SOURCES[model], "stop_after": "score", "rounds": 1}
-        if not ((out := self.out / f"{model.lower()}-start") / WEIGHTS).exists():
-            run(out=out, **settings)
-        return RunFiles(out)
-
     def _fine_tuned(self, model: str) -> dict[str, Any]:
-        return self.data | {"model": SOURCES[model], "weights": self._start(model).path / WEIGHTS}
+        """Once for all cases."""
+        return fine_tuned(self.out / f"{model.lower()}-start", self.data | {"model": SOURCES[model]})
+
+    def _start(self, model: str) -> RunFiles:
+        return RunFiles(self._fine_tuned(model)["weights"].parents[1])
 
     def _judged(self, bench: Workbench, method: str, served: Served, **work: Any) -> Entry:
         val, test = (bench.metric(served.content, split) for split in ("val", "test"))

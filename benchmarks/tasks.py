@@ -1,7 +1,7 @@
 """A tagger, a model with several labels and a reranker: quality on test data against speed.
 
 A run sees no test data. Its exported files are judged and timed here, in ONNX Runtime on one thread.
-Given again, a command only times the files anew. `finetune.py` makes the first two starting models.
+Given again, a command only times the files anew.
 """
 
 import argparse
@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import onnxruntime
-from common import finish, flags_of, medians
+from common import fine_tuned, finish, flags_of, medians
 from results import record
 from seqscore.scoring import score_label_sequences
 from sklearn.feature_extraction.text import TfidfVectorizer
@@ -85,6 +85,8 @@ def ndcg(rows: Rows, _: list[Encoding], scores: list[np.ndarray], _classes: list
 @dataclass(frozen=True)
 class Work:
     name: str
+    model: str
+    task: str | None  # What it is fine-tuned for first. None for a model that comes trained.
     metric: str
     speedup: float
     rows: Callable[[Path, str], Rows]
@@ -93,12 +95,30 @@ class Work:
 
 
 WORKS = {
-    "wnut17": Work("BERT, WNUT-17", "Entity F1", 3, wnut17, lambda row: [row["tokens"]], entity_f1),
+    "wnut17": Work(
+        "BERT, WNUT-17",
+        "dslim/bert-base-NER",
+        "tag",
+        "Entity F1",
+        3,
+        wnut17,
+        lambda row: [row["tokens"]],
+        entity_f1,
+    ),
     "goemotions": Work(
-        "DistilBERT, GoEmotions", "mAP", 3, goemotions, lambda row: [row["text"]], mean_precision
+        "DistilBERT, GoEmotions",
+        "distilbert/distilbert-base-uncased",
+        "multilabel",
+        "mAP",
+        3,
+        goemotions,
+        lambda row: [row["text"]],
+        mean_precision,
     ),
     "xquad": Work(
         "MiniLM reranker, XQuAD with no labels",
+        "cross-encoder/ms-marco-MiniLM-L6-v2",
+        None,
         "NDCG@10",
         2,
         xquad,
@@ -153,8 +173,10 @@ def measure(options: argparse.Namespace) -> None:
     }
     flags = {"shrink": options.shrink, "speedup": work.speedup} | {k: v for k, v in given.items() if v}
     name = "-".join(flags_of(flags).strip("`").replace("--", "").split())
-    settings = {"runtime": "onnx", "latency_threads": 1, "device": "cpu"}
-    done = finish(home / name, model=f"hf:{options.model}", data=home / "data", **settings | flags)
+    settings = {"model": f"hf:{work.model}", "data": home / "data", "device": "cpu"}
+    if work.task:
+        settings = fine_tuned(home / "start", settings | {"task": work.task})
+    done = finish(home / name, runtime="onnx", latency_threads=1, **settings | flags)
 
     test = shuffled("test")[: options.test_size]
     start = Served(done.files.path, 0, home / "start.onnx", work, test)
@@ -171,7 +193,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("work", choices=WORKS)
     parser.add_argument("--data", type=Path, required=True, help="holds wnut17, goemotions and xquad")
-    parser.add_argument("--model", default="cross-encoder/ms-marco-MiniLM-L6-v2", help="the starting one")
     parser.add_argument("--shrink", nargs="+", default=["all"])
     parser.add_argument("--minutes", type=float)
     parser.add_argument("--epochs", type=float)
