@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from .padding import mask_of
 
@@ -22,6 +23,24 @@ class FastLinear(TorchFunctionMode):
         if func is functional.linear and not (kwargs or types) and _suits_onednn(*args[:2]):
             return _linear_in_onednn(*args)
         return func(*args, **kwargs or {})
+
+
+class FloatAttention(TorchFunctionMode):
+    """For writing with a cache. On a CPU, the attention of one new token takes five times as long in bf16."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is not functional.scaled_dot_product_attention or not _is_one_token_in_bf16(*args):
+            return func(*args, **kwargs or {})
+        args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs or {}))
+        return func(*args, **kwargs).bfloat16()
+
+
+def _is_one_token_in_bf16(query: Tensor | None = None, *_: Any) -> bool:
+    return query is not None and query.is_cpu and query.dtype == torch.bfloat16 and query.shape[-2] == 1
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.float() if values.is_floating_point() else values
 
 
 class FloatDepthwise(TorchFunctionMode):

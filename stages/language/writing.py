@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from infoprune.errors import RunError
-from infoprune.forward.kernels import FastLinear
+from infoprune.forward.kernels import FastLinear, FloatAttention
 from infoprune.language.building import in_stored_type
 from infoprune.language.notes import notes_of
 from infoprune.language.running import end_tokens, written
@@ -123,6 +123,7 @@ class Writer:
         with (
             globals_restored(),
             FastLinear(),
+            FloatAttention(),
             progress("The starting model writes", len(own), "batch") as bar,
         ):
             for number, part in own:

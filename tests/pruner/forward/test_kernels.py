@@ -3,7 +3,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from infoprune.forward.kernels import FastLinear, attention_for_training, convolutions_for_training, products
+from infoprune.forward.kernels import (
+    FastLinear,
+    FloatAttention,
+    attention_for_training,
+    convolutions_for_training,
+    products,
+)
 
 
 def kernels_of(work):
@@ -63,3 +69,17 @@ def test_depthwise_layers_with_slow_bf16_gradients_train_in_float(kernel, stride
         output = layer(values)
     (found,) = torch.autograd.grad(output.sum(), layer.weight)
     assert output.dtype == torch.bfloat16 and torch.equal(found, exact) == in_float
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.bfloat16])
+def test_one_new_token_attends_in_float32(tokens, mask_type):
+    torch.manual_seed(0)
+    query, keys, values = (torch.randn(2, 4, each, 16).bfloat16() for each in (tokens, 9, 9))
+    mask = (torch.arange(9) > 2).to(mask_type).expand(2, 1, tokens, 9)
+    with FloatAttention():
+        found = functional.scaled_dot_product_attention(query, keys, values, attn_mask=mask)
+    if tokens == 1:
+        query, keys, values = query.float(), keys.float(), values.float()
+        mask = mask.float() if mask.is_floating_point() else mask
+    assert torch.equal(found, functional.scaled_dot_product_attention(query, keys, values, mask).bfloat16())
