@@ -31,7 +31,8 @@ from .samples import drawn, passages_of, prepared_passages
 from .writing import Writer
 
 _UNUSED = ("weights", "main_output", "image_size", "mean", "std", "classes", "white")
-_GENERAL_TEXTS, _WITHOUT_TRAINING, _PER_MINUTE, _MOST = 256, 64, 8, 4096
+_GENERAL_TEXTS, _WITHOUT_TRAINING, _MOST = 256, 64, 4096
+_PER_MINUTE, _WEIGHTS_PER_MINUTE = (8, 30), 4e9  # Texts, and those times the model's weights.
 _HARDLY_ANY = 0.05  # Of the answers.
 
 
@@ -75,10 +76,11 @@ def language_setup(config: Config, stored: Run | None, kept: RunFiles | None, wo
 def with_written_text(
     config: Config, run: Run, model: Any, feeds: dict[str, Feed], workers: Workers
 ) -> dict[str, Feed]:
-    """A longer training gets more of it."""
+    """A longer training gets more of it, and so does a small model, which writes and learns faster."""
     count = _WITHOUT_TRAINING if config.training.epochs == 0 else _GENERAL_TEXTS
     if config.run.minutes:
-        count = round(min(_MOST, max(_WITHOUT_TRAINING, _PER_MINUTE * config.run.minutes)))
+        per_minute = np.clip(_WEIGHTS_PER_MINUTE / model.num_parameters(), *_PER_MINUTE)
+        count = round(np.clip(per_minute * config.run.minutes, _WITHOUT_TRAINING, _MOST))
     return Writer(model, run.fingerprints["weights"], config.run.seed, workers).completed(feeds, count)
 
 

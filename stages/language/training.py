@@ -8,30 +8,66 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from infoprune.forward.inputs import Inputs
+from infoprune.forward.inputs import Inputs, first_tensor
+from infoprune.forward.intercepting import watching
 from infoprune.forward.padding import mask_of
+from infoprune.forward.resizing import WHOLE
 from infoprune.language.head import LABELS, UNCOUNTED
 from infoprune.language.layout import container_of
 
 from ..tasks.generate import Generate
-from ..training.distill import Teacher
+from ..training.distill import Teacher, map_error
 from ..training.optimizers import Schedule
 from ..training.step import Stepper
 from ..training.trainer import Trainer
 from ..workers.group import Workers
 
 TOKENS_PER_STEP = {"cpu": 1024, "cuda": 8192}
+_STRETCHES = 5  # Of layers. The stream is matched between them.
 
 
 class TokenStepper(Stepper):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.places: dict[str, str] = {}
+        if self.teacher:
+            if self.task.recipe.early_maps:
+                self.places = matching_layers(self.parallel.model, self.teacher.original)
+            self.teacher.give_maps_of(list(self.places.values()))
+
     def _loss(self, inputs: Inputs, labels: Any) -> Tensor:
         assert isinstance(self.task, Generate)
-        counted = inputs[LABELS] != UNCOUNTED
+        recipe, real, counted = self.task.recipe, mask_of(inputs), inputs[LABELS] != UNCOUNTED
+        labels, counted = inputs[LABELS][counted], counted[real]
         with self._computing():
-            wanted = self.teacher.targets(inputs)[-1][counted[mask_of(inputs)]] if self.teacher else None
-            states = self.parallel.wrapped(inputs)[counted].float()
-            share = self.task.recipe.labels if self.teacher else 1
-            return self.task.mixed_loss(states, inputs[LABELS][counted], share, wanted)
+            with watching(self.parallel.model, self.places, lambda _, output: first_tensor(output)) as own:
+                states = self.parallel.wrapped(inputs)[real].float()
+            if not self.teacher:
+                return self.task.loss(states[counted], labels)
+            *streams, wanted = self.teacher.targets(inputs)
+            loss = self.task.mixed_loss(states[counted], labels, recipe.labels, wanted[counted])
+        for weight, rows in ((recipe.last_map, slice(None)), (recipe.head_input, counted)):
+            loss = loss + weight * map_error(states[rows], wanted[rows], WHOLE) if weight else loss
+        for place, stream in zip(self.places, streams, strict=True):
+            loss = loss + recipe.early_maps / len(streams) * _stream_error(own[place][real].float(), stream)
+        return loss
+
+
+def matching_layers(model: nn.Module, original: nn.Module) -> dict[str, str]:
+    """Some of the model's layers, each with the original's that feeds the same next layer."""
+    kept, names = _layer_paths(model), _layer_paths(original)
+    following = sorted({len(kept) * each // _STRETCHES for each in range(1, _STRETCHES)} - {0})
+    return {kept[each - 1]: names[names.index(kept[each]) - 1] for each in following}
+
+
+def _layer_paths(model: nn.Module) -> list[str]:
+    path, layers = container_of(model)
+    return [f"{path}.{name}" for name in layers._modules]
+
+
+def _stream_error(own: Tensor, wanted: Tensor) -> Tensor:
+    """Each token counts relative to its own size, since a text's first one is huge."""
+    return ((own - wanted).square().sum(1) / wanted.square().sum(1).clamp(min=1e-12)).mean()
 
 
 @dataclass(frozen=True)
@@ -59,5 +95,4 @@ class TokenTrainer(Trainer):
         return [*super()._fixed(model), model.get_output_embeddings()]
 
     def _blocks(self, model: nn.Module) -> set[str]:
-        path, layers = container_of(model)
-        return {f"{path}.{name}" for name in layers._modules}
+        return set(_layer_paths(model))

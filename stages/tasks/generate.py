@@ -15,7 +15,7 @@ from ..data.feed import Feed
 from ..language.comparison import Comparison
 from ..language.passages import Passages
 from ..language.samples import passages_of
-from ..training.recipes import LANGUAGE, Recipe
+from ..training.recipes import Recipe, recipe_for
 from ..workers.group import Workers
 from . import pseudo_values
 from .evaluation import Evaluation
@@ -50,8 +50,9 @@ class Generate(Task):
     @property
     def recipe(self) -> Recipe:
         """Learning plain text itself would lower its perplexity without mending the model."""
-        labels = LANGUAGE.labels if "answers" in self.generation.data else 0
-        return replace(LANGUAGE, labels=labels, rate_share=_RATE_PER_WEIGHT * self.generation.weight_size)
+        usual = recipe_for(self.taken)
+        labels = usual.labels if "answers" in self.generation.data else 0
+        return replace(usual, labels=labels, rate_share=_RATE_PER_WEIGHT * self.generation.weight_size)
 
     def loss(self, output: Tensor, labels: Tensor) -> Tensor:
         return self.mixed_loss(output, labels, 1, None)

@@ -71,6 +71,13 @@ class Teacher(Frozen):
         self.chunk, self.layout, self.room = sys.maxsize, torch.contiguous_format, 0
         return self.logits
 
+    def give_maps_of(self, places: list[str]) -> None:
+        """For a loss of the caller's own: `targets` then holds these modules' outputs, and no others."""
+        if places != self.places:
+            self.room += sum(len(key) + _bytes_of(targets) for key, targets in self.cache.items())
+            self.cache = {}
+        self.places, self.head = places, None
+
     def round_weights(self, kind: torch.dtype) -> None:
         """Autocast would do so anew in each step."""
         for layer in (each for each in self.model.modules() if type(each) is nn.Linear):
@@ -96,9 +103,8 @@ class Teacher(Frozen):
             # Rounded whether or not they are kept, so that the cache's size changes no result.
             *maps, output = self._computed(inputs)
             targets = [*(each.bfloat16().cpu() for each in maps), map_tensors(Tensor.cpu, output)]
-            self.room -= len(key) + sum(each.nbytes for each in tensors_in(targets))
-            if self.room >= 0:
-                self.cache[key] = targets
+            if (size := len(key) + _bytes_of(targets)) <= self.room:
+                self.cache[key], self.room = targets, self.room - size
         return map_tensors(lambda each: each.to(first_tensor(inputs).device).float(), targets)
 
     def _computed(self, inputs: Inputs) -> list[Any]:
@@ -154,6 +160,10 @@ def _as_seen(maps: Tensor, shape: torch.Size, shares: Shares) -> Tensor:
     if maps.shape == shape:
         return maps
     return functional.interpolate(maps, shape[2:], mode="bilinear", antialias=True)
+
+
+def _bytes_of(targets: list[Any]) -> int:
+    return sum(each.nbytes for each in tensors_in(targets))
 
 
 def _copy_of_output(_args: Any, output: Any) -> Tensor:

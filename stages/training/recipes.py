@@ -46,9 +46,13 @@ PHOTOS = Recipe(0.3, 2, 20, 20, 6, augment="zoom", rate_follows_cut=True, new_he
 # On a batch of short texts, Muon's own step would take longer than the model's.
 TEXTS = Recipe(0.3, 2, 10, 10, 3, optimizer="adamw", rate_share=1 / 30, views=150_000, fewest_epochs=2)
 LANGUAGE = Recipe(0.5, 1, 0, 0, 0, optimizer="adamw", views=4000, fewest_epochs=1)
+# A short answer's few tokens say little of what the teacher knows. On general text, its states add nothing.
+NARROW_JOB = replace(LANGUAGE, last_map=10, early_maps=30, head_input=10)
 
 
 def recipe_for(taken: Preprocessing | Signature) -> Recipe:
     if isinstance(taken, Preprocessing):
         return PHOTOS if min(taken.size) >= SMALLEST_PHOTO else SMALL_IMAGES
-    return LANGUAGE if taken.generation else TEXTS if taken.max_length else SMALL_IMAGES
+    if taken.generation:
+        return NARROW_JOB if taken.generation.is_narrow else LANGUAGE
+    return TEXTS if taken.max_length else SMALL_IMAGES
