@@ -23,11 +23,13 @@ from workbench import Workbench
 import infoprune
 from infoprune.backends.generation_clock import GenerationClock
 from infoprune.forward.kernels import FastLinear
+from infoprune.language.head import LABELS, UNCOUNTED
 from infoprune.language.notes import round_as_stored
 from infoprune.moves.plans import replay
 from infoprune.runs.loading import load_unwrapped
 from infoprune.runs.records import Cut
 from infoprune.stages.language.exporting import export_causal_folder
+from infoprune.stages.language.passages import Passage, batch_of, grouped
 from infoprune.stages.language.samples import drawn
 from infoprune.stages.training.deadline import Deadline
 from infoprune.stages.workers.seeds import generator
@@ -109,21 +111,24 @@ def perplexity(model, rows: torch.Tensor) -> float:
 @torch.no_grad()
 def piqa(model, tokenizer, questions: list[tuple[dict, int]]) -> float:
     """The answer with the higher log-probability for each character counts."""
-    right = 0
-    for question, label in questions:
+    passages, characters = [], []
+    for question, _ in questions:
         prompt = tokenizer(f"Question: {question['goal']}\nAnswer:")["input_ids"]
-        texts = [question["sol1"], question["sol2"]]
-        answers = [tokenizer(f" {each}")["input_ids"] for each in texts]
-        longest = max(map(len, answers))
-        ids = torch.tensor([prompt + each + [0] * (longest - len(each)) for each in answers])
+        for text in (question["sol1"], question["sol2"]):
+            passages.append(Passage.of(prompt, tokenizer(f" {text}")["input_ids"]))
+            characters.append(len(text))
+    losses = torch.zeros(len(passages))
+    for group in grouped(passages):
+        batch = batch_of([passages[each] for each in group])
+        counted = batch[LABELS] != UNCOUNTED
         with FastLinear():
-            logs = model(ids[:, :-1], logits_to_keep=longest).logits.log_softmax(2)
-        scores = [
-            own[range(len(each)), each].sum() / len(text)
-            for own, each, text in zip(logs, answers, texts, strict=True)
-        ]
-        right += int(scores[1] > scores[0]) == label
-    return 100 * right / len(questions)
+            logits = model.lm_head(model.model(batch["input_ids"], use_cache=False)[0][counted])
+        owners = torch.tensor(group)[counted.nonzero()[:, 0]]
+        losses.index_add_(
+            0, owners, functional.cross_entropy(logits, batch[LABELS][counted], reduction="none")
+        )
+    chosen = (losses / torch.tensor(characters)).view(-1, 2).argmin(1)
+    return 100 * (chosen == torch.tensor([label for _, label in questions])).double().mean().item()
 
 
 def table(options: argparse.Namespace) -> None:
