@@ -18,7 +18,7 @@ from infoprune.language.layout import container_of
 from ..tasks.generate import Generate
 from ..training.distill import Teacher, map_error
 from ..training.optimizers import Schedule
-from ..training.step import Stepper
+from ..training.step import Stepper, autocast_type
 from ..training.trainer import Trainer
 from ..workers.group import Workers
 
@@ -76,6 +76,9 @@ class TokenTrainer(Trainer):
     def stepping(
         self, model: Any, schedule: Schedule, teacher: Teacher | None, workers: Workers
     ) -> Iterator[tuple[Stepper, torch.memory_format]]:
+        assert isinstance(self.task, Generate)
+        # Taken now, since sharding the starting model for stage 0 empties its weights.
+        self.task.head_on(workers.device, autocast_type(self._precision, workers.device))
         fixed = {each for module in self._fixed(model) for each in module.parameters()}
         for weight in (each for each in model.parameters() if each not in fixed):
             weight.data = weight.data.clone()  # Until now it was shared with the model that it came from.

@@ -67,7 +67,9 @@ class Generate(Task):
 
         Each few rows' gradient is taken at once, so that their logits can go.
         """
-        head, slopes, total = self._head_on(states.device), torch.empty_like(states), states.new_zeros(())
+        device = states.device
+        kind = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        head, slopes, total = self.head_on(device, kind), torch.empty_like(states), states.new_zeros(())
         for part in head.parts(len(states)):
             rows = states[part].detach().requires_grad_()
             logits = head(rows)
@@ -85,11 +87,9 @@ class Generate(Task):
             slopes[part] = torch.autograd.grad(logits, rows, slope)[0]
         return (total + ((states - states.detach()) * slopes).sum()) / len(states)
 
-    def _head_on(self, device: torch.device) -> Head:
+    def head_on(self, device: torch.device, autocast: torch.dtype | None) -> Head:
         """As a step's products take it, so that it is moved and rounded once. It never trains."""
-        kind = (
-            torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else torch.float32
-        )
+        kind = autocast or torch.float32
         if (device, kind) not in self.heads:
             self.heads[device, kind] = Head.of(self.comparison.original).to(device, kind)
         return self.heads[device, kind]

@@ -210,6 +210,16 @@ def test_sharded_workers_price_alike_and_train_the_same_model(tmp_path, pruned, 
     assert own == pytest.approx(wanted, rel=0.05)
 
 
+def test_sharded_workers_learn_a_narrow_jobs_states_as_one_does(tmp_path, hub):
+    data = write_lines(tmp_path / "train.jsonl", [{"prompt": p, "answer": a} for p, a in questions(200)])
+    settings = QUICK | {"model": hub, "data": data, "train_epochs": 1, "batch_size": 16, "remove": 1}
+    run(out=tmp_path / "one", **settings)
+    sharded = flags(out=tmp_path / "two", parallel="fsdp", **settings)
+    finish(["run", *sharded], torchrun("--standalone", "--nproc-per-node", 2))
+    own, wanted = (summary(tmp_path / each)["stages"][1]["val_divergence"] for each in ("two", "one"))
+    assert own == pytest.approx(wanted, rel=0.05)
+
+
 @pytest.mark.parametrize(
     ("words", "message"),
     [
