@@ -15,6 +15,7 @@ from .head import States
 from .layout import Layout
 
 Stream = list[Tensor]  # For each batch, `[samples, length, channels]`.
+_RIDGE = 4.0  # Most of what a removed layer added cannot be predicted.
 
 
 class Layerwise:
@@ -62,6 +63,17 @@ class Layerwise:
 def token_weights(before: Tensor, after: Tensor) -> Tensor:
     """Each token counts relative to its own size. The first of a text is huge, and would swamp the rest."""
     return 1 / before.norm(dim=-1, keepdim=True).maximum(after.norm(dim=-1, keepdim=True)).clamp(min=1e-12)
+
+
+def channel_weights(squares: Tensor) -> Tensor:
+    """From their sums of squares. A few channels are always large, and matter no more for that."""
+    return (squares + squares.median()).rsqrt()
+
+
+def ridge_factor(gram: Tensor, rows: float) -> Tensor:
+    """The Cholesky factor of a ridge regression with so many rows for each unknown. `gram` is changed."""
+    gram.diagonal().add_(_RIDGE / rows * gram.diagonal().mean() + 1e-30)
+    return torch.linalg.cholesky(gram)
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:

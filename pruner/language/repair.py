@@ -7,10 +7,9 @@ from torch import nn
 
 from ..forward.inputs import Inputs
 from ..forward.intercepting import watching
-from .layerwise import Layerwise, Stream, product, token_weights
+from .layerwise import Layerwise, Stream, product, ridge_factor, token_weights
 from .layout import Layout, Part, as_weight, matrix
-
-_RIDGE = 4.0  # Times the unknowns for each token. Most of what a removed layer added cannot be predicted.
+from .merging import Donors, merge
 
 
 def repair(
@@ -18,8 +17,9 @@ def repair(
 ) -> Iterator[str]:
     """Refit the last product of each MLP, and of each narrowed attention. Yields each layer when done.
 
-    An MLP whose output is only added takes over from all that is gone, up to the next layer that stays.
-    Any other product is fitted to its own old output. `uncut` keeps its weights, though it shares them.
+    An MLP whose output is only added takes over from all that is gone, up to the next layer that stays,
+    and takes their best neurons too. Any other product is fitted to its own old output.
+    `uncut` keeps its weights, though it shares them.
     """
     own, wanted = Layerwise(model, layout, batches), Layerwise(uncut, whole, batches)
     stream, goal, names = own.start(), wanted.start(), list(whole.layers)
@@ -28,18 +28,23 @@ def repair(
         attention, mlp = layout.attentions.get(layer), layout.mlps.get(layer)
         parts = [each for each in (attention, mlp) if each and _is_narrower(model, uncut, each)]
         outputs: dict[str, Stream] = {each.reader.module: [] for each in parts if not each.is_direct}
-        weights = []
-        with watching(uncut, list(outputs)) as seen:
+        gone, weights = names[start + 1 : stop], []
+        host = whole.mlps.get(layer) if mlp else None
+        donors = Donors(uncut, host, [whole.mlps[each] for each in gone if each in whole.mlps])
+        with watching(uncut, {*outputs, *donors.paths}) as seen:
             for number, before in enumerate(goal):
                 after = wanted.step(layer, number, before)
                 for path, found in outputs.items():
                     found.append(seen[path][1])
-                for later in names[start + 1 : stop]:
+                for later in gone:
                     after = wanted.step(later, number, after)
                 goal[number] = after
                 weights.append(token_weights(before, after))
+                donors.observe(seen, own.masks[number], weights[-1])
         for path, found in outputs.items():
             _refit(own, layer, path, stream, found, weights, is_stream=False)
+        if donors.parts:
+            merge(own, layer, donors, stream, goal, weights)
         if mlp and mlp.is_direct:
             stream = _refit(own, layer, mlp.reader.module, stream, goal, weights, is_stream=True)
         else:
@@ -68,9 +73,7 @@ def _refit(
                 gram, cross = gram + product(rows, rows), cross + product(rows, errors)
     if not count:
         return outputs
-    gram = gram.double()
-    gram.diagonal().add_(_RIDGE * len(gram) / count * gram.diagonal().mean() + 1e-30)
-    change = torch.cholesky_solve(cross.double(), torch.linalg.cholesky(gram)).float()
+    change = torch.cholesky_solve(cross.double(), ridge_factor(gram.double(), count / len(gram))).float()
     walk.model.get_parameter(f"{path}.weight").data = as_weight(
         walk.model, path, matrix(walk.model, path) + change.T
     )

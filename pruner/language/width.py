@@ -19,7 +19,7 @@ from ..structure.recording import UnrecordableError
 from .building import rebuilt
 from .depth import CausalMove
 from .head import states_of, trial_ids
-from .layerwise import Layerwise, Stream, product, token_weights
+from .layerwise import Layerwise, Stream, channel_weights, product, token_weights
 from .layout import Part, as_weight, matrix
 
 NEURONS, HEADS = "neurons", "heads"
@@ -129,8 +129,7 @@ class EvenWidth(CausalMove):
                     sums[name] = sums[name] + product(rows, rows)
         count = int(sum(mask.sum() for mask in sample.masks))
         covariances = {name: regularised(each.double() / count, count) for name, each in sums.items()}
-        # A few channels of the stream are always large, and matter no more for that.
-        return covariances, (squares + squares.median()).rsqrt().double()
+        return covariances, channel_weights(squares).double()
 
     def _folder(self, name: str, layer: str, covariance: Tensor) -> Any:
         """A function from a level to the reader's weight. The levels are nested, so one factor serves all."""

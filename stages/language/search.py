@@ -43,6 +43,7 @@ from .samples import drawn, passages_of
 
 _TOKENS_PER_SAMPLE, _FEWEST_TOKENS = 8, 768  # For `--round-size`.
 _ROWS_PER_UNKNOWN = (4, 6)  # Of a refit: with the least effort, and with the usual.
+_REFIT_PER_MINUTE, _MOST_REFIT = 6e10, 4  # Tokens times the model's weights; and in times the usual sample.
 _LAYER_OVERHEAD = 0.1  # Of a layer's products: the time of its other work, which narrowing leaves.
 
 
@@ -108,6 +109,8 @@ class LayerScoring(Scoring):
 class Refitting(Cutter):
     """The cut is refitted at once, while the model that it came from is at hand."""
 
+    minutes: float = 0  # Of the whole run. A long one can afford a larger sample.
+
     def __call__(self, stage: Stage, model: nn.Module, cuts: list[Cut]) -> nn.Module:
         uncut = model
         for cut in cuts:
@@ -117,7 +120,8 @@ class Refitting(Cutter):
         layout, whole = (_layout(each, self.feed) for each in (model, uncut))
         return_freed_memory()
         with progress(f"Stage {stage.number}: refitting", len(layout.layers), "layer") as bar:
-            for _ in repair(model, layout, uncut, whole, self.sample(stage, model, layout)):
+            sample = self.sample(stage, self.refit_tokens(model, layout))
+            for _ in repair(model, layout, uncut, whole, sample):
                 stage.is_at("refitting")
                 stage.workers.stop_if_asked()
                 return_freed_memory()
@@ -125,13 +129,20 @@ class Refitting(Cutter):
         stage.workers.copy_from_first(model)
         return model
 
-    def sample(self, stage: Stage, model: nn.Module, layout: Layout) -> list[Inputs]:
+    def sample(self, stage: Stage, tokens: int) -> list[Inputs]:
         rng = generator(self.seed, Draw.MOMENTS, stage.number)
-        return _batches(drawn(self.feed, self.tokens(model, layout), rng), self.feed.device)
+        return _batches(drawn(self.feed, tokens, rng), self.feed.device)
 
     def tokens(self, model: nn.Module, layout: Layout) -> int:
         widest = max((matrix(model, each.reader.module).shape[1] for each in layout.mlps.values()), default=0)
         return max(_FEWEST_TOKENS, round(widest * np.interp(self.images, (64, 256), _ROWS_PER_UNKNOWN)))
+
+    def refit_tokens(self, model: nn.Module, layout: Layout) -> int:
+        usual, affordable = (
+            self.tokens(model, layout),
+            self.minutes * _REFIT_PER_MINUTE / sum(map(torch.numel, model.parameters())),
+        )
+        return round(np.clip(affordable, usual, _MOST_REFIT * usual))
 
 
 @dataclass(frozen=True)
@@ -152,7 +163,10 @@ class DivergencePricing(Pricing):
         assert isinstance(self.cutter, Refitting)
         moves, layout = self.settings.shrink, layout_of(model, graph)
         trials = 1.4 * units * (("depth" in moves) + 2 * ("sublayers" in moves)) + 8 * ("width" in moves)
-        tokens = trials * self._tokens + self.cutter.tokens(model, layout) * (2.5 + 2.5 * ("width" in moves))
+        observed = self.cutter.refit_tokens(model, layout) + self.cutter.tokens(model, layout) * (
+            "width" in moves
+        )
+        tokens = trials * self._tokens + 2.5 * observed
         return tokens / _mean_length(self.cutter.feed)
 
     @property
@@ -166,7 +180,7 @@ class DivergencePricing(Pricing):
         batches = _batches(drawn(feed, self._tokens, rng), feed.device)
         levels = {name: each for (move, name), each in menu.places.items() if move == "width"}
         if levels and isinstance(width := menu.moves["width"], EvenWidth):
-            observed = self.cutter.sample(stage, width.model, width.layout)
+            observed = self.cutter.sample(stage, self.cutter.tokens(width.model, width.layout))
             sample, trial = (Layerwise(width.model, width.layout, each) for each in (observed, batches))
             with progress(f"Stage {stage.number}: ranking neurons", len(width.layout.layers), "layer") as bar:
                 for surveyed in width.survey(sample, trial, levels):  # noqa: B007

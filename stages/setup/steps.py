@@ -75,6 +75,8 @@ def method_for(
     cutter = kinds.cutter(
         seed, train if run.generation else for_scoring(train, original, task, seed, workers)
     )
+    if isinstance(cutter, Refitting):
+        cutter = replace(cutter, minutes=config.run.minutes or 0)
     keeps_best = not (run.val_flatters or run.generation)  # A language model has no room for a second copy.
     trainer = kinds.trainer(
         config.training, seed, task, train, held_out["val"], keeps_best, structure, outside=teacher

@@ -106,6 +106,29 @@ def test_ranking_and_refitting_each_win_back_part_of_a_cut(tmp_path, family):
     assert torch.equal(states_of(model, fresh["input_ids"]), before)
 
 
+@pytest.mark.parametrize("family", [each for each in FAMILIES if "gemma" not in each])
+def test_an_idle_mlp_takes_over_the_neurons_of_a_removed_layer(tmp_path, family):
+    model, fresh = writer(tmp_path, family, vocab_size=64), batch(seed=1)
+    whole = move("depth", model).layout
+    _, host, donor, _ = whole.layers
+    torch.manual_seed(0)
+    for name, weight in model.named_parameters():
+        if weight.ndim == 1 and name.startswith(donor):  # Its norms are its own, and its biases count.
+            weight.data += 0.3 * torch.randn_like(weight)
+    for part in (whole.attentions[host], whole.mlps[host], whole.attentions[donor]):
+        model.get_submodule(part.reader.module).apply(
+            lambda each: [p.data.zero_() for p in each.parameters()]
+        )
+    if (bias := model.get_submodule(whole.mlps[donor].reader.module).bias) is not None:
+        bias.data.zero_()
+    before = {name: each.clone() for name, each in model.state_dict().items()}
+    cut = move("depth", model).apply([donor])
+    lost = divergence(cut, model, fresh)
+    list(repair(cut, move("depth", cut).layout, model, whole, [batch(64)]))
+    assert divergence(cut, model, fresh) < 0.02 * lost
+    assert all(torch.equal(each, before[name]) for name, each in model.state_dict().items())
+
+
 def test_a_trial_gives_the_divergence_of_the_model_without_that_layer(tmp_path):
     model, inputs = writer(tmp_path, vocab_size=64), batch()
     moves = moves_on(model, example(), ["depth", "sublayers"])
