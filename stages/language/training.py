@@ -24,6 +24,7 @@ from ..workers.group import Workers
 
 TOKENS_PER_STEP = {"cpu": 1024, "cuda": 8192}
 _STRETCHES = 5  # Of layers. The stream is matched between them.
+_MOST_FIXED = 0.4  # Of the layers. The others have to make up for the cut.
 
 
 class TokenStepper(Stepper):
@@ -58,6 +59,19 @@ def matching_layers(model: nn.Module, original: nn.Module) -> dict[str, str]:
     kept, names = _layer_paths(model), _layer_paths(original)
     following = sorted({len(kept) * each // _STRETCHES for each in range(1, _STRETCHES)} - {0})
     return {kept[each - 1]: names[names.index(kept[each]) - 1] for each in following}
+
+
+def leading_layers(model: nn.Module, sizes: dict[str, int]) -> list[str]:
+    """The first layers, which still compute just what the teacher's do. `sizes` are those of its weights."""
+    own, paths = {name: each.numel() for name, each in model.named_parameters()}, _layer_paths(model)
+    container = container_of(model)[0] + "."
+    changed = [
+        int(name.removeprefix(container).partition(".")[0])
+        for name, size in sizes.items()
+        if name.startswith(container) and own.get(name) != size
+    ]
+    # The layer before a removed one has been refitted.
+    return paths[: max(0, min(min(changed, default=0) - 1, round(_MOST_FIXED * len(paths))))]
 
 
 def _layer_paths(model: nn.Module) -> list[str]:
@@ -95,7 +109,10 @@ class TokenTrainer(Trainer):
         return TokenStepper
 
     def _fixed(self, model: Any) -> list[nn.Module]:
-        return [*super()._fixed(model), model.get_output_embeddings()]
+        fixed = [*super()._fixed(model), model.get_output_embeddings()]
+        if self.settings.distill and not self.task.recipe.labels:
+            fixed += map(model.get_submodule, leading_layers(model, self.structure.graph.sizes))
+        return fixed
 
     def _blocks(self, model: nn.Module) -> set[str]:
         return set(_layer_paths(model))

@@ -11,7 +11,7 @@ from infoprune.moves.plans import replay
 from infoprune.runs.records import Cut, Generation, Signature
 from infoprune.stages.language.comparison import Comparison
 from infoprune.stages.language.passages import Passage, batch_of
-from infoprune.stages.language.training import TokenStepper, matching_layers
+from infoprune.stages.language.training import TokenStepper, leading_layers, matching_layers
 from infoprune.stages.tasks.generate import Generate
 from infoprune.stages.training.distill import Teacher
 from infoprune.stages.workers.group import Workers
@@ -42,6 +42,17 @@ def test_a_layer_is_matched_to_the_one_that_fed_its_successor(tmp_path):
     found = matching_layers(without(model, 1, 2, 7), model)
     assert found == {f"model.layers.{a}": f"model.layers.{b}" for a, b in {0: 2, 3: 3, 4: 4, 5: 5}.items()}
     assert matching_layers(without(model, *range(7)), model) == {}
+
+
+def test_only_layers_before_every_change_stay_fixed(tmp_path):
+    model = writer(tmp_path, num_hidden_layers=12)
+    sizes = {name: each.numel() for name, each in model.named_parameters()}
+    width = moves_for(model)["width"](model, example())
+    narrowed = width.apply({"neurons": width.change("neurons", 64)})
+    assert leading_layers(without(model, 3, 10), sizes) == ["model.layers.0", "model.layers.1"]
+    assert leading_layers(without(model, 10, 11), sizes) == [f"model.layers.{each}" for each in range(4)]
+    for other in (model, without(model, 1), without(narrowed, 10)):
+        assert leading_layers(other, sizes) == []
 
 
 @pytest.mark.parametrize("data", ["short answers", "answers"])
