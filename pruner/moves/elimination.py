@@ -54,7 +54,7 @@ def elimination_errors(readings: Sequence[Reading], slices: int) -> np.ndarray:
     """
     left, errors, total = np.arange(slices), np.zeros(slices), 0.0
     while len(left):
-        alone = np.sum([each.errors_alone(len(left)) for each in readings], 0)
+        alone = np.sum([each.errors_alone(len(left)) for each in readings], 0, np.float64)
         going, staying = np.split(np.argsort(alone, kind="stable"), [math.ceil(slices / _ROUNDS)])
         readings, added = zip(*(each.without(going, staying) for each in readings), strict=True)
         shares = np.cumsum(alone[going] + 1e-300)

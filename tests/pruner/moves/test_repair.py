@@ -65,6 +65,11 @@ def test_elimination_equals_least_squares_on_each_subset():
     assert errors.min() == pytest.approx(min(map(error_with, itertools.combinations(range(6), 5))))
 
 
+def test_a_channel_that_nothing_reads_goes_first_in_float32_too():
+    errors = elimination_errors([Reading(torch.tensor([[1.0, 0, 2]]), torch.eye(3))], 3)
+    assert errors.tolist() == [1, 0, 5]
+
+
 @pytest.mark.parametrize("width", [64, 160])
 def test_factors_follow_the_activations_and_not_the_weights(width):
     model = nn.Sequential(nn.Linear(64, width), nn.Tanh(), nn.Linear(width, 3))
