@@ -14,6 +14,7 @@ from .layout import Part, as_weight, matrix
 
 # An MLP's tensors with a row for each neuron: its writers' weights, their biases, and its reader's weight.
 Neurons = list[Tensor]
+_BAND = 1024  # Rows of a product that exist at once.
 
 
 class Donors:
@@ -54,9 +55,24 @@ class Donors:
 def merge(walk: Layerwise, layer: str, donors: Donors, stream: Stream, goal: Stream, weights: Stream) -> None:
     """Of its own and the donors' neurons, the MLP keeps those that lead best from `stream` to `goal`."""
     model, mlp = walk.model, walk.layout.mlps[layer]
-    own, path = _neurons(model, mlp), mlp.reader.module
-    offered, count = donors.strongest(width := len(own[-1])), 0
-    gram = cross = squares = torch.zeros((), device=stream[0].device)
+    own = _neurons(model, mlp)
+    offered = donors.strongest(width := len(own[-1]))
+    # Nothing else holds the regression's large matrix, so it is freed as the elimination goes on.
+    errors = elimination_errors([_regression(walk, layer, offered, stream, goal, weights)], 2 * width)
+    kept = sorted(np.argsort(errors, kind="stable")[width:].tolist())
+    _set_neurons(model, mlp, [torch.cat(each)[kept] for each in zip(own, offered, strict=True)])
+
+
+def _regression(
+    walk: Layerwise, layer: str, offered: Neurons, stream: Stream, goal: Stream, weights: Stream
+) -> Reading:
+    """From the MLP's own neurons and the offered ones to what the stream lacks."""
+    model, mlp = walk.model, walk.layout.mlps[layer]
+    own, path, count = _neurons(model, mlp), mlp.reader.module, 0
+    width, channels = own[-1].shape
+    gram, cross, squares = map(
+        own[-1].new_zeros, [(2 * width, 2 * width), (2 * width, channels), (channels,)]
+    )
     with watching(model, [path]) as seen:
         for number, (mask, weight) in enumerate(zip(walk.masks, weights, strict=True)):
             _set_neurons(model, mlp, offered)
@@ -66,13 +82,15 @@ def merge(walk: Layerwise, layer: str, donors: Donors, stream: Stream, goal: Str
             errors = (goal[number] - walk.step(layer, number, stream[number]))[mask]
             errors = (errors - product(others.T, offered[-1])) * weight[mask]
             rows, count = torch.cat([seen[path][0][mask], others], 1) * weight[mask], count + len(errors)
-            gram, cross = gram + product(rows, rows), cross + product(rows, errors)
-            squares = squares + (goal[number] * weight)[mask].square().sum(0)
-    both = [torch.cat(each) for each in zip(own, offered, strict=True)]
-    inverse = torch.cholesky_inverse(ridge_factor(gram, count / width))
-    fitted = (both[-1] + inverse @ cross).T * channel_weights(squares)[:, None]
-    order = np.argsort(elimination_errors([Reading(fitted, inverse)], 2 * width), kind="stable")
-    _set_neurons(model, mlp, [each[sorted(order[width:].tolist())] for each in both])
+            for start in range(0, len(gram), _BAND):
+                gram[start : start + _BAND] += product(rows[:, start : start + _BAND], rows)
+            cross += product(rows, errors)
+            squares += (goal[number] * weight)[mask].square().sum(0)
+    factor = ridge_factor(gram, count / width)
+    del gram
+    inverse = torch.cholesky_inverse(factor)
+    fitted = torch.cat([own[-1], offered[-1]]) + inverse @ cross
+    return Reading(fitted.T * channel_weights(squares)[:, None], inverse)
 
 
 def _are_alike(model: nn.Module, host: Part, donor: Part) -> bool:

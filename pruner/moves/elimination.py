@@ -38,12 +38,12 @@ class Reading(NamedTuple):
             torch.from_numpy(each[:, None] * width + np.arange(width)).flatten().to(weight.device)
             for each in (going, staying)
         )
-        solved = torch.linalg.solve(
-            inverse[gone][:, gone], torch.cat([weight[:, gone], inverse[kept][:, gone]]).T
-        )
+        crossing = inverse[kept[:, None], gone]
+        solved = torch.linalg.solve(inverse[gone[:, None], gone], torch.cat([weight[:, gone], crossing]).T)
         error, stand_ins = (weight[:, gone].T * solved[:, : len(weight)]).sum(), solved[:, len(weight) :]
-        left = (each[:, kept] - each[:, gone] @ stand_ins for each in (weight, inverse[kept]))
-        return Reading(*left), float(error)
+        weight = weight[:, kept].addmm_(weight[:, gone], stand_ins, alpha=-1)
+        inverse = inverse[kept[:, None], kept].addmm_(crossing, stand_ins, alpha=-1)
+        return Reading(weight, inverse), float(error)
 
 
 def elimination_errors(readings: Sequence[Reading], slices: int) -> np.ndarray:
@@ -54,7 +54,7 @@ def elimination_errors(readings: Sequence[Reading], slices: int) -> np.ndarray:
     """
     left, errors, total = np.arange(slices), np.zeros(slices), 0.0
     while len(left):
-        alone = np.sum([each.errors_alone(len(left)) for each in readings], 0, np.float64)
+        alone = np.sum([each.errors_alone(len(left)) for each in readings], 0).astype(float)
         going, staying = np.split(np.argsort(alone, kind="stable"), [math.ceil(slices / _ROUNDS)])
         readings, added = zip(*(each.without(going, staying) for each in readings), strict=True)
         shares = np.cumsum(alone[going] + 1e-300)

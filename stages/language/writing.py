@@ -28,6 +28,7 @@ from ..data.feed import Feed
 from ..store.atomic import write_atomically
 from ..training.step import cpu_has_bf16
 from ..workers.group import Workers
+from ..workers.process import return_freed_memory
 from ..workers.seeds import Draw, generator, globals_restored, seed_globals
 from .passages import Passage, chat_opening, encoded, opening
 from .samples import LONGEST_ANSWER, passages_of, with_passages
@@ -104,6 +105,7 @@ class Writer:
 
         if (rows := workers.on_first(cached)) is None:
             rows, buffer = self._sampled(prompts, most, length, ends), io.BytesIO()
+            return_freed_memory()
             np.savez_compressed(buffer, tokens=rows)
             with suppress(RunError):  # Without the cache, they are written again.
                 if workers.is_first:
