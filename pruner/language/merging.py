@@ -21,19 +21,19 @@ class Donors:
     """The MLPs that go after `host`, as the uncut model uses them."""
 
     def __init__(self, uncut: nn.Module, host: Part | None, gone: Sequence[Part]) -> None:
-        self.uncut, self.paths = uncut, list[str]()
+        self.uncut = uncut
         self.parts = [each for each in gone if host and _are_alike(uncut, host, each)]
-        if host and self.parts:
-            self.paths = [op.module for each in (host, *self.parts) for op in (each.writers[0], each.reader)]
+        self.writers = [each.writers[0].module for each in (host, *self.parts)] if host and self.parts else []
+        self.readers = [each.reader.module for each in self.parts]
         self.moments: Any = 0  # Of the host's input, with itself and with each donor's.
         self.squares: Any = 0  # Of the donors' neurons.
 
     def observe(self, seen: Mapping[str, Any], mask: Tensor, weights: Tensor) -> None:
-        """`seen` has what the modules at `paths` took for one batch."""
+        """`seen` has what the `writers` and `readers` took for one batch."""
         if self.parts:
-            inputs = [seen[path][0][mask] for path in self.paths[::2]]
+            inputs = [seen[path][0][mask] for path in self.writers]
             self.moments = self.moments + product(inputs[0], torch.cat(inputs, 1))
-            reads = torch.cat([seen[path][0][mask] for path in self.paths[3::2]], 1)
+            reads = torch.cat([seen[path][0][mask] for path in self.readers], 1)
             self.squares = self.squares + (reads * weights[mask]).square().sum(0)
 
     def strongest(self, count: int) -> Neurons:

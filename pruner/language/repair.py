@@ -31,7 +31,7 @@ def repair(
         gone, weights = names[start + 1 : stop], []
         host = whole.mlps.get(layer) if mlp else None
         donors = Donors(uncut, host, [whole.mlps[each] for each in gone if each in whole.mlps])
-        with watching(uncut, {*outputs, *donors.paths}) as seen:
+        with watching(uncut, {*outputs, *donors.writers, *donors.readers}) as seen:
             for number, before in enumerate(goal):
                 after = wanted.step(layer, number, before)
                 for path, found in outputs.items():

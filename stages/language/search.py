@@ -138,10 +138,8 @@ class Refitting(Cutter):
         return max(_FEWEST_TOKENS, round(widest * np.interp(self.images, (64, 256), _ROWS_PER_UNKNOWN)))
 
     def refit_tokens(self, model: nn.Module, layout: Layout) -> int:
-        usual, affordable = (
-            self.tokens(model, layout),
-            self.minutes * _REFIT_PER_MINUTE / sum(map(torch.numel, model.parameters())),
-        )
+        usual = self.tokens(model, layout)
+        affordable = self.minutes * _REFIT_PER_MINUTE / sum(map(torch.numel, model.parameters()))
         return round(np.clip(affordable, usual, _MOST_REFIT * usual))
 
 
@@ -163,10 +161,8 @@ class DivergencePricing(Pricing):
         assert isinstance(self.cutter, Refitting)
         moves, layout = self.settings.shrink, layout_of(model, graph)
         trials = 1.4 * units * (("depth" in moves) + 2 * ("sublayers" in moves)) + 8 * ("width" in moves)
-        observed = self.cutter.refit_tokens(model, layout) + self.cutter.tokens(model, layout) * (
-            "width" in moves
-        )
-        tokens = trials * self._tokens + 2.5 * observed
+        surveyed = self.cutter.tokens(model, layout) if "width" in moves else 0
+        tokens = trials * self._tokens + 2.5 * (surveyed + self.cutter.refit_tokens(model, layout))
         return tokens / _mean_length(self.cutter.feed)
 
     @property
