@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from harness import snapshot, summary, write_stripes
+from harness import snapshot, summary
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -73,8 +73,8 @@ def test_it_resumes(folder, capsys):
 
 def test_a_hub_run_keeps_its_preprocessing_classes_and_units(tmp_path, cli):
     folder, photos = shutil.copytree(FIXTURES / "hub", tmp_path / "run"), tmp_path / "photos"
-    write_stripes(photos / "train", 48)
-    write_stripes(photos / "test", 30, seed=1)
+    unseen = shutil.ignore_patterns(*(f"{number}.png" for number in range(48, 96)))
+    shutil.copytree(FIXTURES.with_name("data") / "photos", photos, ignore=unseen)
     before = json.loads((folder / "run.json").read_text())
     result = cli("resume", folder, "--data", photos, "--model", f"hf:{FIXTURES / 'hub_model'}")
     assert result.code == 0, result.err

@@ -10,23 +10,14 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from harness import snapshot, summary, write_stripes
+from harness import snapshot, summary
 
 import infoprune
 
-FIXTURES = Path(__file__).with_name("format_2")
+FIXTURES, DATA = (Path(__file__).with_name(name) for name in ("format_2", "data"))
 NET, OUTPUTS = f"{FIXTURES / 'net.py'}:build", json.loads((FIXTURES / "outputs.json").read_text())
 IMAGES = torch.randn(4, 3, 32, 32, generator=torch.Generator().manual_seed(0))
 build = runpy.run_path(str(FIXTURES / "net.py"))["build"]
-
-
-@pytest.fixture(scope="module")
-def data(tmp_path_factory):
-    root = tmp_path_factory.mktemp("data")
-    write_stripes(root / "photos/train", 96)
-    write_stripes(root / "photos/test", 30, seed=1)
-    encoders.write_topics(root / "topics")
-    return root
 
 
 @pytest.mark.parametrize("name", ["int8", "trimmed", "texts"])
@@ -38,16 +29,16 @@ def test_a_finished_run_gives_the_same_outputs(name):
 
 
 @pytest.mark.parametrize("name", ["int8", "texts"])
-def test_it_predicts_and_evaluates_as_it_did(name, data, cli):
+def test_it_predicts_and_evaluates_as_it_did(name, cli):
     given, own = (
-        (data / "photos/test/ant", ["--architecture", NET])
+        (DATA / "photos/test/ant", ["--architecture", NET])
         if name == "int8"
-        else (data / "topics/val.csv", [])
+        else (DATA / "topics/val.csv", [])
     )
     rows = json.loads(cli("predict", FIXTURES / name, given, *own, "--json").out)
     for row, (label, probability) in zip(rows, OUTPUTS[f"predict {name}"], strict=False):
         assert (row["label"], row["probability"]) == (label, pytest.approx(probability, abs=0.01))
-    place = data / ("photos" if name == "int8" else "topics")
+    place = DATA / ("photos" if name == "int8" else "topics")
     found = json.loads(cli("evaluate", FIXTURES / name, "--data", place, *own, "--json").out)
     assert found["top1"] == pytest.approx(summary(FIXTURES / name)["stages"][-1]["test_top1"])
     assert found["int8"] == (name == "int8") and len(rows) >= len(OUTPUTS[f"predict {name}"])
@@ -73,13 +64,13 @@ def keeps(new, old):
 
 
 @pytest.mark.parametrize("name", ["paused", "interrupted", "tagger", "int8"])
-def test_it_goes_on_with_its_own_preprocessing_units_and_cut(name, data, tmp_path, cli):
+def test_it_goes_on_with_its_own_preprocessing_units_and_cut(name, tmp_path, cli):
     folder, before = (
         shutil.copytree(FIXTURES / name, tmp_path / name),
         json.loads((FIXTURES / name / "run.json").read_text()),
     )
     model, place = (f"hf:{FIXTURES / 'tags'}", "topics") if name == "tagger" else (NET, "photos")
-    result = cli("resume", folder, "--model", model, "--data", data / place)
+    result = cli("resume", folder, "--model", model, "--data", DATA / place)
     assert result.code == 0 and summary(folder)["status"] == "finished", result.err
     after = json.loads((folder / "run.json").read_text())
     assert after["units"] == before["units"] and keeps(after["preprocessing"], before["preprocessing"])
