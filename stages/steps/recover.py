@@ -28,7 +28,7 @@ from .start import Training
 
 _FAKE_QUANTIZED_SHARE, _FAKE_QUANTIZED_RATE = 0.2, 0.1  # Of retraining's epochs and rate.
 _OVERDRAWN_RATE = 0.3  # A stage past the budget is too short to recover from the full rate.
-_DEEP_CUT, _LEAST_RATE = 3.0, 0.1  # The factor in MACs that gets the full rate, and the share that any gets.
+_DEEP_CUT = 3.0  # The factor in MACs that gets the full rate.
 _AMPLE_STEPS = 800
 
 
@@ -58,9 +58,8 @@ class Recovery:
         # Its own features would only hold an uncut model back from an outside teacher.
         is_uncut = step.work == "train" and not stage.numbered(step.base.stage).plan()
         recovery = self._with(distill=False) if is_uncut and self.trainer.outside else self
-        log = recovery.retrain(
-            stage, model, epochs, min(rate, _OVERDRAWN_RATE if is_overdrawn else 1), deadline
-        )
+        rate = min(rate, _OVERDRAWN_RATE) if is_overdrawn else rate
+        log = recovery.retrain(stage, model, epochs, rate, deadline)
         return Training(len(log) / self.trainer.steps_per_epoch if deadline else epochs, log)
 
     def retrain(
@@ -76,7 +75,7 @@ class Recovery:
             if not is_causal(model):  # Its cut has refitted it.
                 Refit(self.trainer, self.original)(stage, model)
             return []
-        trainer = self._informed()
+        trainer = self._for_length(epochs)._informed()
         log = trainer.train(stage, model, self._schedule(epochs, rate, deadline), self._teacher())
         Refit(trainer, self.original).refresh_statistics(stage, model, len(log))
         return log
@@ -114,12 +113,19 @@ class Recovery:
 
     def _rate_for(self, model: nn.Module, before: Result, epochs: float) -> float:
         """A light cut gets a gentle rate. Fewer steps do less harm, and need to be larger to get as far."""
-        if not self.trainer.task.recipe.rate_follows_cut or self.trainer.settings.lr:
+        recipe = self.trainer.task.recipe
+        if recipe.least_rate == recipe.most_rate or self.trainer.settings.lr:
             return 1.0
         macs = record_graph(model, as_taken(model, self.trainer.feed.example())).macs
         depth = math.log(max(1, before.macs / max(1, macs)), _DEEP_CUT)
         boost = math.sqrt(max(1, _AMPLE_STEPS / max(1, epochs * self.trainer.steps_per_epoch)))
-        return min(1.0, max(_LEAST_RATE, depth**2) * boost)
+        return min(recipe.most_rate, min(1, max(recipe.least_rate, depth**2)) * boost)
+
+    def _for_length(self, epochs: float) -> "Recovery":
+        """An outside teacher's answers are kept for the augmented views, so those stay."""
+        trainer = self.trainer
+        is_brief = epochs <= trainer.task.recipe.plain_epochs and not trainer.outside
+        return self._with(augment="none") if is_brief and trainer.chooses_augment else self
 
     def _schedule(self, epochs: float, share: float, deadline: Deadline | None = None) -> Schedule:
         given, recipe = self.trainer.settings, self.trainer.task.recipe

@@ -22,8 +22,10 @@ class Recipe:
     augment: str = "none"
     optimizer: str = "muon"
     rate_share: float | None = None  # Of the optimizer's usual rate.
-    # After a light cut, the full rate destroys more than few samples teach back.
-    rate_follows_cut: bool = False
+    # Retraining's shares of that rate. After a light cut, all of it undoes more than few samples teach.
+    least_rate: float = 1
+    most_rate: float = 1
+    plain_epochs: float = 0  # A retraining of up to so many is not augmented.
     new_head_epochs: float = 3
     views: int = 60_000  # What it takes to win back most of a deep cut.
     fewest_epochs: int = 10
@@ -41,8 +43,9 @@ class Recipe:
 
 # Many small images can teach a whole feature map. A few photos cannot, and its error would drown the rest.
 SMALL_IMAGES = Recipe(1, 4, 150, 30, 0, augment="crop", lead_of_best=0, bf16_on_cpu=False)
-SMALL_CLASSIFIED = replace(SMALL_IMAGES, map_steps=250)  # Their labels take over from the maps.
-PHOTOS = Recipe(0.3, 2, 20, 20, 6, augment="zoom", rate_follows_cut=True, new_head_epochs=6)
+# Their labels take over from the maps. An image that comes only once cannot be learnt by heart.
+SMALL_CLASSIFIED = replace(SMALL_IMAGES, map_steps=250, most_rate=1.5, plain_epochs=1)
+PHOTOS = Recipe(0.3, 2, 20, 20, 6, augment="zoom", least_rate=0.1, new_head_epochs=6)
 # On a batch of short texts, Muon's own step would take longer than the model's.
 TEXTS = Recipe(0.3, 2, 10, 10, 3, optimizer="adamw", rate_share=1 / 30, views=150_000, fewest_epochs=2)
 LANGUAGE = Recipe(0.5, 1, 0, 0, 0, optimizer="adamw", views=4000, fewest_epochs=1)

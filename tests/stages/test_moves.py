@@ -157,3 +157,15 @@ def test_a_lighter_cut_of_photos_gets_a_lower_rate_unless_steps_are_few(
     rate = np.genfromtxt(out / "stage_01/train_log.csv", delimiter=",", names=True, ndmin=1)["lr"][0]
     assert rate == pytest.approx(0.01 * (boost * depth**2 if share < 1 else 1), 1e-4)
     assert rate == pytest.approx(0.01 * share, 0.3)
+
+
+@pytest.mark.parametrize(
+    ("ample", "given", "rate"),
+    [(0.5, None, 0.01), (1.44, None, 0.012), (800, None, 0.015), (800, 0.01, 0.01)],
+)
+def test_few_steps_on_small_images_get_a_higher_rate(photos, tmp_path, monkeypatch, ample, given, rate):
+    monkeypatch.setattr(recover, "_AMPLE_STEPS", ample)  # The run takes one step.
+    settings = QUICK | {"image_size": 32, "train_epochs": 0, "rounds": 1, "round_size": 12, "lr": given}
+    out = run("resnet20", photos, out=tmp_path / "run", remove=1, warmup=0, **settings)
+    log = np.genfromtxt(out / "stage_01/train_log.csv", delimiter=",", names=True, ndmin=1)
+    assert log["lr"].tolist() == pytest.approx([rate])

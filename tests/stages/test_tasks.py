@@ -111,13 +111,25 @@ def test_images_are_mirrored_only_if_the_model_shows_that_to_be_harmless(tmp_pat
     pixels, labels = toys.stripes(192, classes)
     model = fitted(toys.net(classes), [(torch.from_numpy(pixels) / 127.5 - 1, torch.from_numpy(labels))] * 40)
     np.savez(tmp_path / "data.npz", x=pixels, y=labels)
-    settings = QUICK | {"mean": 0.5, "std": 0.5, "train_epochs": 1, "remove": 1}
+    settings = QUICK | {"mean": 0.5, "std": 0.5, "train_epochs": 1, "remove": 1, "epochs": 1.5}
     folder = run(model, tmp_path / "data.npz", out=tmp_path / "auto", **settings)
     same = run(
         model, tmp_path / "data.npz", out=tmp_path / "given", augment="crop" + "-flip" * mirrors, **settings
     )
     for stage in ("stage_00", "stage_01"):
         assert (folder / stage / "train_log.csv").read_text() == (same / stage / "train_log.csv").read_text()
+
+
+def test_a_single_epoch_of_small_images_is_augmented_only_when_asked(tmp_path):
+    pixels, labels = toys.stripes(192, 2)
+    model = fitted(toys.net(2), [(torch.from_numpy(pixels) / 127.5 - 1, torch.from_numpy(labels))] * 40)
+    np.savez(data := tmp_path / "data.npz", x=pixels, y=labels)
+    settings, logs = QUICK | {"mean": 0.5, "std": 0.5, "train_epochs": 0, "remove": 1, "epochs": 1}, {}
+    for augment in ("auto", "none", "crop"):
+        # A rule makes the same cut each time. The search would price it on shifted images too.
+        folder = run(model, data, out=tmp_path / augment, augment=augment, select="rank", **settings)
+        logs[augment] = (folder / "stage_01/train_log.csv").read_text()
+    assert logs["auto"] == logs["none"] != logs["crop"]
 
 
 @pytest.mark.parametrize(
