@@ -26,17 +26,14 @@ class FastLinear(TorchFunctionMode):
 
 
 class FloatAttention(TorchFunctionMode):
-    """For writing with a cache. On a CPU, the attention of one new token takes five times as long in bf16."""
+    """On a CPU, keeps fused attention in float32. In bf16, one new token or a gradient is far slower."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is not functional.scaled_dot_product_attention or not _is_one_token_in_bf16(*args):
+        if func is not functional.scaled_dot_product_attention or not (args and args[0].is_cpu):
             return func(*args, **kwargs or {})
-        args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs or {}))
-        return func(*args, **kwargs).bfloat16()
-
-
-def _is_one_token_in_bf16(query: Tensor | None = None, *_: Any) -> bool:
-    return query is not None and query.is_cpu and query.dtype == torch.bfloat16 and query.shape[-2] == 1
+        wide, options = tree_map_only(Tensor, _widened, (args, kwargs or {}))
+        with torch.autocast("cpu", enabled=False):
+            return func(*wide, **options).to(args[0].dtype)
 
 
 def _widened(values: Tensor) -> Tensor:

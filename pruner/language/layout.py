@@ -39,13 +39,17 @@ def container_of(model: Any) -> tuple[str, nn.ModuleList]:
     raise _no_list(model)
 
 
+def layer_paths(model: nn.Module) -> list[str]:
+    path, layers = container_of(model)
+    return [f"{path}.{name}" for name in layers._modules]
+
+
 def _no_list(model: nn.Module) -> InputError:
     return InputError(f"{type(model).__name__} does not run one list of layers, which is not supported.")
 
 
 def layout_of(model: nn.Module, graph: Graph) -> Layout:
-    container, blocks = container_of(model)
-    layers: dict[str, list[Op]] = {f"{container}.{name}": [] for name in blocks._modules}
+    layers: dict[str, list[Op]] = {path: [] for path in layer_paths(model)}
     if any(graph.calls[path] != 1 for path in layers):
         raise _no_list(model)
     attentions, mlps, gives_tuples = {}, {}, False

@@ -1,7 +1,7 @@
 """Training a causal model: on the tokens that count, with its embeddings and its head left as they are."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from infoprune.forward.inputs import Inputs, first_tensor
 from infoprune.forward.intercepting import watching
+from infoprune.forward.kernels import FloatAttention
 from infoprune.forward.padding import mask_of
 from infoprune.forward.resizing import WHOLE
 from infoprune.language.head import LABELS, UNCOUNTED
-from infoprune.language.layout import container_of
+from infoprune.language.layout import container_of, layer_paths
+from infoprune.language.sharing import shared_layers, skipping
 
 from ..tasks.generate import Generate
 from ..training.distill import Teacher, map_error
@@ -31,21 +33,31 @@ class TokenStepper(Stepper):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.places: dict[str, str] = {}
+        self.shared: list[str] = []
         if self.teacher:
             if self.task.recipe.early_maps:
                 self.places = matching_layers(self.parallel.model, self.teacher.original)
-            self.teacher.give_maps_of(list(self.places.values()))
+            with self._computing():
+                self.shared = shared_layers(self.parallel.model, self.teacher.model)
+            self.teacher.give_maps_of([*self.places.values(), *self.shared[-1:]])
+
+    def _attention(self, inputs: Inputs) -> AbstractContextManager[Any]:
+        is_rounded_on_cpu = self.autocast and self.workers.device.type == "cpu"
+        return FloatAttention() if is_rounded_on_cpu else super()._attention(inputs)
 
     def _loss(self, inputs: Inputs, labels: Any) -> Tensor:
         assert isinstance(self.task, Generate)
         recipe, real, counted = self.task.recipe, mask_of(inputs), inputs[LABELS] != UNCOUNTED
         labels, counted = inputs[LABELS][counted], counted[real]
         with self._computing():
-            with watching(self.parallel.model, self.places, lambda _, output: first_tensor(output)) as own:
-                states = self.parallel.wrapped(inputs)[real].float()
             if not self.teacher:
-                return self.task.loss(states[counted], labels)
+                return self.task.loss(self.parallel.wrapped(inputs)[real].float()[counted], labels)
             *streams, wanted = self.teacher.targets(inputs)
+            with (
+                self._skipping(streams.pop(), real) if self.shared else nullcontext(),
+                watching(self.parallel.model, self.places, lambda _, output: first_tensor(output)) as own,
+            ):
+                states = self.parallel.wrapped(inputs)[real].float()
             loss = self.task.mixed_loss(states[counted], labels, recipe.labels, wanted[counted])
         for weight, rows in ((recipe.last_map, slice(None)), (recipe.head_input, counted)):
             loss = loss + weight * map_error(states[rows], wanted[rows], WHOLE) if weight else loss
@@ -53,17 +65,23 @@ class TokenStepper(Stepper):
             loss = loss + recipe.early_maps / len(streams) * _stream_error(own[place][real].float(), stream)
         return loss
 
+    def _skipping(self, rows: Tensor, real: Any) -> AbstractContextManager[None]:
+        """`rows` are the teacher's stream after the shared layers, at the real tokens."""
+        stream = rows.new_zeros(*real.shape, rows.shape[1])
+        stream[real] = rows
+        return skipping(self.parallel.model, self.shared, stream)
+
 
 def matching_layers(model: nn.Module, original: nn.Module) -> dict[str, str]:
     """Some of the model's layers, each with the original's that feeds the same next layer."""
-    kept, names = _layer_paths(model), _layer_paths(original)
+    kept, names = layer_paths(model), layer_paths(original)
     following = sorted({len(kept) * each // _STRETCHES for each in range(1, _STRETCHES)} - {0})
     return {kept[each - 1]: names[names.index(kept[each]) - 1] for each in following}
 
 
 def leading_layers(model: nn.Module, sizes: dict[str, int]) -> list[str]:
     """The first layers, which still compute just what the teacher's do. `sizes` are those of its weights."""
-    own, paths = {name: each.numel() for name, each in model.named_parameters()}, _layer_paths(model)
+    own, paths = {name: each.numel() for name, each in model.named_parameters()}, layer_paths(model)
     container = container_of(model)[0] + "."
     changed = [
         int(name.removeprefix(container).partition(".")[0])
@@ -72,11 +90,6 @@ def leading_layers(model: nn.Module, sizes: dict[str, int]) -> list[str]:
     ]
     # The layer before a removed one has been refitted.
     return paths[: max(0, min(min(changed, default=0) - 1, round(_MOST_FIXED * len(paths))))]
-
-
-def _layer_paths(model: nn.Module) -> list[str]:
-    path, layers = container_of(model)
-    return [f"{path}.{name}" for name in layers._modules]
 
 
 def _stream_error(own: Tensor, wanted: Tensor) -> Tensor:
@@ -115,4 +128,4 @@ class TokenTrainer(Trainer):
         return fixed
 
     def _blocks(self, model: nn.Module) -> set[str]:
-        return set(_layer_paths(model))
+        return set(layer_paths(model))

@@ -1,7 +1,7 @@
 """One optimizer step, over all workers."""
 
 from collections.abc import Iterator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -72,7 +72,7 @@ class Stepper:
             inputs, labels = next(batches)
             with (
                 self.parallel.accumulating() if index < len(shares) - 1 else nullcontext(),
-                attention_for_training(inputs, self.workers.device, self.autocast),
+                self._attention(inputs),
                 self.convolutions,
             ):
                 loss = self._loss(inputs, labels) * share
@@ -113,6 +113,9 @@ class Stepper:
         if taught is None:
             return loss
         return recipe.labels * loss + self.task.distillation_loss(output, taught, recipe.temperature)
+
+    def _attention(self, inputs: Inputs) -> AbstractContextManager[Any]:
+        return attention_for_training(inputs, self.workers.device, self.autocast)
 
     def _computing(self) -> torch.autocast:
         return torch.autocast(self.workers.device.type, self.autocast, enabled=self.autocast is not None)

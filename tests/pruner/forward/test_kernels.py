@@ -73,13 +73,13 @@ def test_depthwise_layers_with_slow_bf16_gradients_train_in_float(kernel, stride
 
 @pytest.mark.parametrize("tokens", [1, 3])
 @pytest.mark.parametrize("mask_type", [torch.bool, torch.bfloat16])
-def test_one_new_token_attends_in_float32(tokens, mask_type):
+@pytest.mark.parametrize("autocast", [False, True])
+def test_attention_runs_in_float32(tokens, mask_type, autocast):
     torch.manual_seed(0)
-    query, keys, values = (torch.randn(2, 4, each, 16).bfloat16() for each in (tokens, 9, 9))
+    heads = [torch.randn(2, 4, each, 16).bfloat16() for each in (tokens, 9, 9)]
     mask = (torch.arange(9) > 2).to(mask_type).expand(2, 1, tokens, 9)
-    with FloatAttention():
-        found = functional.scaled_dot_product_attention(query, keys, values, attn_mask=mask)
-    if tokens == 1:
-        query, keys, values = query.float(), keys.float(), values.float()
-        mask = mask.float() if mask.is_floating_point() else mask
-    assert torch.equal(found, functional.scaled_dot_product_attention(query, keys, values, mask).bfloat16())
+    with FloatAttention(), torch.autocast("cpu", torch.bfloat16, autocast):
+        found = functional.scaled_dot_product_attention(*heads, attn_mask=mask)
+    mask = mask.float() if mask.is_floating_point() else mask
+    wanted = functional.scaled_dot_product_attention(*(each.float() for each in heads), mask)
+    assert torch.equal(found, wanted.bfloat16())

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torch.nn import functional
-from writers import example, writer
+from writers import FAMILIES, example, writer
 
 from infoprune.language.head import States
+from infoprune.language.layout import layer_paths
 from infoprune.moves import moves_for
 from infoprune.moves.plans import replay
 from infoprune.runs.records import Cut, Generation, Signature
@@ -21,7 +22,7 @@ PASSAGES = [Passage.of([5, 9, 30, 7], [11, 12]), Passage.of([8, 6], [40])]
 
 
 def without(model, *layers):
-    return replay(model, [Cut.removing([f"model.layers.{each}" for each in layers])], example())
+    return replay(model, [Cut.removing([layer_paths(model)[each] for each in layers])], example())
 
 
 def teacher_of(model, data):
@@ -30,10 +31,10 @@ def teacher_of(model, data):
     return Teacher(model, structure, example(), Generate([], taken, structure.graph, Comparison(model)))
 
 
-def loss_of(student, teacher):
+def loss_of(student, teacher, precision="fp32"):
     parallel, workers = Parallel(States(student, False)), Workers(torch.device("cpu"))
     optimizers = [torch.optim.SGD(student.parameters(), 0)]
-    stepper = TokenStepper(parallel, optimizers, teacher.task, teacher, workers, "fp32")
+    stepper = TokenStepper(parallel, optimizers, teacher.task, teacher, workers, precision)
     return stepper(iter([(batch_of(PASSAGES), None)]), [1], 0).item()
 
 
@@ -82,3 +83,53 @@ def test_a_teacher_that_served_another_cut_gives_the_same_loss(tmp_path):
     used, student = teacher_of(model, "short answers"), without(model, 2)
     loss_of(without(model, 1), used)
     assert loss_of(student, used) == loss_of(student, teacher_of(model, "short answers"))
+
+
+def with_fixed_layers(student, count):
+    for path in layer_paths(student)[:count]:
+        student.get_submodule(path).requires_grad_(False)
+    return student
+
+
+def layers_run(model):
+    """Grows by a layer's path whenever the model computes it for the batch."""
+    found = []
+
+    def note(path):
+        return lambda _, args: found.append(path) if len(args[0]) == len(PASSAGES) else None
+
+    for path in layer_paths(model):
+        model.get_submodule(path).mlp.register_forward_pre_hook(note(path))
+    return found
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_student_goes_on_from_the_teachers_first_layers(tmp_path, family, precision):
+    model = writer(tmp_path, family)
+    student = with_fixed_layers(without(model, 3), 2)
+    computed = layers_run(student)
+    found = loss_of(student, teacher_of(model, "texts"), precision)
+    assert computed == layer_paths(model)[2:3]
+    # The teacher's stream is rounded to bf16.
+    assert found == pytest.approx(loss_of(without(model, 3), teacher_of(model, "texts"), precision), rel=1e-2)
+
+
+def test_fixed_layers_that_differ_from_the_teachers_are_computed(tmp_path):
+    model = writer(tmp_path)
+    student = with_fixed_layers(without(model, 3), 2)
+    weight = student.model.layers[0].mlp.down_proj.weight
+    weight.data, computed = 2 * weight.data, layers_run(student)
+    loss_of(student, teacher_of(model, "texts"))
+    assert computed == layer_paths(student)
+
+
+def test_a_layer_that_leaves_something_for_a_later_one_is_computed(tmp_path):
+    model, left = writer(tmp_path), []
+    student = with_fixed_layers(without(model, 3), 2)
+    first, _, last = student.model.layers
+    first.mlp.register_forward_hook(lambda _, args, output: left.append(output))
+    last.mlp.register_forward_hook(lambda _, args, output: output + left.pop())
+    computed = layers_run(student)
+    loss_of(student, teacher_of(model, "texts"))
+    assert computed == layer_paths(student)
