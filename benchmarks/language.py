@@ -1,7 +1,7 @@
 """SmolLM2-135M with a fifth of its layers' weights cut on WikiText-2, by infoprune and by block influence.
 
 `infoprune` makes the run, `untrained` its cut alone, and `shortgpt` the rival with the same training.
-`table` tests those that were made, on as many threads as made them, and `quantised` the GGUF files.
+`table` tests those that were made, and `quantised` the GGUF files.
 Each step keeps its result in --out. Every figure comes from `transformers` or llama.cpp, on exported models.
 """
 
@@ -147,16 +147,15 @@ def table(options: argparse.Namespace) -> None:
     minutes, start = run.training_minutes, infoprune.load(run.files.path, 0)
     folders = {"refitted": "Our cut, before training", "shortgpt": "Block influence"}
     folders["shortgpt-trained"] = "Block influence, trained as long"
-    cores = f", on {threads} cores" if (threads := torch.get_num_threads()) > 1 else ""
 
     def models():
         yield "The starting model", start, None
-        yield flags_of(settings_of(options)) + cores, infoprune.load(run.files.path), minutes
+        yield flags_of(settings_of(options)), infoprune.load(run.files.path), minutes
         for name in (each for each in folders if (options.out / each).exists()):
             opened = transformers.AutoModelForCausalLM.from_pretrained(
                 options.out / name, dtype=torch.float32
             )
-            yield folders[name] + cores, opened, minutes if "trained" in name else None
+            yield folders[name], opened, minutes if "trained" in name else None
 
     for title, model, trained in models():
         row = {"Method": title, "Minutes of training": trained}
