@@ -15,7 +15,6 @@ from infoprune.forward.padding import mask_of
 from infoprune.forward.resizing import WHOLE
 from infoprune.language.head import LABELS, UNCOUNTED
 from infoprune.language.layout import container_of, layer_paths
-from infoprune.language.sharing import shared_layers, skipping
 
 from ..tasks.generate import Generate
 from ..training.distill import Teacher, map_error
@@ -23,6 +22,7 @@ from ..training.optimizers import Schedule
 from ..training.step import Stepper, autocast_type
 from ..training.trainer import Trainer
 from ..workers.group import Workers
+from .sharing import shared_layers, skipping
 
 TOKENS_PER_STEP = {"cpu": 1024, "cuda": 8192}
 _STRETCHES = 5  # Of layers. The stream is matched between them.

@@ -6,12 +6,14 @@ from itertools import takewhile
 import torch
 from torch import Tensor, nn
 
-from ..errors import raise_if_out_of_memory
-from ..forward.inputs import first_tensor
-from ..forward.intercepting import standing_in, watching
-from .head import states_of, trial_ids
-from .layout import layer_paths
-from .notes import own_ids
+from infoprune.errors import raise_if_out_of_memory
+from infoprune.forward.inputs import first_tensor
+from infoprune.forward.intercepting import standing_in, watching
+from infoprune.language.head import states_of, trial_ids
+from infoprune.language.layout import layer_paths
+from infoprune.language.notes import own_ids
+
+from ..workers.parallel import is_shard
 
 
 def skipping(model: nn.Module, paths: list[str], stream: Tensor) -> AbstractContextManager[None]:
@@ -25,7 +27,7 @@ def shared_layers(student: nn.Module, teacher: nn.Module) -> list[str]:
 
     def is_fixed(path: str) -> bool:
         weights = student.get_submodule(path).parameters()
-        return all(type(each) is nn.Parameter and not each.requires_grad for each in weights)  # No shards.
+        return not any(each.requires_grad or is_shard(each) for each in weights)
 
     if not (paths := list(takewhile(is_fixed, layer_paths(student)))):
         return []
